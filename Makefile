@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup lab test test-online lint notebooks constraints
+
+setup: $(READY)
+
+# The build backend goes in first, so that it too comes from constraints.txt.
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("workbench needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -c constraints.txt hatchling editables
+	$(BIN)/python -m pip install -c constraints.txt --no-build-isolation -e '.[dev]'
+	touch $@
+
+lab: setup
+	$(BIN)/workbench lab notebooks
+
+test: setup
+	HF_HUB_OFFLINE=1 $(BIN)/pytest
+
+# These fail, and never skip, without the hub, llama.cpp or Chromium.
+test-online: setup
+	$(BIN)/pytest -m 'hub or peer'
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: setup
+	$(BIN)/python scripts/refresh_notebooks.py
+
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

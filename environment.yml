@@ -1,0 +1,26 @@
+# From the project's root: conda env create -f environment.yml
+# Versions are the ranges of pyproject.toml; a test keeps the two in step.
+name: workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - ipywidgets>=8.1,<9
+  - jupyterlab>=4.4,<5
+  - matplotlib-base>=3.10,<4
+  - numpy>=2,<3
+  - pandas>=3,<4
+  - pillow>=10
+  - pytorch>=2.13,<3
+  - tqdm>=4.66,<5
+  - pip
+  - pip:
+      # conda-forge's builds of gguf and the Hugging Face libraries lag behind these ranges.
+      - accelerate>=1.10,<2
+      - gguf>=0.19,<1
+      - huggingface_hub>=2,<3
+      - safetensors>=0.8,<1
+      - tokenizers>=0.23,<1
+      - transformers>=5.27,<6
+      - -e .

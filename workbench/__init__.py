@@ -1,0 +1,18 @@
+"""Measure how small a language model can get, what that costs and what changes inside it.
+
+The work is done by `models`, `weights`, `plots` and `widgets`, each loaded on first use.
+"""
+
+import importlib
+from types import ModuleType
+
+from workbench.errors import InputError, OfflineError, WorkbenchError, WorkbenchWarning
+
+__all__ = ["InputError", "OfflineError", "WorkbenchError", "WorkbenchWarning"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("models", "plots", "results", "weights", "widgets"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

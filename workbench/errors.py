@@ -1,0 +1,44 @@
+"""One error family. Each message names the file or setting, and the cause."""
+
+import warnings
+from collections.abc import Collection
+from numbers import Integral
+
+
+class WorkbenchError(Exception):
+    """Something the user can mend, as opposed to a bug."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of the stack, which would bury the message.
+        return [f"{type(self).__name__}: {self}"]
+
+
+class InputError(WorkbenchError, ValueError):
+    """A file, name or setting is wrong."""
+
+
+class OfflineError(WorkbenchError):
+    """A model is not on this machine and the hub cannot be reached."""
+
+
+class WorkbenchWarning(UserWarning):
+    """The result is valid, but probably not what was hoped for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, WorkbenchWarning, stacklevel=3)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, short enough to quote."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def check_choice(what: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise InputError(f"{what} must be one of {', '.join(map(str, choices))}; got {value!r}")
+
+
+def check_count(what: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{what} must be a whole number of at least {least}; got {value!r}")

@@ -1,0 +1,1 @@
+"""GGUF files. Internal: open one with `workbench.models.open_checkpoint`."""

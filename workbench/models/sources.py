@@ -1,0 +1,57 @@
+"""From what the user typed to files on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from workbench.errors import InputError, OfflineError, first_line
+from workbench.files import StrPath, bundled
+from workbench.progress import Bar
+
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".genesis", ".bin", ".pt", ".json")
+_HUB_FILES = ["model*.safetensors", "*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja"]
+
+
+def sample_model() -> Path:
+    """The small trained model that ships with the project. Later releases may replace it."""
+    return bundled("data", "sample-model")
+
+
+def display_name(source: StrPath) -> str:
+    return "the bundled model" if Path(source) == sample_model() else os.fspath(source)
+
+
+def locate(source: StrPath) -> Path:
+    """The file or folder that `source` names, downloading it if it is a hub id."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+    if source and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+        return path
+    is_hub_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
+    if not is_hub_id or path.suffix in _FILE_SUFFIXES:
+        raise InputError(f"{source}: no such file or folder")
+    return _download(str(source))
+
+
+def _download(hub_id: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                hub_id, allow_patterns=_HUB_FILES, ignore_patterns="*/*", tqdm_class=Bar
+            )
+        )
+    except (OSError, errors.HFValidationError) as error:
+        # The hub client reports a refusal as "not in the cache", with the refusal as its cause.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+            raise InputError(
+                f"{hub_id}: no such folder, and the hub has no such model open to you; "
+                "check the name, or run `hf auth login` if it is private or gated"
+            ) from error
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            raise OfflineError(
+                f"{hub_id}: not on this machine, and the hub cannot be reached"
+            ) from error
+        raise InputError(f"{hub_id}: the download failed: {first_line(error)}") from error

@@ -1,0 +1,106 @@
+"""Texts to score and calibrate on, and how they are cut into windows.
+
+The defaults come from the standard library, so they differ a little between Python versions;
+every result records a hash of the text it used.
+"""
+
+import hashlib
+import importlib
+import inspect
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workbench.errors import InputError, check_choice
+from workbench.files import StrPath, read_text
+
+CODE_MODULES = {
+    "evaluation": ("argparse", "fractions", "statistics"),
+    "calibration": ("difflib", "configparser", "tarfile"),
+}
+
+
+@dataclass(frozen=True)
+class Text:
+    """A named text. Line endings and a BOM are cleaned, so they never change a score."""
+
+    name: str
+    content: str = field(repr=False)
+    origin: str = "given by the user"
+
+    def __post_init__(self) -> None:
+        clean = self.content.removeprefix("\ufeff").replace("\r\n", "\n")
+        object.__setattr__(self, "content", clean)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content.encode()).hexdigest()
+
+
+# A plain string is a file's path; wrap literal text in `Text`.
+Texts = Text | StrPath | Sequence[Text | StrPath]
+
+
+def default_texts(purpose: str = "evaluation") -> tuple[Text, Text]:
+    """Prose and code for "evaluation" or "calibration". The two purposes share no passage."""
+    from pydoc_data.topics import topics
+
+    check_choice("purpose", purpose, CODE_MODULES)
+    # Topics repeat each other's sections, and indented blocks are grammar or examples.
+    blocks = (block for name in sorted(topics) for block in topics[name].split("\n\n"))
+    unique = dict.fromkeys(" ".join(block.split()) for block in blocks if block[:1].isalpha())
+    paragraphs = [paragraph for paragraph in unique if paragraph.endswith(".")]
+    middle = len(paragraphs) // 2
+    prose = paragraphs[:middle] if purpose == "evaluation" else paragraphs[middle:]
+    modules = CODE_MODULES[purpose]
+    code = [inspect.getsource(importlib.import_module(name)) for name in modules]
+    python = f"Python {platform.python_version()}"
+    return (
+        Text("prose", "\n\n".join(prose), f"{python} language reference, {purpose} half"),
+        Text("code", "\n".join(code), f"{python} source of {', '.join(modules)}"),
+    )
+
+
+def as_texts(texts: Texts | None, purpose: str) -> tuple[Text, ...]:
+    if texts is None:
+        return default_texts(purpose)
+    items = [texts] if isinstance(texts, Text | str | os.PathLike) else list(texts)
+    if not items:
+        raise InputError("the list of texts is empty")
+    return tuple(
+        item if isinstance(item, Text) else Text(Path(item).name, read_text(item), "file")
+        for item in items
+    )
+
+
+def window_spans(
+    tokens: int, length: int, count: int | None, stride: int | None = None, *, bos: bool = False
+) -> list[tuple[int, int, int]]:
+    """(start, first scored token, stop) of each window.
+
+    With a `count`, that many whole windows, evenly spaced. Without, the whole text, down to a
+    last short window. A token that an earlier window scored is only context, and so is a window's
+    first token unless a `bos` token will come before it.
+
+    >>> window_spans(10, 4, None)
+    [(0, 1, 4), (4, 5, 8), (8, 9, 10)]
+    >>> window_spans(8, 4, None, stride=2)
+    [(0, 1, 4), (2, 4, 6), (4, 6, 8)]
+    >>> window_spans(20, 4, 2)
+    [(0, 1, 4), (16, 17, 20)]
+    """
+    step = stride or length
+    if count is None:
+        starts = list(range(0, tokens - length + step, step))
+    else:
+        whole = range(0, tokens - length + 1, step)
+        count = min(count, len(whole))
+        starts = [whole[i * (len(whole) - 1) // max(count - 1, 1)] for i in range(count)]
+    spans, scored_to = [], 0
+    for start in starts:
+        first, scored_to = max(start if bos else start + 1, scored_to), min(start + length, tokens)
+        if first < scored_to:
+            spans.append((start, first, scored_to))
+    return spans
