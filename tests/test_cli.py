@@ -1,0 +1,80 @@
+import json
+import resource
+import subprocess
+import sys
+
+import pytest
+from builders import FIXTURES
+
+from workbench import lab, models
+from workbench.cli import main
+from workbench.weights import genesis
+
+SAMPLE = str(models.sample_model())
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_compress_restore_evaluate(capsys):
+    def kl(method):
+        assert main(["compress", SAMPLE, "a.genesis", "--size", "0.2MB", "--method", method]) == 0
+        assert 199_000 < genesis.read("a.genesis").nbytes <= 200_000
+        assert main(["restore", "a.genesis", method, "--base", SAMPLE]) == 0
+        capsys.readouterr()
+        assert main(["evaluate", method, "--reference", SAMPLE, "--json"]) == 0
+        return [score["kl"] for score in json.loads(capsys.readouterr().out)["scores"]]
+
+    assert all(0 < white < plain for white, plain in zip(kl("whitened"), kl("svd"), strict=True))
+
+
+def test_a_warning_is_one_line(capsys):
+    assert main(["restore", str(FIXTURES / "genesis/plain.genesis"), "out", "--placeholders"]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("workbench: warning: out: this model is dead")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compress", SAMPLE, "a.zip"], "a.zip: the output's name must end in .genesis"),
+        (["compress", SAMPLE, "a.genesis", "--rank", "0"], "rank must be"),
+        (["compress", SAMPLE, "a.genesis", "--energy", "nan"], "energy must be"),
+        (["compress", SAMPLE, "a.genesis", "--size", "1KB"], "too small"),
+        (["compress", SAMPLE, "a.genesis", "--rank", "2", "--bits", "2"], "not rank and bits"),
+        (["compress", SAMPLE, "a.genesis", "--select", "a\nb"], "near names"),
+        (["compress", SAMPLE, "a.genesis", "--calibration", "no.txt"], "no.txt: cannot read it"),
+        (["restore", "no.genesis", "out"], "no.genesis: cannot read it"),
+        (["restore", f"{SAMPLE}/config.json", "out"], "config.json: not a .genesis file"),
+        (["evaluate", f"{SAMPLE}/config.json"], "not a .safetensors or .gguf"),
+    ],
+)
+def test_bad_input_is_one_message_and_no_output(arguments, message, capsys, tmp_path):
+    assert main(arguments) == 1
+    printed = capsys.readouterr()
+    (line,) = printed.err.splitlines()
+    assert message in line and not printed.out
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_write_that_fails_halfway_keeps_the_old_file(tmp_path):
+    (tmp_path / "a.genesis").write_bytes(b"earlier work")
+    run = subprocess.run(
+        [sys.executable, "-B", "-m", "workbench", "compress", SAMPLE, "a.genesis", "--rank", "8"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 1 and run.stderr.startswith("workbench: a.genesis: cannot write it")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier work"]
+
+
+def test_lab_copies_only_the_missing_notebooks(tmp_path):
+    first, second, *_ = lab.copy_notebooks(tmp_path)
+    first.write_text("my edits")
+    second.unlink()
+    lab.copy_notebooks(tmp_path)
+    assert first.read_text() == "my edits"
+    assert json.loads(second.read_bytes())["cells"]

@@ -1,0 +1,123 @@
+import asyncio
+import base64
+import io
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+import torch
+from matplotlib.figure import Figure
+from PIL import Image, ImageChops
+
+from workbench import InputError, models, plots, weights, widgets
+from workbench.weights import LowRank, Matrix, Rounding
+
+NASTY = r"=$\frac$<b>_x"
+
+
+def svg_of(ax):
+    svg = io.StringIO()
+    ax.figure.savefig(svg, format="svg")
+    return svg.getvalue()
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+@pytest.fixture
+def matrix():
+    return Matrix(torch.randn(64, 96), NASTY)
+
+
+def test_frontier_draws_the_tables_numbers_and_keeps_names_as_text(matrix, ax):
+    table = weights.sweep(matrix, [Rounding(5), Rounding(3)]).assign(method="_" + NASTY)
+    plots.frontier(table, ax=ax)
+    assert (
+        ax.lines[0].get_xydata().tolist()
+        == table[["bits_per_weight", "weight_error"]][::-1].to_numpy().tolist()
+    )
+    assert ax.get_legend().texts[0].get_text().startswith("_=")
+    assert "frac" in svg_of(ax)  # as a formula, this name would not parse
+
+
+def test_rank_error_and_spectrum_draw_their_bounds(matrix):
+    found, (left, right) = weights.spectrum(matrix), Figure().subplots(1, 2)
+    plots.rank_error(weights.rank_sweep(matrix), found, ax=left)
+    plots.spectrum(found, ax=right)
+    assert left.lines[1].get_ydata().tolist() == found.floor.tolist()
+    assert right.lines[1].get_ydata().tolist() == found.random().values.tolist()
+    assert "frac" in svg_of(left)
+
+
+def test_layer_map_puts_each_value_at_its_layer(model, ax):
+    table = weights.spectrum_table(model, ["layers.1.mlp", "layers.3.mlp"])
+    grid = plots.layer_map(table, "stable_rank", ax=ax).images[0].get_array()
+    assert grid.shape == (3, 3) and grid.mask[:, 1].all()
+    assert grid[:, 2].tolist() == table.stable_rank[3:].tolist()
+
+
+def test_a_missing_column_says_what_it_needs(matrix, ax):
+    with pytest.raises(InputError, match="needs a calibration"):
+        plots.frontier(weights.sweep(matrix, Rounding()), "output_error", ax=ax)
+
+
+def test_fifty_quick_moves_cost_one_factoring_and_end_on_the_right_frame(matrix, monkeypatch):
+    explorer = widgets.MatrixExplorer(matrix, rank=60)
+    factorings, frames = [], []
+    monkeypatch.setattr(torch.linalg, "eigh", factorings.append)
+    explorer.image.observe(frames.append, "value")
+
+    async def drag():
+        for rank in range(1, 51):
+            explorer.controls["rank"].value = rank
+        await asyncio.sleep(0.1)
+
+    asyncio.run(drag())
+    assert (len(factorings), len(frames), explorer.status.value) == (0, 1, "")
+    assert explorer.image.value == widgets.MatrixExplorer(matrix, rank=50).image.value
+    assert explorer.codec == LowRank(50, 4)
+
+
+def test_the_shown_frame_is_the_saved_figure(matrix, tmp_path):
+    explorer = widgets.MatrixExplorer(matrix)
+    explorer.controls["bits"].value = 7
+    for suffix in ("png", "svg", "csv"):
+        explorer.save(tmp_path / f"a.{suffix}")
+    shown = Image.open(io.BytesIO(base64.b64decode(explorer._repr_mimebundle_()["image/png"])))
+    difference = ImageChops.difference(shown, Image.open(tmp_path / "a.png").convert("RGB"))
+    assert difference.convert("L").histogram()[0] > 0.995 * shown.width * shown.height
+    assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
+    row = pd.read_csv(tmp_path / "a.csv").iloc[0]
+    assert (row.matrix, row.bits, row["bytes"]) == (
+        "'" + NASTY,
+        7,
+        len(explorer.codec.encode(matrix)),
+    )
+
+
+def test_an_error_in_a_move_is_shown_and_then_cleared(matrix):
+    def fragile(rank):
+        if rank == 13:
+            raise ZeroDivisionError("<unlucky>")
+        return LowRank(rank)
+
+    explorer = widgets.MatrixExplorer(matrix, methods={"mine": fragile}, method="mine")
+    assert explorer.controls["bits"].disabled
+    explorer.controls["rank"].value = 13
+    assert "ZeroDivisionError: &lt;unlucky&gt;" in explorer.status.value
+    explorer.controls["rank"].value = 14
+    assert explorer.status.value == ""
+
+
+def test_the_effect_on_the_model_equals_evaluate(model):
+    passage = "Return the sum of the two numbers, or raise an error if one is missing."
+    matrices = list(weights.load_matrices(model, ["layers.1.mlp.up_proj", "layers.1.*.k_proj"]))
+    explorer = widgets.MatrixExplorer(matrices, model, rank=90, bits=2, passage=passage)
+    explorer.controls["matrix"].value = 1
+    changed = weights.what_if(model, LowRank(32, 2), matrices[1].name).model
+    text, window = models.Text("passage", passage), len(model.tokenize(passage))
+    expected = models.evaluate(changed, model, text=text, window=window, prompts=())
+    assert explorer.table().kl[0] == pytest.approx(expected.scores.kl[0])
+    assert explorer.controls["rank"].max == 32

@@ -1,0 +1,35 @@
+"""The weights themselves."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.image import AxesImage
+from numpy.typing import ArrayLike
+
+from workbench.plots import style
+
+_MOST_NUMBERED = 64
+
+
+def heatmap(
+    weight: ArrayLike, title: str = "", *, limit: float | None = None, ax: Axes | None = None
+) -> Axes:
+    """Colour each weight, from -limit to limit. A small matrix shows numbers, not a scale."""
+    values = np.asarray(weight, dtype=float)
+    limit = limit or float(np.abs(values).max()) or 1.0
+    ax = style.axes(ax, (4.0, 3.4))
+    image = draw_weights(ax, values, limit)
+    ax.set(title=style.literal(title), xlabel="input", ylabel="output")
+    if values.size > _MOST_NUMBERED:
+        ax.figure.colorbar(image, ax=ax, label="weight")
+        return ax
+    ax.set(xticks=range(values.shape[1]), yticks=range(values.shape[0]))
+    for (row, column), value in np.ndenumerate(values):
+        ink = "white" if abs(value) > 0.6 * limit else "black"
+        ax.text(column, row, f"{round(value, 2) + 0.0:g}", ha="center", va="center", color=ink)
+    return ax
+
+
+def draw_weights(ax: Axes, values: Any, limit: float) -> AxesImage:
+    return ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")

@@ -1,0 +1,62 @@
+"""What every plot shares."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from workbench.errors import InputError
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart; markers say it again.
+COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+BOUND: dict[str, Any] = {"color": "0.35", "linestyle": "--", "linewidth": 1.2}
+GUIDE: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1.2}
+
+AXIS_LABELS = {
+    "weight_error": "weight error (share of the weights' norm)",
+    "output_error": "output error (share of the outputs' norm)",
+    "kl": "KL from the original (nats per token)",
+    "perplexity": "perplexity",
+    "top1_agreement": "same top token (share of tokens)",
+    "stable_rank": "stable rank (components)",
+    "rank_for_90_percent": "rank that keeps 90 % of the energy",
+    "error_at_break_even": "least weight error at break-even rank",
+}
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (7.0, 4.2)) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=size, layout="constrained")
+    return ax
+
+
+def series(number: int) -> dict[str, Any]:
+    return {
+        "color": COLORS[number % len(COLORS)],
+        "marker": MARKERS[number % len(MARKERS)],
+        "markersize": 5,
+    }
+
+
+def literal(text: object) -> str:
+    """Text that matplotlib will not read as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def legend(ax: Axes, **placement: Any) -> None:
+    # Labels are passed outright, or one that starts with an underscore would be dropped.
+    lines = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]
+    labels = [literal(line.get_label()) for line in lines]
+    ax.legend(lines, labels, **{"fontsize": "small", **placement})
+
+
+def check_columns(table: pd.DataFrame, columns: Iterable[str]) -> None:
+    for column in columns:
+        if column not in table or table[column].isna().all():
+            filled = ", ".join(map(str, table.dropna(axis=1, how="all").columns))
+            hint = " (it needs a calibration)" if column == "output_error" else ""
+            raise InputError(f"the table has no {column}{hint}; it has {filled}")

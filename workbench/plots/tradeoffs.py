@@ -1,0 +1,103 @@
+"""What is lost, against rank or against bytes."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter
+
+from workbench.errors import InputError
+from workbench.plots import style
+
+if TYPE_CHECKING:
+    from workbench.weights import Spectrum
+
+
+def rank_error(table: pd.DataFrame, spectrum: "Spectrum", *, ax: Axes | None = None) -> Axes:
+    """A sweep's weight error by rank, over the least possible for that matrix and for noise."""
+    style.check_columns(table, ["method", "rank", "weight_error"])
+    ax = style.axes(ax)
+    for number, (method, rows) in enumerate(
+        table.dropna(subset="rank").groupby("method", sort=False)
+    ):
+        rows = rows.sort_values("rank")
+        ax.plot(
+            rows["rank"], rows["weight_error"], **style.series(number), linestyle="", label=method
+        )
+    ax.plot(spectrum.floor, color="black", linewidth=1, label="least possible (Eckart-Young)")
+    ax.plot(spectrum.random().floor, **style.BOUND, label="least possible for a random matrix")
+    even = spectrum.break_even_rank
+    ax.axvline(even, **style.GUIDE, label=f"break-even rank, {even:.0f}")
+    ax.set(title=style.literal(spectrum.name), xlabel="rank (components kept)")
+    ax.set(ylabel=style.AXIS_LABELS["weight_error"], xlim=(0, None), ylim=(0, None))
+    style.legend(ax)
+    return ax
+
+
+def frontier(table: pd.DataFrame, value: str = "weight_error", *, ax: Axes | None = None) -> Axes:
+    """A column of a `sweep` or `compare` table against bits per weight, one curve per method.
+
+    The table must be of one text. Several matrices are averaged, each counting equally.
+    """
+    own_axes, ax = ax is None, style.axes(ax, (9.0, 4.6))
+    draw_frontier(ax, table, value)
+    if "matrix" in table:
+        names = table["matrix"].unique()
+        ax.set_title(
+            style.literal(names[0]) if len(names) == 1 else f"mean of {len(names)} matrices"
+        )
+    style.legend(ax, **({"loc": "upper left", "bbox_to_anchor": (1.01, 1)} if own_axes else {}))
+    return ax
+
+
+def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
+    style.check_columns(table, ["method", "setting", "bits_per_weight", value])
+    if "text" in table and table["text"].nunique() > 1:
+        raise InputError(
+            "the table has several texts; draw one, as in table[table.text == 'prose']"
+        )
+    for number, (method, rows) in enumerate(table.groupby("method", sort=False)):
+        points = (
+            rows.groupby("setting")[["bits_per_weight", value]]
+            .mean()
+            .sort_values("bits_per_weight")
+        )
+        # Settings without a number in common are separate formats, not points along a curve.
+        named = "rank" in rows and rows[["rank", "bits"]].isna().all(axis=None)
+        look = style.series(number)
+        if named:
+            look.update(linestyle="", markersize=7)
+        ax.plot(points["bits_per_weight"], points[value], **look, label=method)
+        if named:
+            for setting, (x, y) in zip(points.index, points.to_numpy(), strict=True):
+                ax.annotate(
+                    style.literal(setting),
+                    (x, y),
+                    (6, 2),
+                    textcoords="offset points",
+                    fontsize="x-small",
+                )
+    ax.set(xlabel="bits per weight, as written", xlim=(0, None))
+    ax.set(ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
+    if value != "top1_agreement" and (table[value] > 0).any():
+        ax.set_yscale("log")
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+    ax.grid(color="0.92")
+    _draw_bounds(ax, table, value)
+
+
+def _draw_bounds(ax: Axes, table: pd.DataFrame, value: str) -> None:
+    if value in ("weight_error", "output_error"):
+        ax.axhline(1, **style.GUIDE, label="storing nothing")
+    if value == "weight_error":
+        limits = ax.get_ylim()
+        bits = np.linspace(*ax.get_xlim())
+        ax.plot(bits, 2.0**-bits, **style.BOUND, label="best possible for Gaussian noise")
+        ax.set_ylim(limits)
+    elif value == "kl" and "uniform_kl" in table:
+        ax.axhline(table["uniform_kl"].mean(), **style.GUIDE, label="guessing uniformly")
+    elif value == "perplexity" and "reference_perplexity" in table:
+        ax.axhline(table["reference_perplexity"].mean(), **style.BOUND, label="the original")
+    elif value == "top1_agreement":
+        ax.axhline(1, **style.BOUND, label="the original")

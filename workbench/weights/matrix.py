@@ -1,0 +1,151 @@
+"""One weight matrix on the bench, with its inputs and the factorings already paid for."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from workbench.errors import InputError
+from workbench.files import StrPath
+from workbench.models.checkpoint import open_checkpoint
+from workbench.models.naming import Patterns
+from workbench.models.tensors import TensorSource, check_finite
+from workbench.weights import factoring
+from workbench.weights.calibration import Calibration
+from workbench.weights.factoring import Factors
+from workbench.weights.inputs import InputStats
+
+Source = StrPath | TensorSource
+
+
+class Matrix:
+    """`weight` is float32 [outputs, inputs]; treat it as read-only.
+
+    Codecs may fit to `inputs`. Output error is measured on `held_out` if there is one, else on
+    `inputs`. `nbytes` is the size to beat; by default that of the values as given.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor | ArrayLike,
+        name: str = "matrix",
+        *,
+        inputs: InputStats | None = None,
+        held_out: InputStats | None = None,
+        nbytes: int | None = None,
+    ) -> None:
+        given = torch.as_tensor(weight).detach()
+        if given.ndim != 2 or not given.numel():
+            raise InputError(f"{name}: need a matrix, got shape {tuple(given.shape)}")
+        self.weight = given.to("cpu", torch.float32, copy=True).contiguous()
+        check_finite(self.weight, name)
+        self.name, self.inputs, self.held_out = name, inputs, held_out
+        self.shape = (given.shape[0], given.shape[1])
+        self.nbytes = nbytes or (given if given.is_floating_point() else self.weight).nbytes
+        for stats in (inputs, held_out):
+            if stats and len(stats.covariance) != self.shape[1]:
+                raise InputError(
+                    f"{name}: takes {self.shape[1]} inputs, but its statistics are of "
+                    f"{len(stats.covariance)}"
+                )
+        self._factors: dict[bool, Factors] = {}
+        self._residual: Matrix | None = None
+
+    def __repr__(self) -> str:
+        outputs, inputs = self.shape
+        return f"<{self.name}: {outputs} outputs x {inputs} inputs, {self.nbytes:,} bytes>"
+
+    def require_inputs(self) -> InputStats:
+        if self.inputs is None:
+            raise InputError(f"{self.name}: has no input statistics; pass a calibration")
+        return self.inputs
+
+    def factors(self, *, whiten: bool = False) -> Factors:
+        """The whole decomposition, computed once; every rank is a slice of it."""
+        if whiten not in self._factors:
+            inputs = self.require_inputs() if whiten else None
+            self._factors[whiten] = factoring.factorize(self.weight, inputs=inputs)
+        return self._factors[whiten]
+
+    @cached_property
+    def singular_values(self) -> Tensor:
+        if False in self._factors:
+            return self._factors[False].singular_values
+        return factoring.singular_values(self.weight)
+
+    def residual(self, approximation: Tensor) -> "Matrix":
+        """What `approximation` misses. The latest one is kept, and its factors with it."""
+        missed = self.weight - approximation
+        if self._residual is None or not torch.equal(self._residual.weight, missed):
+            self._residual = Matrix(missed, self.name, inputs=self.inputs)
+        return self._residual
+
+    def bits_per_weight(self, nbytes: float) -> float:
+        return 8 * nbytes / self.weight.numel()
+
+    def weight_error(self, difference: Tensor) -> float:
+        """The Frobenius norm of a change to the weights, over that of the weights."""
+        return _root_ratio(_energy(difference), self._weight_energy)
+
+    def output_error(self, difference: Tensor) -> float:
+        """RMS change of the outputs over their RMS; NaN if no inputs are known."""
+        if self._covariance is None:
+            return math.nan
+        return _root_ratio(_energy(difference, self._covariance), self._output_energy)
+
+    @property
+    def scored_on(self) -> str:
+        if self._covariance is None:
+            return ""
+        return "held-out" if self.held_out else "calibration"
+
+    @cached_property
+    def _covariance(self) -> Tensor | None:
+        stats = self.held_out or self.inputs
+        return None if stats is None or stats.is_empty else stats.covariance.float()
+
+    @cached_property
+    def _weight_energy(self) -> float:
+        return _energy(self.weight)
+
+    @cached_property
+    def _output_energy(self) -> float:
+        return _energy(self.weight, self._covariance)
+
+
+def _energy(values: Tensor, covariance: Tensor | None = None) -> float:
+    # Row by row, then in float64: one float32 norm of a large matrix drifts by 0.1 %.
+    if covariance is None:
+        return float(values.norm(dim=1).double().square().sum())
+    return max(float((values @ covariance).mul_(values).sum(1).double().sum()), 0.0)
+
+
+def _root_ratio(part: float, whole: float) -> float:
+    return math.sqrt(part / whole) if whole else (math.inf if part else 0.0)
+
+
+def open_source(source: Source) -> TensorSource:
+    return source if isinstance(source, TensorSource) else open_checkpoint(source)
+
+
+def load_matrix(source: Source, name: str, calibration: Calibration | None = None) -> Matrix:
+    """One matrix of a checkpoint or live model, by name or by a pattern that fits only it."""
+    source = open_source(source)
+    info = source.find(name)
+    inputs = held_out = None
+    if calibration:
+        key = calibration.key(info.name)
+        inputs, held_out = calibration.inputs[key], calibration.held_out.get(key)
+    weight = source.matrix(info.name)
+    return Matrix(weight, info.name, inputs=inputs, held_out=held_out, nbytes=info.nbytes)
+
+
+def load_matrices(
+    source: Source, select: Patterns | None = None, calibration: Calibration | None = None
+) -> Iterator[Matrix]:
+    """The selected matrices, read one at a time."""
+    opened = open_source(source)
+    return (load_matrix(opened, name, calibration) for name in opened.select(select))

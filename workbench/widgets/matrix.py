@@ -1,0 +1,155 @@
+"""Drag rank and bits on a weight matrix."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+
+from workbench.errors import InputError, check_choice
+from workbench.models import Model
+from workbench.plots import dashboard
+from workbench.weights import Codec, Corrected, LowRank, Matrix, Rounding, sweep
+from workbench.weights.codec import run_codec
+from workbench.weights.whatif import Passage
+from workbench.widgets.explorer import Explorer, Values
+
+Method = Callable[..., Codec]
+
+PASSAGE = (
+    "The library closed early on Friday because of the storm. Anna gathered her books, buttoned "
+    "her coat and stepped out into the street, where the wind was tearing the leaves from the"
+)
+_BITS, _CURVE_BITS, _CURVE_RANKS = range(2, 9), 4, 7
+
+
+def _default_methods(whiten: bool) -> dict[str, Method]:
+    methods: dict[str, Method] = {"SVD": lambda rank, bits: LowRank(rank, bits)}
+    if whiten:
+        methods["whitened SVD"] = lambda rank, bits: LowRank(rank, bits, whiten=True)
+    return methods | {
+        "rounding": lambda bits: Rounding(bits),
+        "rounding + SVD": lambda rank, bits: Corrected(
+            Rounding(bits), LowRank(rank, 4, whiten=whiten)
+        ),
+    }
+
+
+class MatrixExplorer(Explorer):
+    """Error and bytes of one setting and, given the `model`, its effect on a `passage`.
+
+    `methods` adds codecs to the menu: each is a class or function that takes `rank`, `bits`,
+    both or neither. `method`, `rank` and `bits` are where the controls start.
+    """
+
+    def __init__(
+        self,
+        matrices: Matrix | Iterable[Matrix],
+        model: Model | None = None,
+        *,
+        methods: Mapping[str, Method] | None = None,
+        method: str = "SVD",
+        rank: int | None = None,
+        bits: int = 4,
+        passage: str = PASSAGE,
+    ) -> None:
+        self._matrices = [matrices] if isinstance(matrices, Matrix) else list(matrices)
+        if not self._matrices:
+            raise InputError("the list of matrices is empty")
+        calibrated = all(matrix.inputs for matrix in self._matrices)
+        self._methods = _default_methods(calibrated) | dict(methods or {})
+        check_choice("method", method, self._methods)
+        check_choice("bits", bits, _BITS)
+        self._passage = Passage(model, passage) if model else None
+        self._curves: dict[int, pd.DataFrame] = {}
+        full = min(self._matrices[0].shape)
+        controls = {
+            "method": ipywidgets.Dropdown(options=list(self._methods), value=method),
+            "rank": ipywidgets.IntSlider(rank or full // 4, min=1, max=full),
+            "bits": ipywidgets.IntSlider(bits, min=_BITS[0], max=_BITS[-1]),
+        }
+        if calibrated:
+            errors = {"of the weights": "weight_error", "of the outputs": "output_error"}
+            controls["error"] = ipywidgets.Dropdown(options=errors)
+        if len(self._matrices) > 1:
+            names = [(matrix.name, number) for number, matrix in enumerate(self._matrices)]
+            controls["matrix"] = ipywidgets.Dropdown(options=names, layout={"width": "600px"})
+        for name, control in controls.items():
+            control.description = name
+        super().__init__(controls)
+        self._fit_sliders()
+
+    @property
+    def codec(self) -> Codec:
+        """The codec that the controls describe, ready for `what_if`."""
+        values = self._values()
+        return self._make(values["method"], values)
+
+    def table(self) -> pd.DataFrame:
+        with self._lock:
+            return pd.DataFrame([self._marks(self._values()).row])
+
+    def _moved(self, change: object) -> None:
+        self._fit_sliders()
+        super()._moved(change)
+
+    def _fit_sliders(self) -> None:
+        values = self._values()
+        self.controls["rank"].max = min(self._matrix(values).shape)
+        for name in ("rank", "bits"):
+            self.controls[name].disabled = name not in self._takes(values["method"])
+
+    def _matrix(self, values: Values) -> Matrix:
+        return self._matrices[int(values.get("matrix", 0))]
+
+    def _takes(self, method: str) -> list[str]:
+        parameters = inspect.signature(self._methods[method]).parameters
+        return [name for name in ("rank", "bits") if name in parameters]
+
+    def _make(self, method: str, values: Values) -> Codec:
+        return self._methods[method](**{name: values[name] for name in self._takes(method)})
+
+    def _curve(self, matrix: Matrix, method: str) -> pd.DataFrame:
+        takes = self._takes(method)
+        settings: list[dict[str, Any]] = [{"bits": bits} for bits in _BITS] if takes else [{}]
+        if "rank" in takes:
+            ranks = np.unique(np.linspace(1, min(matrix.shape), _CURVE_RANKS).astype(int))
+            settings = [{"rank": int(rank), "bits": _CURVE_BITS} for rank in ranks]
+        table = sweep(matrix, [self._make(method, setting) for setting in settings])
+        return table.assign(method=f"{method}, {_CURVE_BITS} bits" if len(takes) == 2 else method)
+
+    def _scene(self, values: Values) -> dashboard.Scene:
+        number, matrix = values.get("matrix", 0), self._matrix(values)
+        if number not in self._curves:
+            self._curves[number] = pd.concat(self._curve(matrix, name) for name in self._methods)
+        return dashboard.Scene(
+            matrix.name,
+            self._curves[number],
+            values.get("error", "weight_error"),
+            matrix.weight[: dashboard.CORNER, : dashboard.CORNER].numpy(),
+            self._passage.text if self._passage else "",
+            self._passage.next_tokens if self._passage else None,
+        )
+
+    def _marks(self, values: Values) -> dashboard.Marks:
+        matrix, codec = self._matrix(values), self._make(values["method"], values)
+        trip = run_codec(matrix, codec)
+        row, odds = trip.row() | {"floor": codec.floor(matrix)}, None
+        if self._passage:
+            scores, odds = self._passage.effect(trip)
+            row |= scores
+        corner = trip.decoded[: dashboard.CORNER, : dashboard.CORNER].numpy()
+        return dashboard.Marks(codec.label, row, corner, odds)
+
+    def _backdrop_key(self, values: Values) -> Hashable:
+        return values.get("matrix"), values.get("error")
+
+    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+        dashboard.draw_scene(figure, self._scene(values))
+
+    def _draw_marks(self, figure: Figure, values: Values) -> list[Artist]:
+        return dashboard.draw_marks(figure, self._scene(values), self._marks(values))
