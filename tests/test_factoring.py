@@ -25,6 +25,18 @@ def test_every_truncation_equals_numpys(shape):
         np.testing.assert_allclose(factors.product(rank), expected, atol=2e-5)
 
 
+def test_fast_factoring_copes_with_exact_zeros_and_repeated_values():
+    weight = torch.diag(torch.cat([torch.ones(40), torch.zeros(360)]))
+    torch.testing.assert_close(weights.factorize(weight, 40, fast=True).product(), weight)
+
+
+def test_fast_factoring_finds_a_plateau_wider_than_its_blocks():
+    values = torch.cat([torch.ones(64), torch.full((336,), 0.1)]).double()
+    weight = with_spectrum((600, 400), values * torch.linspace(1, 0.9, 400))
+    error = (weight - weights.factorize(weight, 64, fast=True).product()).norm()
+    assert error < 1.005 * torch.linalg.svdvals(weight)[64:].norm()
+
+
 def test_small_singular_values_survive_the_gram_matrix():
     values = torch.logspace(0, -5, 50).double()
     found = weights.spectrum(Matrix(with_spectrum((2100, 50), values))).values
@@ -34,7 +46,7 @@ def test_small_singular_values_survive_the_gram_matrix():
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("true_rank", [0, 1, 3])
 def test_rank_deficient_matrices_give_finite_exact_factors(true_rank, fast):
-    weight = torch.randn(200, true_rank) @ torch.randn(true_rank, 150)
+    weight = torch.randn(500, true_rank) @ torch.randn(true_rank, 400)
     torch.testing.assert_close(
         weights.factorize(weight, 8, fast=fast).product(), weight, atol=1e-4, rtol=0
     )

@@ -14,7 +14,7 @@ from workbench.models.tensors import check_finite
 from workbench.weights.inputs import InputStats
 
 _GRAM_ROWS, _GRAM_PANEL = 2048, 128
-_KRYLOV_BLOCKS, _KRYLOV_SPARE = 3, 8
+_KRYLOV_BLOCKS, _KRYLOV_LEAST_WIDTH = 7, 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,16 +53,24 @@ def factorize(
     root = None if inputs is None or inputs.is_empty else inputs.root().to(weight.device)
     target = weight if root is None else (weight.double() @ root)
     wide = target.shape[0] < target.shape[1]
-    values, basis = _right_vectors(target.T if wide else target, rank, fast)
-    # Neither branch divides by a singular value, so zeros among them do no harm.
-    if wide:
-        left, right = basis.float(), basis.float() @ weight
-    elif root is None:
-        left, right = basis.float() @ weight.T, basis.float()
+    tall = target.T if wide else target
+    width = max(-(-3 * rank // 8), _KRYLOV_LEAST_WIDTH)
+    if fast and 2 * _KRYLOV_BLOCKS * width <= tall.shape[1]:
+        space, images, gram = _krylov(tall.float(), width)
+        values, mix = _strongest(gram.double(), rank)
+        basis, image = mix.float() @ space.T, mix.float() @ images.T
     else:
-        left = (basis @ target.T).float()
-        right = torch.linalg.solve_triangular(root, basis, upper=False, left=False).float()
-    return _balanced(left, right, values)
+        values, basis = _strongest(_lower_gram(tall), rank)
+        image = basis.to(tall) @ tall.T
+    # No branch divides by a singular value, so zeros among them do no harm.
+    if root is None:
+        left, right = (basis, image) if wide else (image, basis)
+    elif wide:
+        left, right = basis, basis.float() @ weight
+    else:
+        left = image
+        right = torch.linalg.solve_triangular(root, basis.double(), upper=False, left=False)
+    return _balanced(left.float(), right.float(), values)
 
 
 def singular_values(weight: Tensor) -> Tensor:
@@ -98,14 +106,10 @@ def break_even_rank(shape: tuple[int, int]) -> float:
     return shape[0] * shape[1] / sum(shape)
 
 
-def _right_vectors(tall: Tensor, rank: int, fast: bool) -> tuple[Tensor, Tensor]:
-    """The first singular values, and their right vectors as float64 rows."""
-    width = rank + _KRYLOV_SPARE
-    search = fast and 2 * _KRYLOV_BLOCKS * width <= tall.shape[1]
-    space, gram = _krylov(tall.float(), width) if search else (None, _lower_gram(tall))
+def _strongest(gram: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The first singular values of A, and their right vectors as rows, from AᵀA."""
     squares, vectors = torch.linalg.eigh(gram)
-    rows = vectors.T[-rank:].flip(0)
-    return squares[-rank:].flip(0).clamp_min(0).sqrt(), rows if space is None else rows @ space
+    return squares[-rank:].flip(0).clamp_min(0).sqrt(), vectors.T[-rank:].flip(0)
 
 
 def _lower_gram(tall: Tensor) -> Tensor:
@@ -120,21 +124,27 @@ def _lower_gram(tall: Tensor) -> Tensor:
     return gram
 
 
-def _krylov(tall: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Orthonormal rows that nearly hold the strongest right vectors, and AᵀA in that basis."""
-    seeded = torch.Generator().manual_seed(0)
-    block = torch.randn(width, tall.shape[0], generator=seeded).to(tall) @ tall
-    space = tall.new_empty(0, tall.shape[1])
-    images = []
-    for step in range(_KRYLOV_BLOCKS):
-        # Householder QR stays orthogonal even when a low-rank matrix has no new direction to give.
-        block = torch.linalg.qr(torch.cat([space, block]).T).Q.T[len(space) :]
-        space = torch.cat([space, block])
-        images.append(block @ tall.T)
-        if step + 1 < _KRYLOV_BLOCKS:
-            block = images[-1] @ tall
-    image = torch.cat(images)
-    return space.double(), (image @ image.T).double()
+def _krylov(tall: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Orthonormal columns Q that nearly hold A's strongest right vectors; A·Q; and its Gram matrix.
+
+    Narrow blocks reach further than wide ones for the same work. Q is built in float64, where it
+    stays orthonormal even when a block is almost all known already.
+    """
+    seeded, size = torch.Generator().manual_seed(0), _KRYLOV_BLOCKS * width
+    space = tall.new_empty(size, tall.shape[1], dtype=torch.float64).T
+    images, gram = tall.new_empty(len(tall), size), tall.new_zeros(size, size)
+    noise = torch.randn(size, tall.shape[1], generator=seeded).to(tall).T
+    image = torch.randn(len(tall), width, generator=seeded).to(tall)
+    for start in range(0, size, width):
+        stop, known, block = start + width, space[:, :start], (tall.T @ image).double()
+        # A trace of noise gives a low-rank matrix new directions once its own are used up.
+        block.add_(noise[:, start:stop], alpha=1e-8 * float(block.abs().max()) or 1.0)
+        for _ in range(2):  # once leaves rounding errors that grow
+            block.addmm_(known, known.T @ block, alpha=-1)
+        space[:, start:stop] = torch.linalg.qr(block).Q
+        images[:, start:stop] = image = tall @ space[:, start:stop].to(tall)
+        gram[start:stop, :stop] = (images[:, :stop].T @ image).T
+    return space.to(tall), images, gram
 
 
 def _balanced(left: Tensor, right: Tensor, values: Tensor) -> Factors:
