@@ -12,6 +12,7 @@ dependencies:
   - numpy>=2,<3
   - pandas>=3,<4
   - pillow>=10
+  - psutil>=5.9
   - pytorch>=2.13,<3
   - tqdm>=4.66,<5
   - pip

@@ -5,7 +5,6 @@ import math
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pandas as pd
@@ -16,12 +15,11 @@ from workbench import models
 
 def peak(*arguments: object) -> dict[str, float]:
     command = [sys.executable, "-m", "workbench", *map(str, arguments)]
-    started = time.perf_counter()
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
     if status:
         sys.exit(f"{command} failed")
     unit = 1 if sys.platform == "darwin" else 1024
-    return {"peak_mb": usage.ru_maxrss * unit / 1e6, "seconds": time.perf_counter() - started}
+    return {"peak_mb": usage.ru_maxrss * unit / 1e6}
 
 
 parser = argparse.ArgumentParser(description=__doc__)

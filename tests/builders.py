@@ -5,17 +5,23 @@ import shutil
 from pathlib import Path
 
 import gguf
+import numpy as np
+import pytest
 from safetensors.torch import load_file, save_file
 
-from workbench import models
-
 FIXTURES = Path(__file__).parent / "fixtures"
+TINY_LLAMA = FIXTURES / "tiny-llama"
+STEP35 = FIXTURES / "step35"
 ROOT = Path(__file__).parent.parent
+
+
+def program(name):
+    return shutil.which(name) or pytest.fail(f"{name} is not on PATH; .ci/run installs it")
 
 
 def save_with_tokenizer(module, folder, **options):
     module.save_pretrained(folder, **options)
-    for path in models.sample_model().glob("tokenizer*"):
+    for path in TINY_LLAMA.glob("tokenizer*"):
         shutil.copy(path, folder)
     return folder
 
@@ -42,34 +48,72 @@ def finish_gguf(writer):
     writer.close()
 
 
-def sample_as_gguf(path):
-    """The bundled model as a float32 GGUF that llama.cpp runs."""
-    folder = models.sample_model()
-    config = json.loads((folder / "config.json").read_text())
+def write_gguf(path, keys, tensors):
+    writer = gguf.GGUFWriter(path, keys["general.architecture"])
+    kinds = gguf.GGUFValueType
+    for key, value in keys.items():
+        if key != "general.architecture" and value is not None:
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            writer.add_tensor(name, tensor)
+    finish_gguf(writer)
+    return path
+
+
+def step35_variant(path, keys=(), tensors=(), source="flash-like.gguf"):
+    """A fixture with other keys and tensors; None removes one."""
+    reader = gguf.GGUFReader(STEP35 / source)
+    kept = {key: field.contents() for key, field in reader.fields.items() if key[:5] != "GGUF."}
+    stored = {tensor.name: tensor.data for tensor in reader.tensors}
+    return write_gguf(path, kept | dict(keys), stored | dict(tensors))
+
+
+def tokenizer_keys(folder=TINY_LLAMA, pre="gpt-2"):
     bpe = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))["model"]
+    keys = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": sorted(bpe["vocab"], key=bpe["vocab"].get),
+        "token_type": [3] + [1] * (len(bpe["vocab"]) - 1),
+        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]],
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def step35_with_tokenizer(path, keys=(), tensors=(), **tokenizer):
+    keys = tokenizer_keys(**tokenizer) | {"step35.vocab_size": None} | dict(keys)
+    size = len(keys["tokenizer.ggml.tokens"])
+    tables = np.random.default_rng(0).normal(size=(2, size, 32)).astype("f4")
+    tensors = {"token_embd.weight": tables[0], "output.weight": tables[1] / 4} | dict(tensors)
+    return step35_variant(path, keys, tensors)
+
+
+def llama_as_gguf(path):
+    """The tiny Llama as a float32 GGUF that llama.cpp runs."""
+    folder = TINY_LLAMA
+    config = json.loads((folder / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_name("sample")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_types([3] + [1] * (len(bpe["vocab"]) - 1))
-    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(0)
-    writer.add_add_bos_token(False)
+    keys = {
+        "general.architecture": "llama",
+        "general.name": "sample",
+        "llama.context_length": config["max_position_embeddings"],
+        "llama.embedding_length": config["hidden_size"],
+        "llama.feed_forward_length": config["intermediate_size"],
+        "llama.block_count": config["num_hidden_layers"],
+        "llama.attention.head_count": heads,
+        "llama.attention.head_count_kv": kv_heads,
+        "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "tokenizer.ggml.add_bos_token": False,
+    }
+    tensors = {}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves
             count = heads if "q_proj" in name else kv_heads
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.float().numpy())
-    finish_gguf(writer)
-    return path
+        tensors[names.get_name(name, try_suffixes=(".weight",))] = tensor.float().numpy()
+    return write_gguf(path, keys | tokenizer_keys(), tensors)

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 import torch
-from builders import save_with_tokenizer
+from builders import STEP35, TINY_LLAMA, save_with_tokenizer
 
-from workbench import models
+from workbench import models, step35
 
 
 @pytest.fixture(autouse=True)
@@ -14,13 +14,24 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def model():
-    return models.load_model(models.sample_model())
+    return models.load_model(TINY_LLAMA)
+
+
+@pytest.fixture(scope="session")
+def flash():
+    """Random weights with the real Step35's features, and no tokenizer."""
+    return step35.load(STEP35 / "flash-like.gguf").requires_grad_(False)
+
+
+@pytest.fixture(scope="session")
+def bundled():
+    return step35.load()
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """A copy of the bundled model that a test may damage."""
-    return shutil.copytree(models.sample_model(), tmp_path / "model")
+    """A copy of the tiny Llama that a test may damage."""
+    return shutil.copytree(TINY_LLAMA, tmp_path / "model")
 
 
 @pytest.fixture(scope="session")

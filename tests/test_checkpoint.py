@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from builders import edit_config, edit_tensors, finish_gguf, sample_as_gguf, save_with_tokenizer
+from builders import edit_config, edit_tensors, finish_gguf, llama_as_gguf, save_with_tokenizer
 from safetensors.torch import load_file, save_file
 
 from workbench import InputError, WorkbenchWarning, models
@@ -207,7 +207,7 @@ def test_a_mutated_gguf_opens_or_is_refused(tmp_path):
 
 
 def test_a_gguf_runs_like_its_source(model, tmp_path):
-    result = models.evaluate(sample_as_gguf(tmp_path / "a.gguf"), model, windows=1, prompts=())
+    result = models.evaluate(llama_as_gguf(tmp_path / "a.gguf"), model, windows=1, prompts=())
     assert result.scores.kl.max() < 1e-6
 
 

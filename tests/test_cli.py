@@ -4,13 +4,13 @@ import subprocess
 import sys
 
 import pytest
-from builders import FIXTURES
+from builders import FIXTURES, TINY_LLAMA
 
-from workbench import lab, models
+from workbench import lab
 from workbench.cli import main
 from workbench.weights import genesis
 
-SAMPLE = str(models.sample_model())
+SAMPLE = str(TINY_LLAMA)
 
 
 @pytest.fixture(autouse=True)

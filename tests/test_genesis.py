@@ -7,16 +7,16 @@ import sys
 import numpy as np
 import pytest
 import torch
-from builders import FIXTURES, edit_tensors, load_shards
+from builders import FIXTURES, TINY_LLAMA, edit_tensors, load_shards
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from workbench import InputError, WorkbenchWarning, models, weights
+from workbench import InputError, WorkbenchWarning, weights
 from workbench.weights import genesis
 
 GOLDEN = FIXTURES / "genesis"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
-SAMPLE = models.sample_model()
+SAMPLE = TINY_LLAMA
 EMBEDDING, UP = "model.embed_tokens.weight", "model.layers.3.mlp.up_proj.weight"
 TOKENS = torch.arange(1, 40)
 

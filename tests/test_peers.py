@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -10,20 +9,16 @@ import time
 import gguf
 import pytest
 import torch
-from builders import sample_as_gguf
+from builders import llama_as_gguf, program
 
 from workbench import models, weights
 from workbench.weights import Ggml, Rounding, genesis
 
 
-def program(name):
-    return shutil.which(name) or pytest.fail(f"{name} is not on PATH; .ci/run installs it")
-
-
 @pytest.mark.peer
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
 def test_ggml_bytes_equal_llama_quantizes(kind, tmp_path):
-    source, out = sample_as_gguf(tmp_path / "f32.gguf"), tmp_path / "q.gguf"
+    source, out = llama_as_gguf(tmp_path / "f32.gguf"), tmp_path / "q.gguf"
     subprocess.run([program("llama-quantize"), "--pure", source, out, kind], check=True)
     theirs, quantized = (
         {t.name: t.data for t in gguf.GGUFReader(out).tensors},
@@ -41,7 +36,7 @@ def test_scores_equal_llama_perplexitys(model, tmp_path):
 
     text = models.default_texts()[0].content[:4000]
     (tmp_path / "text").write_text(text, encoding="utf-8")
-    command = ["-m", sample_as_gguf(tmp_path / "a.gguf"), "-f", tmp_path / "text", "-c", "256"]
+    command = ["-m", llama_as_gguf(tmp_path / "a.gguf"), "-f", tmp_path / "text", "-c", "256"]
     run = subprocess.run(
         [program("llama-perplexity"), *command, "--chunks", "3", "--no-escape"],
         capture_output=True,

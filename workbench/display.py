@@ -1,6 +1,8 @@
 """Tables as HTML and CSV in which the user's text stays text."""
 
 import html
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import pandas as pd
 
@@ -8,6 +10,25 @@ from workbench.files import StrPath, atomic_file
 
 # Keeps JupyterLab from reading dollar signs in model output as formulas.
 _PLAIN = "tex2jax_ignore mathjax_ignore"
+# Pale enough for black text. No eye tells this many apart, so a number always goes with them.
+TINTS = (
+    *("#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#DDDDDD"),
+    *("#C9B6E4", "#FFCC99", "#FFF7CC", "#CC99AA", "#DDF0FF", "#BBE8D8", "#AAAA00", "#AAAAAA"),
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Html:
+    """Shows as `markup` in a notebook, and as `text` elsewhere."""
+
+    markup: str
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        return self.markup
 
 
 def number(value: float) -> str:
@@ -33,6 +54,19 @@ def text_table(frame: pd.DataFrame) -> str:
     rows += [[f"<td {style}>{html.escape(cell)}</td>" for cell in row] for row in frame.to_numpy()]
     body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
     return f'<table class="{_PLAIN}">{body}</table>'
+
+
+def tinted(pieces: Iterable[str], numbers: Iterable[int]) -> Html:
+    """Pieces of a text, each tinted by its number and marked with it."""
+    pairs = list(zip(pieces, numbers, strict=True))
+    spans = "".join(
+        f'<span style="background:{TINTS[n % len(TINTS)]};color:#000">'
+        f'<sub style="font-size:60%">{n}</sub>{html.escape(piece)}</span>'
+        for piece, n in pairs
+    )
+    style = "white-space:pre-wrap;font-family:monospace;line-height:1.9"
+    markup = f'<div class="{_PLAIN}" style="{style}">{spans}</div>'
+    return Html(markup, "".join(f"[{n}]{piece}" for piece, n in pairs))
 
 
 def write_csv(frame: pd.DataFrame, path: StrPath) -> None:

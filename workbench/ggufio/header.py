@@ -1,6 +1,6 @@
 """The header of a GGUF file, with every count checked against the file's size.
 
-Arrays (the vocabulary, mostly) are stepped over, not kept.
+Arrays (the vocabulary, mostly) are stepped over, and read on request.
 """
 
 import math
@@ -30,6 +30,21 @@ class StoredTensor:
     path: Path
     start: int
     nbytes: int
+
+
+@dataclass(frozen=True)
+class Array:
+    key: str
+    kind: int
+    count: int
+    path: Path
+    start: int
+
+    def read(self) -> list[Any]:
+        with reading(self.path, self.start) as reader:
+            if self.kind == _STRING:
+                return [_string(reader, self.key) for _ in range(self.count)]
+            return list(reader.unpack(f"<{self.count}{_SCALARS[self.kind]}", self.key))
 
 
 @dataclass(frozen=True)
@@ -103,6 +118,7 @@ def _value(reader: Reader, key: str) -> Any:
         raise reader.error(f"{key} has unknown value type {kind}")
     (kind,) = reader.unpack("<I", key)
     count = _count(reader, f"entries in {key}")
+    array = Array(key, kind, count, Path(reader.path), reader.position)
     if kind in _SCALARS:
         reader.skip(count * struct.calcsize("<" + _SCALARS[kind]), key)
     elif kind == _STRING:
@@ -110,7 +126,7 @@ def _value(reader: Reader, key: str) -> Any:
             reader.skip(reader.unpack("<Q", key)[0], key)
     else:
         raise reader.error(f"{key} is an array of unsupported type {kind}")
-    return None
+    return array
 
 
 def _entry(reader: Reader) -> tuple[str, tuple[int, ...], int, int]:

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import gguf
@@ -47,6 +48,7 @@ class Checkpoint(TensorSource):
     """Weights on disk. `files` are its weight files; `folder` holds its config and tokenizer."""
 
     files: list[Path]
+    keys: Mapping[str, Any] = MappingProxyType({})  # a GGUF file's, for the package's own use
 
     @property
     def folder(self) -> Path:
@@ -55,6 +57,13 @@ class Checkpoint(TensorSource):
     @property
     def is_gguf(self) -> bool:
         return isinstance(self, _GgufCheckpoint)
+
+    @property
+    def is_step35(self) -> bool:
+        return (
+            self.config.get("model_type") == "step3p5"
+            or self.config.get("architecture") == "step35"
+        )
 
     def copy_side_files(self, folder: Path) -> None:
         """Copy the config and tokenizer, without the BOM that transformers would choke on."""
@@ -86,7 +95,7 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
     if (folder / "model.safetensors").exists():
         return _SafetensorsCheckpoint(name, [folder / "model.safetensors"])
     if (folder / INDEX).exists():
-        return _open_indexed(name, folder)
+        return open_shards(name, folder, read_index(folder))
     files = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
     if not files:
         raise InputError(
@@ -100,13 +109,20 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
     return _SafetensorsCheckpoint(name, files)
 
 
-def _open_indexed(name: str, folder: Path) -> Checkpoint:
+def read_index(folder: Path) -> dict[str, str]:
+    """The name of the shard that holds each tensor."""
     shard_of = read_json_object(folder / INDEX).get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of:
         raise InputError(f"{folder / INDEX}: has no weight_map")
     for shard in shard_of.values():
         if not isinstance(shard, str) or Path(shard).name != shard:
             raise InputError(f"{folder / INDEX}: {shard!r} is not a file name in this folder")
+    return shard_of
+
+
+def open_shards(name: str, folder: Path, shard_of: Mapping[str, str]) -> Checkpoint:
+    """The shards that hold these tensors; others may be absent."""
+    for shard in shard_of.values():
         if not (folder / shard).is_file():
             raise InputError(f"{name}: shard {shard} is missing")
     checkpoint = _SafetensorsCheckpoint(name, [folder / s for s in sorted(set(shard_of.values()))])
@@ -182,6 +198,7 @@ def _list_tensors(path: Path) -> list[TensorInfo]:
 class _GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
         header = read_header(path)
+        self.keys = header.keys
         self._stored = {tensor.name: tensor for tensor in header.tensors}
         if len(self._stored) < len(header.tensors):
             raise InputError(f"{name}: corrupt: two tensors have the same name")
@@ -193,7 +210,7 @@ class _GgufCheckpoint(Checkpoint):
         sizes = {
             ours: header.keys.get(f"{architecture}.{key}") for ours, key in _GGUF_SIZE_KEYS.items()
         }
-        config = {key: size for key, size in sizes.items() if size is not None}
+        config = {key: size for key, size in sizes.items() if isinstance(size, int)}
         tied = "token_embd.weight" in tensors and "output.weight" not in tensors
         aliases = {"output.weight": "token_embd.weight"} if tied else {}
         super().__init__(name, tensors, {"architecture": architecture, **config}, aliases)

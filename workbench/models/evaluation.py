@@ -151,8 +151,7 @@ def protocol_of(
 
 
 def _check_same_tokens(model: Model, reference: Model, texts: Sequence[Text]) -> None:
-    sizes = {m.module.get_input_embeddings().num_embeddings for m in (model, reference)}
-    if len(sizes) > 1 or not all(
+    if model.vocabulary != reference.vocabulary or not all(
         torch.equal(model.tokenize(text.content), reference.tokenize(text.content))
         for text in texts
     ):

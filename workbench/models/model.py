@@ -1,26 +1,23 @@
-"""A causal language model that can run, in float32, through transformers."""
+"""A causal language model that can run, in float32: through transformers, or on our own graph."""
 
 import copy
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError, WorkbenchError, check_count, first_line, warn
+from workbench.errors import InputError, check_count, warn
 from workbench.files import StrPath
 from workbench.models.checkpoint import Checkpoint, open_checkpoint
 from workbench.models.shards import DTYPE_NAMES
 from workbench.models.tensors import TensorInfo, TensorSource, check_finite
-
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
+from workbench.models.tokenizers import load_tokenizer, transformers_errors
 
 
 class Model(TensorSource):
-    """A transformers `module` with its `tokenizer`. Its matrices go by the module's names.
+    """A transformers `module`, or a Step35 graph from `load_model`, with its `tokenizer`.
 
     `stored_bits` is the bits per weight that savings are counted against; by default the
     module's own.
@@ -30,19 +27,26 @@ class Model(TensorSource):
         self, module: Any, tokenizer: Any, name: str = "model", *, stored_bits: float | None = None
     ) -> None:
         self.module, self.tokenizer, self._stored_bits = module, tokenizer, stored_bits
+        self._parameters = self._named_parameters()
         first_name: dict[int, str] = {}
         tensors, aliases = {}, {}
-        for key, parameter in module.named_parameters(remove_duplicate=False):
+        for key, parameter in self._parameters.items():
             if first_name.setdefault(id(parameter), key) != key:
                 aliases[key] = first_name[id(parameter)]
                 continue
             nbytes = round(parameter.numel() * (stored_bits or 8 * parameter.element_size()) / 8)
             shape, dtype = tuple(parameter.shape), DTYPE_NAMES[parameter.dtype]
             tensors[key] = TensorInfo(key, shape, dtype, nbytes)
-        super().__init__(name, tensors, module.config.to_dict(), aliases)
+        super().__init__(name, tensors, self._settings(), aliases)
+
+    def _named_parameters(self) -> dict[str, Tensor]:
+        return dict(self.module.named_parameters(remove_duplicate=False))
+
+    def _settings(self) -> dict[str, Any]:
+        return dict(self.module.config.to_dict())
 
     def _read(self, name: str, expert: int | None) -> Tensor:
-        tensor: Tensor = self.module.get_parameter(name).detach()
+        tensor = self._parameters[name].detach()
         return (tensor if expert is None else tensor[expert]).to("cpu", copy=True)
 
     @property
@@ -50,13 +54,16 @@ class Model(TensorSource):
         """The most tokens the model reads at once, if its config says."""
         return getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
 
+    @property
+    def vocabulary(self) -> int:
+        return int(self.module.get_input_embeddings().num_embeddings)
+
     def tokenize(self, text: str) -> Tensor:
         """Token ids, with no special token added."""
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        known = self.module.get_input_embeddings().num_embeddings
-        if ids and max(ids) >= known:
+        if ids and max(ids) >= self.vocabulary:
             raise InputError(
-                f"{self.name}: its tokenizer gives id {max(ids)} of {known} embeddings"
+                f"{self.name}: its tokenizer gives id {max(ids)} of {self.vocabulary} embeddings"
             )
         return torch.tensor(ids, dtype=torch.long)
 
@@ -71,15 +78,18 @@ class Model(TensorSource):
     def logits(self, tokens: Tensor) -> Tensor:
         """[time] token ids to [time, vocabulary] float32 logits."""
         with self.running():
-            output = self.module(tokens[None].to(self.module.device), use_cache=False)
-        logits: Tensor = output.logits[0].float().cpu()
+            logits = self._forward(tokens[None].to(self.module.device))[0].float().cpu()
         check_finite(logits, f"{self.name}: its output")
         return logits
 
+    def _forward(self, tokens: Tensor, *, last_only: bool = False) -> Tensor:
+        """`last_only` spares the head, the costliest product, when only the blocks matter."""
+        module = self.module.base_model if last_only else self.module
+        output: Tensor = module(tokens, use_cache=False, return_dict=True)[0]
+        return output
+
     def generate(self, prompt: str, tokens: int = 24) -> str:
         """What follows `prompt` when the likeliest token is always taken."""
-        from transformers import GenerationConfig
-
         check_count("tokens", tokens)
         ids = torch.cat([self.start_tokens, self.tokenize(prompt)]).to(self.module.device)
         if not len(ids) or (self.context and len(ids) + tokens > self.context):
@@ -87,20 +97,24 @@ class Model(TensorSource):
                 f"the prompt has {len(ids)} tokens; it needs at least one, and room for {tokens} "
                 f"more in a context of {self.context}"
             )
+        with self.running():
+            whole = self._continued(ids[None], tokens)[0]
+        # Decoded together, since some tokenizers drop the space that starts a text.
+        return str(self.tokenizer.decode(whole).removeprefix(self.tokenizer.decode(ids)))
+
+    def _continued(self, ids: Tensor, count: int) -> Tensor:
+        from transformers import GenerationConfig
+
         end = self.tokenizer.eos_token_id
         greedy = GenerationConfig(
-            max_new_tokens=tokens,
+            max_new_tokens=count,
             do_sample=False,
             repetition_penalty=1.0,
             eos_token_id=end,
             pad_token_id=end,
         )
-        with self.running():
-            whole = self.module.generate(
-                ids[None], greedy, attention_mask=torch.ones_like(ids[None])
-            )
-        # Decoded together, since some tokenizers drop the space that starts a text.
-        return str(self.tokenizer.decode(whole[0]).removeprefix(self.tokenizer.decode(ids)))
+        whole: Tensor = self.module.generate(ids, greedy, attention_mask=torch.ones_like(ids))
+        return whole
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -111,38 +125,48 @@ class Model(TensorSource):
 
     def with_matrices(self, matrices: Mapping[str, Tensor], name: str | None = None) -> "Model":
         """A copy with these [outputs, inputs] matrices. It shares every other tensor with this."""
-        parameters = dict(self.module.named_parameters())
         changed: dict[str, Tensor] = {}
         for key, matrix in matrices.items():
             info = self.find(key)
             if tuple(matrix.shape) != info.shape:
                 raise InputError(f"{info.name} has shape {info.shape}, not {tuple(matrix.shape)}")
             check_finite(matrix, f"the new {info.name}")
-            original = parameters[info.tensor].detach()
+            original = self._parameters[info.tensor].detach()
             if info.expert is None and not info.transposed:
                 changed[info.tensor] = matrix.detach().to(original)
                 continue
             if info.tensor not in changed:
                 changed[info.tensor] = original.clone()
             info.view(changed[info.tensor]).copy_(matrix.detach())
+        module, name = self._module_with(changed), name or f"{self.name}, changed"
+        return type(self)(module, self.tokenizer, name, stored_bits=self._stored_bits)
+
+    def _module_with(self, changed: Mapping[str, Tensor]) -> Any:
         # deepcopy takes what its memo already holds, so this swaps tensors and keeps ties.
-        memo = {id(tensor): tensor for tensor in (*parameters.values(), *self.module.buffers())}
+        memo = {id(t): t for t in (*self._parameters.values(), *self.module.buffers())}
         for key, tensor in changed.items():
-            memo[id(parameters[key])] = torch.nn.Parameter(tensor, requires_grad=False)
-        module = copy.deepcopy(self.module, memo)
-        name = name or f"{self.name}, changed"
-        return Model(module, self.tokenizer, name, stored_bits=self._stored_bits)
+            memo[id(self._parameters[key])] = torch.nn.Parameter(tensor, requires_grad=False)
+        return copy.deepcopy(self.module, memo)
 
 
-ModelSource = StrPath | Checkpoint | Model
+ModelSource = StrPath | Checkpoint | Model | torch.nn.Module
 
 
 def load_model(source: ModelSource) -> Model:
-    """Load a checkpoint that has a config and a tokenizer. Takes 4 bytes of memory a weight."""
+    """Load a checkpoint that has a config and a tokenizer. Takes 4 bytes of memory a weight.
+
+    A Step35 checkpoint, or a graph from `workbench.step35.load`, runs on that graph.
+    """
+    from workbench.step35.model import as_model  # built on this module, so imported late
+
     if isinstance(source, Model):
         return source
+    if isinstance(source, torch.nn.Module):
+        return as_model(source)
     checkpoint = open_checkpoint(source)
-    with _transformers_errors(checkpoint.name):
+    if checkpoint.is_step35:
+        return as_model(checkpoint)
+    with transformers_errors(checkpoint.name):
         load = _load_gguf if checkpoint.is_gguf else _load_safetensors
         module, report, tokenizer = load(checkpoint)
     # transformers would fill the gaps with random numbers.
@@ -159,8 +183,7 @@ def load_model(source: ModelSource) -> Model:
         )
     for name, parameter in module.named_parameters():
         check_finite(parameter.detach(), f"{checkpoint.name}: {name}")
-    infos = checkpoint.matrices.values()
-    bits = 8 * sum(i.nbytes for i in infos) / sum(i.shape[0] * i.shape[1] for i in infos)
+    bits = checkpoint.bits_per_weight
     return Model(module.eval().requires_grad_(False), tokenizer, checkpoint.name, stored_bits=bits)
 
 
@@ -180,8 +203,6 @@ def _load_safetensors(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
         raise InputError(
             f"{checkpoint.name}: cannot run without a config.json naming its model_type"
         )
-    if not any((checkpoint.folder / name).exists() for name in _TOKENIZER_FILES):
-        raise InputError(f"{checkpoint.name}: cannot run without a tokenizer.json beside it")
     model_type = checkpoint.config["model_type"]
     known = model_type in transformers.CONFIG_MAPPING
     config_class: Any = transformers.CONFIG_MAPPING[model_type] if known else None
@@ -196,9 +217,7 @@ def _load_safetensors(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
     config = config_class.from_dict(dict(checkpoint.config))
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
     _check_size(checkpoint, model_class, config)
-    with tempfile.TemporaryDirectory() as clean:
-        checkpoint.copy_side_files(Path(clean))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+    tokenizer = load_tokenizer(checkpoint)
     tensors = {name: checkpoint.tensor(name).float() for name in checkpoint.tensors}
     tensors |= {alias: tensors[name] for alias, name in checkpoint.aliases.items()}
     module, report = model_class.from_pretrained(
@@ -231,23 +250,3 @@ def _load_gguf(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
         **_LOAD_OPTIONS,
     )
     return module, report, transformers.AutoTokenizer.from_pretrained(checkpoint.folder, **where)
-
-
-@contextmanager
-def _transformers_errors(name: str) -> Iterator[None]:
-    """Silence transformers' reports, and turn its many kinds of refusal into one."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except (WorkbenchError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"{name}: transformers cannot load it: {first_line(error)}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.errors import InputError, OfflineError, first_line
@@ -9,11 +10,11 @@ from workbench.files import StrPath, bundled
 from workbench.progress import Bar
 
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".genesis", ".bin", ".pt", ".json")
-_HUB_FILES = ["model*.safetensors", "*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja"]
+_HUB_FILES = ("model*.safetensors", "*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja")
 
 
 def sample_model() -> Path:
-    """The small trained model that ships with the project. Later releases may replace it."""
+    """The folder of the small trained Step35 that is bundled. Later releases may retrain it."""
     return bundled("data", "sample-model")
 
 
@@ -21,24 +22,24 @@ def display_name(source: StrPath) -> str:
     return "the bundled model" if Path(source) == sample_model() else os.fspath(source)
 
 
-def locate(source: StrPath) -> Path:
-    """The file or folder that `source` names, downloading it if it is a hub id."""
+def locate(source: StrPath, files: Sequence[str] = _HUB_FILES) -> Path:
+    """The file or folder that `source` names, downloading these `files` if it is a hub id."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         return path
     is_hub_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
     if not is_hub_id or path.suffix in _FILE_SUFFIXES:
         raise InputError(f"{source}: no such file or folder")
-    return _download(str(source))
+    return _download(str(source), files)
 
 
-def _download(hub_id: str) -> Path:
+def _download(hub_id: str, files: Sequence[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
         return Path(
             snapshot_download(
-                hub_id, allow_patterns=_HUB_FILES, ignore_patterns="*/*", tqdm_class=Bar
+                hub_id, allow_patterns=list(files), ignore_patterns="*/*", tqdm_class=Bar
             )
         )
     except (OSError, errors.HFValidationError) as error:

@@ -154,6 +154,12 @@ class TensorSource(ABC):
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self.tensors.values())
 
+    @property
+    def bits_per_weight(self) -> float:
+        """As stored, over all matrices."""
+        infos = self.matrices.values()
+        return 8 * sum(i.nbytes for i in infos) / sum(math.prod(i.shape) for i in infos)
+
     def table(self) -> pd.DataFrame:
         """Name, shape, dtype and bytes of every tensor. Reads no weights."""
         names = sorted(self.tensors, key=naming.natural_order)

@@ -1,7 +1,41 @@
 """Finished numbers in, matplotlib axes out. Each plot takes `ax`, and none calls `show`."""
 
+from workbench.plots.attention import (
+    attention_map,
+    first_token,
+    gate_distribution,
+    gate_map,
+    loss_change,
+)
 from workbench.plots.matrices import heatmap
+from workbench.plots.routing import (
+    by_layer,
+    coactivation,
+    decision,
+    expert_health,
+    expert_load,
+    route_map,
+    specialisation,
+)
 from workbench.plots.spectra import layer_map, spectrum
 from workbench.plots.tradeoffs import frontier, rank_error
 
-__all__ = ["frontier", "heatmap", "layer_map", "rank_error", "spectrum"]
+__all__ = [
+    "attention_map",
+    "by_layer",
+    "coactivation",
+    "decision",
+    "expert_health",
+    "expert_load",
+    "first_token",
+    "frontier",
+    "gate_distribution",
+    "gate_map",
+    "heatmap",
+    "layer_map",
+    "loss_change",
+    "rank_error",
+    "route_map",
+    "specialisation",
+    "spectrum",
+]

@@ -1,10 +1,12 @@
 """What every plot shares."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis, XAxis
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.errors import InputError
 
@@ -13,6 +15,10 @@ COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#00
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
 BOUND: dict[str, Any] = {"color": "0.35", "linestyle": "--", "linewidth": 1.2}
 GUIDE: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1.2}
+RASTER: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
+BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
+TAG: dict[str, Any] = {"ha": "center", "fontsize": "x-small"}
+MOST_NAMED_TOKENS = 48
 
 AXIS_LABELS = {
     "weight_error": "weight error (share of the weights' norm)",
@@ -23,6 +29,11 @@ AXIS_LABELS = {
     "stable_rank": "stable rank (components)",
     "rank_for_90_percent": "rank that keeps 90 % of the energy",
     "error_at_break_even": "least weight error at break-even rank",
+    "load_entropy": "entropy of the load (bits)",
+    "router_entropy": "entropy of one token's scores (bits)",
+    "repeat_rate": "picks shared with the token before (share)",
+    "text_bits": "what a pick tells about the text (bits)",
+    "moved_by_bias": "picks changed by the bias (share)",
 }
 
 
@@ -45,6 +56,27 @@ def series(number: int) -> dict[str, Any]:
 def literal(text: object) -> str:
     """Text that matplotlib will not read as a formula."""
     return str(text).replace("$", r"\$")
+
+
+def token_axis(axis: Axis, tokens: Sequence[str], label: str = "token") -> None:
+    """Name the tokens along an axis, or number them when they are too many to read."""
+    if len(tokens) > MOST_NAMED_TOKENS:
+        axis.set_label_text(f"{label} (position)")
+        return
+    # Runs of spaces and line breaks would be blank labels.
+    shown = [token if token.strip() else token.replace(" ", "·") for token in tokens]
+    names = [literal(repr(token[:12])[1:-1]) for token in shown]
+    axis.set_ticks(range(len(tokens)), names, fontsize=7.5, rotation=90 * isinstance(axis, XAxis))
+    axis.set_label_text(label)
+
+
+def log_axis(ax: Axes) -> None:
+    """A logarithmic y axis in plain numbers, with more of them when it spans little."""
+    ax.set_yscale("log")
+    low, high = ax.get_ylim()
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+    ax.yaxis.set_minor_formatter(NullFormatter())
 
 
 def legend(ax: Axes, **placement: Any) -> None:

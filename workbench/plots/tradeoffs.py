@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter
 
 from workbench.errors import InputError
 from workbench.plots import style
@@ -47,7 +46,7 @@ def frontier(table: pd.DataFrame, value: str = "weight_error", *, ax: Axes | Non
         ax.set_title(
             style.literal(names[0]) if len(names) == 1 else f"mean of {len(names)} matrices"
         )
-    style.legend(ax, **({"loc": "upper left", "bbox_to_anchor": (1.01, 1)} if own_axes else {}))
+    style.legend(ax, **(style.BESIDE if own_axes else {}))
     return ax
 
 
@@ -81,8 +80,7 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
     ax.set(xlabel="bits per weight, as written", xlim=(0, None))
     ax.set(ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
     if value != "top1_agreement" and (table[value] > 0).any():
-        ax.set_yscale("log")
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+        style.log_axis(ax)
     ax.grid(color="0.92")
     _draw_bounds(ax, table, value)
 

@@ -114,12 +114,10 @@ def _record(
         for number, window in enumerate(cut_windows(model, text, length, count), 1)
     ]
     recorder = _Recorder(model, names)
-    # The head is the costliest product, and most selections leave it out.
     needs_head = any(model.matrices[name].kind in ("head", "embedding") for name in names)
-    module = model.module if needs_head else model.module.base_model
     for recorder.batch, window in progress(batches, "calibrating"):
         with model.running(), recorder:
-            module(window.tokens[None].to(model.module.device), use_cache=False)
+            model._forward(window.tokens[None].to(model.module.device), last_only=not needs_head)
     return recorder.statistics()
 
 
@@ -131,7 +129,7 @@ class _Recorder(TorchFunctionMode):
         self.batch = ""
         self._infos = {name: model.matrices[name] for name in names}
         self._name_at = {
-            info.view(model.module.get_parameter(info.tensor)).data_ptr(): name
+            info.view(model._parameters[info.tensor]).data_ptr(): name
             for name, info in self._infos.items()
         }
         self._sums: dict[str, Tensor] = {}

@@ -11,6 +11,7 @@ from torch import Tensor
 from workbench.errors import InputError
 from workbench.files import StrPath
 from workbench.models.checkpoint import open_checkpoint
+from workbench.models.model import load_model
 from workbench.models.naming import Patterns
 from workbench.models.tensors import TensorSource, check_finite
 from workbench.weights import factoring
@@ -18,7 +19,7 @@ from workbench.weights.calibration import Calibration
 from workbench.weights.factoring import Factors
 from workbench.weights.inputs import InputStats
 
-Source = StrPath | TensorSource
+Source = StrPath | TensorSource | torch.nn.Module
 
 
 class Matrix:
@@ -128,6 +129,8 @@ def _root_ratio(part: float, whole: float) -> float:
 
 
 def open_source(source: Source) -> TensorSource:
+    if isinstance(source, torch.nn.Module):
+        return load_model(source)
     return source if isinstance(source, TensorSource) else open_checkpoint(source)
 
 

@@ -1,5 +1,6 @@
 """Interactive explorers. They only wire computations to plots."""
 
+from workbench.widgets.inside import GateExplorer, RouteExplorer
 from workbench.widgets.matrix import MatrixExplorer
 
-__all__ = ["MatrixExplorer"]
+__all__ = ["GateExplorer", "MatrixExplorer", "RouteExplorer"]

@@ -33,12 +33,15 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def __init__(self, controls: Mapping[str, Any]) -> None:
         self.controls = controls
+        for name, control in controls.items():
+            control.description = name
         self.image = ipywidgets.Image(format="png", layout={"max_width": "100%", "width": "1000px"})
         self.status = ipywidgets.HTML()
         self._lock = threading.RLock()  # JupyterLab may send events on a thread of their own
         self._moves = 0
         self._shown: Values | None = None
         self._backdrop: tuple[Hashable, FigureCanvasAgg, Any] | None = None
+        self._fit_controls(self._values())
         self._draw(self._values())  # a wrong set-up should fail the cell, not hide in the status
         row = ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"})
         super().__init__([row, self.status, self.image])
@@ -46,16 +49,19 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             control.observe(self._moved, "value")
         self._retire_earlier_runs()
 
+    def _fit_controls(self, values: Values) -> None:
+        """Adjust the controls whose range depends on another's value."""
+
     def _backdrop_key(self, values: Values) -> Hashable:
-        """The backdrop is redrawn only when this changes."""
-        raise NotImplementedError
+        """The backdrop is redrawn only when this changes; by default, at every move."""
+        return tuple(values.values())
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
         raise NotImplementedError
 
     def _draw_marks(self, figure: Figure, values: Values) -> list[Artist]:
         """Add what changes with every move, and return it."""
-        raise NotImplementedError
+        return []
 
     def table(self) -> pd.DataFrame:
         """The numbers of the current setting."""
@@ -82,11 +88,10 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def refresh(self) -> None:
         """Catch up with the controls now. An error appears above the picture."""
         with self._lock:
-            values = self._values()
-            if values == self._shown:
-                return
             try:
-                self._draw(values)
+                self._fit_controls(self._values())
+                if (values := self._values()) != self._shown:
+                    self._draw(values)
                 self.status.value = ""
             except Exception as error:  # raised from a callback, it would vanish into a log
                 self._shown = self._backdrop = None

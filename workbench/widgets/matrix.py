@@ -11,7 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from workbench.errors import InputError, check_choice
-from workbench.models import Model
+from workbench.models.model import ModelSource, load_model
 from workbench.plots import dashboard
 from workbench.weights import Codec, Corrected, LowRank, Matrix, Rounding, sweep
 from workbench.weights.codec import run_codec
@@ -49,7 +49,7 @@ class MatrixExplorer(Explorer):
     def __init__(
         self,
         matrices: Matrix | Iterable[Matrix],
-        model: Model | None = None,
+        model: ModelSource | None = None,
         *,
         methods: Mapping[str, Method] | None = None,
         method: str = "SVD",
@@ -64,7 +64,7 @@ class MatrixExplorer(Explorer):
         self._methods = _default_methods(calibrated) | dict(methods or {})
         check_choice("method", method, self._methods)
         check_choice("bits", bits, _BITS)
-        self._passage = Passage(model, passage) if model else None
+        self._passage = None if model is None else Passage(load_model(model), passage)
         self._curves: dict[int, pd.DataFrame] = {}
         full = min(self._matrices[0].shape)
         controls = {
@@ -78,10 +78,7 @@ class MatrixExplorer(Explorer):
         if len(self._matrices) > 1:
             names = [(matrix.name, number) for number, matrix in enumerate(self._matrices)]
             controls["matrix"] = ipywidgets.Dropdown(options=names, layout={"width": "600px"})
-        for name, control in controls.items():
-            control.description = name
         super().__init__(controls)
-        self._fit_sliders()
 
     @property
     def codec(self) -> Codec:
@@ -93,12 +90,7 @@ class MatrixExplorer(Explorer):
         with self._lock:
             return pd.DataFrame([self._marks(self._values()).row])
 
-    def _moved(self, change: object) -> None:
-        self._fit_sliders()
-        super()._moved(change)
-
-    def _fit_sliders(self) -> None:
-        values = self._values()
+    def _fit_controls(self, values: Values) -> None:
         self.controls["rank"].max = min(self._matrix(values).shape)
         for name in ("rank", "bits"):
             self.controls[name].disabled = name not in self._takes(values["method"])

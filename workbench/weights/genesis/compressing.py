@@ -27,7 +27,7 @@ _ENERGY_SLOTS = {"attention": 0, "feed-forward": 1, "head": 2}
 _CONFIG_KEYS = {
     "hidden": ("hidden_size", "n_embd"),
     "heads": ("num_attention_heads", "n_head"),
-    "kv_heads": ("num_key_value_heads", "num_attention_heads", "n_head"),
+    "kv_heads": ("num_key_value_heads", "num_attention_groups", "num_attention_heads", "n_head"),
     "ffn": ("intermediate_size", "n_inner"),
     "blocks": ("num_hidden_layers", "n_layer"),
     "vocab": ("vocab_size",),

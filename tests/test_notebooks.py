@@ -1,0 +1,92 @@
+import json
+import os
+import re
+
+import nbformat
+import pytest
+from builders import ROOT
+from nbclient import NotebookClient
+
+each_notebook = pytest.mark.parametrize(
+    "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem
+)
+
+MOVE_EVERY_CONTROL = """
+import gc
+from workbench.widgets.explorer import Explorer
+
+explorers = [found for found in gc.get_objects() if issubclass(type(found), Explorer)]
+assert explorers
+for explorer in explorers:
+    sliders = [control for control in explorer.controls.values() if hasattr(control, "min")]
+    moves = [(slider, "value", slider.min + (slider.value == slider.min)) for slider in sliders]
+    moves += [
+        (control, "index", (control.index + step) % len(control.options))
+        for control in explorer.controls.values() if hasattr(control, "options")
+        for step in range(1, len(control.options) + 1)
+    ]
+    if passage := explorer.controls.get("passage"):
+        moves.append((passage, "value", "Costs of $5 and <b>$6</b>, or more."))
+    assert {control for control, _, _ in moves} == set(explorer.controls.values())
+    for control, trait, value in moves:
+        explorer.refresh()
+        before = explorer.image.value
+        setattr(control, trait, value)
+        explorer.refresh()
+        assert explorer.status.value == "", explorer.status.value
+        assert explorer.image.value != before, (control.description, value)
+"""
+
+
+def run(notebook, tmp_path, **environment):
+    NotebookClient(notebook, timeout=900).execute(cwd=tmp_path, env=os.environ | environment)
+    return json.dumps([cell.get("outputs") for cell in notebook.cells])
+
+
+def run_and_move(path, tmp_path, **environment):
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(MOVE_EVERY_CONTROL))
+    return run(notebook, tmp_path, **environment)
+
+
+@each_notebook
+def test_offline_it_says_so_runs_on_the_bundled_model_and_every_control_works(path, tmp_path):
+    outputs = run_and_move(path, tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "the hub cannot be reached" in outputs
+
+
+@pytest.mark.hub
+@each_notebook
+def test_online_it_runs_on_smollm2_and_every_control_works(path, tmp_path):
+    assert "the hub cannot be reached" not in run_and_move(path, tmp_path)
+
+
+@each_notebook
+def test_it_is_committed_executed_and_clean(path):
+    notebook = nbformat.read(path, as_version=4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum(bool(output.get("data", {}).pop("image/png", "")) for output in outputs) >= 3
+    unwanted = r"widget-view|cannot be reached|site-packages|/tmp/|/home/|stderr"
+    assert not re.search(unwanted, json.dumps(outputs))
+
+
+def test_rerunning_a_cell_closes_its_earlier_explorers():
+    from jupyter_client.manager import start_new_kernel
+
+    cell = (
+        "import gc, torch, ipywidgets\nfrom workbench import weights, widgets\n"
+        "widgets.MatrixExplorer(weights.Matrix(torch.eye(8)));gc.collect()\n"
+        "alive.append(sum(issubclass(type(o), ipywidgets.Widget) for o in gc.get_objects()))"
+    )
+    manager, client = start_new_kernel()
+    try:
+        for code in ["alive = []", *[cell] * 5, "assert len(set(alive[1:])) == 1, alive"]:
+            message = client.session.msg("execute_request", {"code": code, "silent": False})
+            client.shell_channel.send(message | {"metadata": {"cellId": "the same cell"}})
+            reply = client.get_shell_msg(timeout=120)["content"]
+            assert reply["status"] == "ok", reply["evalue"]
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -1,0 +1,124 @@
+"""Which experts tokens go to, and how that compares with chance."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.ticker import MaxNLocator
+
+from workbench import display
+from workbench.plots import style
+
+if TYPE_CHECKING:
+    from workbench.step35 import Routes
+
+_MOST_NUMBERED_CELLS = 600
+_RATIOS = {1 / 8: "1/8 or less", 1 / 2: "1/2", 1: "1: chance", 2: "2", 8: "8 or more"}
+
+
+def route_map(routes: "Routes", *, ax: Axes | None = None) -> Axes:
+    """Each token's first expert in each layer. Neighbours of one tint share an expert."""
+    first = np.stack([stages.choice[:, 0] for stages in routes.stages.values()])
+    ax = style.axes(ax, (9.0, 1.6 + 0.25 * len(first)))
+    tints = ListedColormap(display.TINTS)
+    ax.imshow(first % tints.N, tints, vmin=-0.5, vmax=tints.N - 0.5, **style.RASTER)
+    if first.size <= _MOST_NUMBERED_CELLS and first.shape[1] <= style.MOST_NAMED_TOKENS:
+        for (row, column), expert in np.ndenumerate(first):
+            ax.text(column, row, str(expert), ha="center", va="center", fontsize=7)
+    ax.set_yticks(range(len(first)), [str(layer) for layer in routes.stages])
+    ax.set(ylabel="layer")
+    ax.set_title("First-choice expert", fontsize="medium")
+    style.token_axis(ax.xaxis, list(routes.tokens["token"]))
+    return ax
+
+
+def decision(routes: "Routes", layer: int, token: int = -1, *, ax: Axes | None = None) -> Axes:
+    """One token's scores, what the bias made of them, and the weights of the chosen experts."""
+    table = routes.decision(layer, token)
+    chosen = table.dropna(subset="choice")
+    ax = style.axes(ax, (8.0, 3.4))
+    colors = np.where(table["choice"].isna(), "0.75", style.COLORS[5])
+    ax.bar(table["expert"], table["score"], color=colors)
+    biased = table["biased_score"].replace(-np.inf, np.nan)
+    ax.plot(table["expert"], biased, "D", color="black", markersize=4, label="score + bias")
+    ax.axhline(chosen["biased_score"].min(), **style.GUIDE, label="last one in")
+    tops = chosen[["score", "biased_score"]].max(axis=1)
+    for expert, top, weight in zip(chosen["expert"], tops, chosen["weight"], strict=True):
+        ax.annotate(
+            f"×{weight:.2f}", (expert, top), (0, 5), textcoords="offset points", **style.TAG
+        )
+    ax.margins(y=0.2)
+    ax.set(xlabel="expert", ylabel="router score (bars)")
+    ax.xaxis.set_major_locator(MaxNLocator(16, integer=True))
+    shown = style.literal(repr(routes.tokens["token"].iloc[token]))
+    ax.set_title(f"Layer {layer} on {shown}; × marks a weight", fontsize="medium")
+    style.legend(ax, **style.BESIDE)
+    return ax
+
+
+def _ratio_map(ax: Axes, ratios: pd.DataFrame, what: str, xlabel: str, ylabel: str) -> Axes:
+    least, most = min(_RATIOS), max(_RATIOS)
+    shown = ratios.clip(least, most).to_numpy(float)
+    image = ax.imshow(shown, "RdBu_r", LogNorm(least, most), **style.RASTER)
+    ax.set_facecolor("0.6")
+    bar = ax.figure.colorbar(image, ax=ax, label=f"{what}, over chance")
+    bar.set_ticks(list(_RATIOS), labels=list(_RATIOS.values()))
+    bar.minorticks_off()
+    every = -(-len(ratios) // 16)
+    ax.set_yticks(range(0, len(ratios), every), map(style.literal, ratios.index[::every]))
+    ax.xaxis.set_major_locator(MaxNLocator(16, integer=True))
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    return ax
+
+
+def expert_load(experts: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """From `Routes.experts()`: each expert's share of its layer's picks, over an even share."""
+    style.check_columns(experts, ["layer", "expert", "share", "share_chance"])
+    ratios = experts.assign(ratio=experts["share"] / experts["share_chance"])
+    grid = ratios.pivot_table("ratio", "layer", "expert")
+    return _ratio_map(style.axes(ax, (8.0, 3.6)), grid, "load", "expert", "layer")
+
+
+def specialisation(routes: "Routes", layer: int, *, ax: Axes | None = None) -> Axes:
+    """Each expert's load on each text, over an even share."""
+    shares = routes.by_text(layer)
+    ax = style.axes(ax, (8.0, 2.8))
+    ax.set_title(f"layer {layer}", fontsize="medium")
+    return _ratio_map(ax, shares * shares.shape[1], "load", "expert", "text")
+
+
+def coactivation(routes: "Routes", layer: int, *, ax: Axes | None = None) -> Axes:
+    """How often two experts serve one token, over what their loads alone would give."""
+    ax = style.axes(ax, (6.0, 4.6))
+    ax.set_title(f"layer {layer}", fontsize="medium")
+    return _ratio_map(ax, routes.coactivation(layer), "tokens in common", "expert", "expert")
+
+
+def by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
+    """A column of `Routes.table()`, with its chance level."""
+    style.check_columns(table, ["layer", value])
+    ax = style.axes(ax, (6.0, 3.6))
+    ax.plot(table["layer"], table[value], **style.series(0), label="measured")
+    if (chance := f"{value}_chance") in table:
+        ax.plot(table["layer"], table[chance], **style.BOUND, label="chance")
+        style.legend(ax)
+    ax.set(xlabel="layer", ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
+    ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return ax
+
+
+def expert_health(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """From `Routes.table()`: the smallest and largest expert output norm, over the median."""
+    style.check_columns(table, ["layer", "largest_norm", "smallest_norm"])
+    ax = style.axes(ax, (6.0, 3.6))
+    for number, which in enumerate(("largest", "smallest")):
+        ax.plot(table["layer"], table[f"{which}_norm"], **style.series(number), label=which)
+    ax.axhline(1, **style.BOUND, label="median expert")
+    ax.set(xlabel="layer", ylabel="output norm over the median")
+    style.log_axis(ax)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    style.legend(ax)
+    return ax
