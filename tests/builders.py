@@ -1,7 +1,9 @@
 """Files for tests, written by other libraries than the code under test."""
 
 import json
+import platform
 import shutil
+import sys
 from pathlib import Path
 
 import gguf
@@ -13,6 +15,10 @@ FIXTURES = Path(__file__).parent / "fixtures"
 TINY_LLAMA = FIXTURES / "tiny-llama"
 STEP35 = FIXTURES / "step35"
 ROOT = Path(__file__).parent.parent
+
+needs_raptorq = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="raptorq has no wheel here"
+)
 
 
 def program(name):

@@ -27,6 +27,8 @@ for explorer in explorers:
     ]
     if passage := explorer.controls.get("passage"):
         moves.append((passage, "value", "Costs of $5 and <b>$6</b>, or more."))
+    if lost := explorer.controls.get("lost"):
+        moves.append((lost, "value", (0, 1)))
     assert {control for control, _, _ in moves} == set(explorer.controls.values())
     for control, trait, value in moves:
         explorer.refresh()

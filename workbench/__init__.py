@@ -1,6 +1,7 @@
 """Measure how small a language model can get, what that costs and what changes inside it.
 
-The work is done by `models`, `weights`, `step35`, `plots` and `widgets`, each loaded on first use.
+The work is done by `models`, `weights`, `step35`, `link`, `plots` and `widgets`, each loaded on
+first use.
 """
 
 import importlib
@@ -13,6 +14,6 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("models", "plots", "results", "step35", "weights", "widgets"):
+    if name in ("link", "models", "plots", "results", "step35", "weights", "widgets"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,9 +8,11 @@ import warnings
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import workbench
-from workbench.errors import InputError, WorkbenchError, WorkbenchWarning
+from workbench.errors import InputError, WorkbenchError, WorkbenchWarning, naming
+from workbench.files import atomic_file, read_bytes
 
 _MODEL = "a hub id, a checkpoint folder, or a .safetensors or .gguf file"
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
@@ -99,6 +101,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--stride", type=int, metavar="TOKENS", help="between windows; default: no overlap")
     add("--json", action="store_true", help="print the result as JSON")
+
+    group = command("packets", None, "send a file over a lossy link")
+    commands = group.add_subparsers(required=True, metavar="COMMAND")
+
+    add = command("split", _split, "cut a file into packets, with parity").add_argument
+    add("file", metavar="FILE")
+    add("folder", metavar="DIR", help="a new or empty folder, for one .bin per packet")
+    add("--code", choices=("xor", "rs", "raptorq"), help="default: rs (Reed-Solomon)")
+    add("--loss", type=float, help="the share of packets to expect lost; default: 0.1")
+    add("--target", type=float, help="the chance that the file arrives; default: 0.99")
+    add("--parity", type=int, metavar="N", help="send N parity packets, whatever the target")
+    add("--packet-size", type=int, metavar="BYTES", help="default: 255")
+    add("--single-file", action="store_true", help="write all packets to one file named DIR")
+    add("--chirp28", action="store_true", help="the original 28 packets and their manifest")
+
+    add = command("join", _join, "rebuild a file from the packets that arrived").add_argument
+    add("folder", metavar="DIR", help="a folder of packets, or a single file of them")
+    add("out", metavar="OUT")
+    add("--transfer", metavar="ID", help="which one, if DIR holds several")
     return parser
 
 
@@ -159,3 +180,44 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("text", "window", "windows", "stride")}
     result = models.evaluate(arguments.model, arguments.reference, **options)
     print(result.to_json() if arguments.json else result)
+
+
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _check_apart(source: str, out: str) -> None:
+    if Path(source).resolve() == Path(out).resolve():
+        raise InputError(f"{out}: is the input; write somewhere else")
+
+
+def _split(arguments: argparse.Namespace) -> None:
+    from workbench import link
+
+    options = _given(arguments, "code", "loss", "target", "parity", "packet_size")
+    if arguments.chirp28 and (
+        options.keys() - {"code"} or arguments.single_file or arguments.code not in (None, "xor")
+    ):
+        raise InputError("--chirp28 is one fixed layout, and takes no other option")
+    _check_apart(arguments.file, arguments.folder)
+    payload = read_bytes(arguments.file, link.packet.MAX_TRANSFER_BYTES)
+    if arguments.chirp28:
+        with naming(arguments.file):
+            link.chirp28.check_fits(payload)
+        link.save_chirp28(payload, arguments.folder)
+        print(f"{len(payload):,} bytes as 28 packets of 255, of which one may be lost")
+        return
+    with naming(arguments.file):
+        transfer = link.split(payload, **options)
+    link.save(transfer, arguments.folder, single_file=arguments.single_file)
+    print(transfer)
+
+
+def _join(arguments: argparse.Namespace) -> None:
+    from workbench import link
+
+    _check_apart(arguments.folder, arguments.out)
+    payload = link.receive(arguments.folder, arguments.transfer)
+    with atomic_file(arguments.out) as file:
+        file.write(payload)
+    print(f"{arguments.out}: {len(payload):,} bytes")

@@ -1,7 +1,8 @@
 """One error family. Each message names the file or setting, and the cause."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 
@@ -27,6 +28,16 @@ class WorkbenchWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, WorkbenchWarning, stacklevel=3)
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Start each `InputError` raised inside with the name of the file it is about."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"{source}: {str(error).removeprefix(f'{source}: ')}",)
+        raise
 
 
 def first_line(error: BaseException) -> str:

@@ -15,6 +15,7 @@ from workbench.errors import InputError
 StrPath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 100_000_000
+_MOST_SYNCED_ALONE = 1000  # past this, one flush of all disks beats a wait for each file
 
 
 def bundled(*parts: str) -> Path:
@@ -41,6 +42,13 @@ def read_text(path: StrPath) -> str:
             return Path(path).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
+def read_bytes(path: StrPath, limit: int) -> bytes:
+    with reading(path) as reader:
+        if reader.size > limit or len(data := reader.file.read()) > limit:
+            raise reader.error(f"larger than the limit of {limit:,} bytes")
+        return data
 
 
 def read_json_object(path: StrPath) -> dict[str, Any]:
@@ -93,7 +101,8 @@ class Reader:
 @contextmanager
 def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
     with _naming(path, "read"), Path(path).open("rb") as file:
-        file.seek(offset)
+        if offset:  # a pipe cannot seek
+            file.seek(offset)
         yield Reader(file, path)
 
 
@@ -106,15 +115,22 @@ def _staged(path: StrPath) -> Iterator[Path]:
         staging = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
         try:
             yield staging
-            for written in staging.iterdir() if staging.is_dir() else [staging]:
-                with written.open("r+b") as file:
-                    os.fsync(file.fileno())
+            _sync(list(staging.iterdir()) if staging.is_dir() else [staging])
             staging.replace(target)
         finally:
             if staging.is_dir():
                 shutil.rmtree(staging)
             else:
                 staging.unlink(missing_ok=True)
+
+
+def _sync(paths: list[Path]) -> None:
+    if len(paths) > _MOST_SYNCED_ALONE and hasattr(os, "sync"):
+        os.sync()
+        return
+    for path in paths:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
 
 
 @contextmanager

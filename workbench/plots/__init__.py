@@ -7,6 +7,7 @@ from workbench.plots.attention import (
     gate_map,
     loss_change,
 )
+from workbench.plots.link import airtime, recovery
 from workbench.plots.matrices import heatmap
 from workbench.plots.routing import (
     by_layer,
@@ -21,6 +22,7 @@ from workbench.plots.spectra import layer_map, spectrum
 from workbench.plots.tradeoffs import frontier, rank_error
 
 __all__ = [
+    "airtime",
     "attention_map",
     "by_layer",
     "coactivation",
@@ -35,6 +37,7 @@ __all__ = [
     "layer_map",
     "loss_change",
     "rank_error",
+    "recovery",
     "route_map",
     "specialisation",
     "spectrum",

@@ -1,8 +1,7 @@
 """From a hub id, a folder or a GGUF file to the graph, its config, or one of its layers."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError, check_choice, check_count, first_line
+from workbench.errors import InputError, check_choice, check_count, first_line, naming
 from workbench.files import StrPath, read_json_object
 from workbench.models.checkpoint import Checkpoint, open_checkpoint, open_shards, read_index
 from workbench.models.shards import INDEX
@@ -48,7 +47,7 @@ def load(
     # Before any weight is downloaded.
     _check_memory(_name(source), load_config(source, context=context).shapes(), cast, device)
     checkpoint = open_checkpoint(source)
-    with _named(checkpoint.name):
+    with naming(checkpoint.name):
         plan = _plan(checkpoint, context)
         used = {
             checkpoint.aliases.get(r.source, r.source) for r in plan.recipes.values() if r.source
@@ -82,27 +81,19 @@ def load_layer(
 ) -> Block:
     """One layer of a model of any size. Only the shards that hold it need be there."""
     (plan, shard_of), name, cast = _survey(source, context), _name(source), _dtype(dtype)
-    with _named(name):
+    with naming(name):
         shapes = plan.config.layer_shapes(layer)
     _check_memory(f"{name}: layer {layer}", shapes, cast, device)
     sources = {plan.recipes[tensor].source for tensor in shapes}
     needed = {tensor: shard for tensor, shard in shard_of.items() if tensor in sources}
     if needed and not isinstance(source, Checkpoint):
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
-    with _named(name):
+    with naming(name):
         return Block(plan.config, layer, _read(open_checkpoint(source), plan, shapes, cast, device))
 
 
 def _name(source: Source) -> str:
     return source.name if isinstance(source, Checkpoint) else display_name(source)
-
-
-@contextmanager
-def _named(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{name}: {str(error).removeprefix(f'{name}: ')}") from None
 
 
 def _survey(source: Source, context: int | None) -> tuple[Plan, dict[str, str]]:
@@ -114,10 +105,10 @@ def _survey(source: Source, context: int | None) -> tuple[Plan, dict[str, str]]:
         if folder.is_dir() and not (folder / "model.safetensors").exists():
             shard_of = read_index(folder) if (folder / INDEX).exists() else {}
             config = read_json_object(folder / "config.json")
-            with _named(_name(source)):
+            with naming(_name(source)):
                 return _hub_plan(config, shard_of or None), shard_of
     checkpoint = open_checkpoint(source)
-    with _named(checkpoint.name):
+    with naming(checkpoint.name):
         return _plan(checkpoint, context), {}
 
 

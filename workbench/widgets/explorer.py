@@ -100,12 +100,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         if self.comm:
-            for widget in (*self.controls.values(), *self.children):
-                widget.unobserve_all()
-                for part in (getattr(widget, "style", None), widget.layout, widget):
-                    if part:
-                        part.close()
-            self.layout.close()
+            _close_parts(self)
         super().close()
 
     def _values(self) -> Values:
@@ -158,3 +153,12 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: run this cell to get its controls>"
+
+
+def _close_parts(widget: Any) -> None:
+    for child in getattr(widget, "children", ()):
+        _close_parts(child)
+        child.unobserve_all()
+        child.close()
+    for part in filter(None, (getattr(widget, "style", None), widget.layout)):
+        part.close()

@@ -1,0 +1,121 @@
+"""What a link does to packets. Every run is fixed by its seed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from itertools import compress
+
+import numpy as np
+from numpy.random import Generator
+
+from workbench.errors import InputError, check_count
+from workbench.link.planning import check_share
+
+
+class Channel(ABC):
+    """Subclass this with `carry`, and `transmit` and `simulate` take it."""
+
+    @abstractmethod
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        """What comes out at the far end."""
+
+
+@dataclass(frozen=True)
+class _AtRate(Channel):
+    rate: float
+
+    def __post_init__(self) -> None:
+        check_share("rate", self.rate)
+
+
+class Loss(_AtRate):
+    """Each packet is lost on its own, at this rate."""
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        return list(compress(packets, random.random(len(packets)) >= self.rate))
+
+
+@dataclass(frozen=True)
+class Bursts(_AtRate):
+    """Gilbert-Elliott: bad spells that last `length` packets on average, and a mean loss `rate`.
+
+    A packet is lost at `bad_loss` during a spell, and at `good_loss` between spells.
+    """
+
+    length: float = 10.0
+    _: KW_ONLY
+    good_loss: float = 0.0
+    bad_loss: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.good_loss <= self.rate < self.bad_loss <= 1:
+            raise InputError("need 0 <= good_loss <= rate < bad_loss <= 1")
+        least = max(1, self._bad_share / (1 - self._bad_share))
+        if not self.length >= least:
+            raise InputError(f"at this rate, length must be at least {least:g}; got {self.length}")
+
+    @property
+    def _bad_share(self) -> float:
+        return (self.rate - self.good_loss) / (self.bad_loss - self.good_loss)
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        recover = 1 / self.length
+        fail = recover * self._bad_share / (1 - self._bad_share)
+        bad, arrived = random.random() < self._bad_share, []
+        for data, (fate, turn) in zip(
+            packets, random.random((len(packets), 2)).tolist(), strict=True
+        ):
+            if fate >= (self.bad_loss if bad else self.good_loss):
+                arrived.append(data)
+            bad ^= turn < (recover if bad else fail)
+        return arrived
+
+
+class BitFlips(_AtRate):
+    """Each bit is flipped on its own, at this rate."""
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        flips = random.binomial([8 * len(data) for data in packets], self.rate)
+        arrived = list(packets)
+        for index in np.flatnonzero(flips):
+            bits = np.unpackbits(np.frombuffer(packets[index], np.uint8))
+            bits[random.choice(len(bits), flips[index], replace=False)] ^= 1
+            arrived[index] = np.packbits(bits).tobytes()
+        return arrived
+
+
+class Duplicates(_AtRate):
+    """Each packet comes twice, at this rate."""
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        copies = 1 + (random.random(len(packets)) < self.rate)
+        return [packets[index] for index in np.repeat(np.arange(len(packets)), copies)]
+
+
+@dataclass(frozen=True)
+class Reorder(Channel):
+    """Each packet moves by up to `distance` places; with None, anywhere."""
+
+    distance: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.distance is not None:
+            check_count("distance", self.distance, 0)
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        times = random.random(len(packets))
+        if self.distance is not None:
+            times = np.arange(len(packets)) + times * (self.distance + 1)
+        return [packets[index] for index in times.argsort()]
+
+
+def transmit(
+    packets: Iterable[bytes], *channels: Channel, seed: int | Generator = 0
+) -> list[bytes]:
+    """What arrives after each of the channels in turn."""
+    arrived, random = list(packets), np.random.default_rng(seed)
+    for channel in channels:
+        if not isinstance(channel, Channel):
+            raise InputError(f"need a Channel, such as Loss(0.1); got {channel!r}")
+        arrived = channel.carry(arrived, random)
+    return arrived

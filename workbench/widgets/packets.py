@@ -1,0 +1,135 @@
+"""Click packets to lose them, and watch the repair."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+import traitlets
+from matplotlib.figure import Figure
+
+from workbench import link
+from workbench.errors import InputError, check_choice
+from workbench.link import packet
+from workbench.link.receiving import Assembly
+from workbench.plots import style
+from workbench.plots.link import draw_bodies
+from workbench.widgets.explorer import Explorer, Values
+
+_DATA, _MOST_PARITY, _PACKET_SIZE, _MOST_DATA = 27, 12, 64, 120
+
+
+class _PacketGrid(ipywidgets.Box):  # type: ignore[misc]
+    """A button for each packet. `value` holds the numbers of the lost ones."""
+
+    value = traitlets.Tuple()
+
+    def __init__(self, data: int, lost: Iterable[int]) -> None:
+        buttons = [
+            ipywidgets.ToggleButton(layout={"width": "62px"}) for _ in range(data + _MOST_PARITY)
+        ]
+        super().__init__(buttons, layout={"flex_flow": "row wrap", "width": "940px"})
+        for button in buttons:
+            button.observe(self._clicked, "value")
+        self.value = tuple(sorted(lost))
+
+    def _clicked(self, change: Any) -> None:
+        index = {self.children.index(change.owner)}
+        self.value = tuple(sorted({*self.value} | index if change.new else {*self.value} - index))
+
+    @traitlets.observe("value")
+    def _show(self, _change: Any) -> None:
+        for index, button in enumerate(self.children):
+            lost = index in self.value
+            button.value, button.button_style = lost, "warning" * lost
+            button.style.text_decoration = "line-through" if lost else "none"
+
+
+def _rings(rows: int, columns: int) -> bytes:
+    """A picture with a row for each packet, so that a wrong repair would show."""
+    y, x = np.mgrid[-1 : 1 : rows * 1j, -1 : 1 : columns * 1j]
+    return bytes((127.5 + 127 * np.cos(11 * np.hypot(x, y))).astype(np.uint8).tobytes())
+
+
+class PacketExplorer(Explorer):
+    """A small `payload`, by default a picture, its `lost` packets, and what the code repairs."""
+
+    def __init__(
+        self,
+        payload: bytes | None = None,
+        *,
+        code: str = "rs",
+        parity: int = 4,
+        lost: Iterable[int] = (5, 13, 14),
+    ) -> None:
+        if payload is None:
+            body = _PACKET_SIZE - packet.overhead(2)
+            payload = _rings(_DATA, body)[: -packet.TRAILER_BYTES]
+        self._payload = payload
+        data = link.plan(len(payload), packet_size=_PACKET_SIZE, parity=_MOST_PARITY).data
+        if data > _MOST_DATA:
+            raise InputError(
+                f"the grid shows {_MOST_DATA} packets, and this payload needs {data:,}"
+            )
+        check_choice("code", code, ("xor", "rs"))
+        check_choice("parity", parity, range(_MOST_PARITY + 1))
+        controls = {
+            "code": ipywidgets.Dropdown(options=["xor", "rs"], value=code),
+            "parity": ipywidgets.IntSlider(parity, max=_MOST_PARITY),
+            "lost": _PacketGrid(data, lost),
+        }
+        super().__init__(controls)
+
+    def _transfer(self, values: Values) -> link.Transfer:
+        options = {"code": values["code"], "parity": values["parity"]}
+        return link.split(self._payload, packet_size=_PACKET_SIZE, **options)
+
+    def _fit_controls(self, values: Values) -> None:
+        plan = self._transfer(values).plan
+        for index, button in enumerate(self.controls["lost"].children):
+            button.description = f"{'P' * (index >= plan.data)}{index}"
+            button.layout.display = None if index < plan.total else "none"
+
+    def _received(self, values: Values) -> tuple[link.Transfer, Assembly]:
+        transfer = self._transfer(values)
+        assembly = Assembly(transfer.plan, bytes.fromhex(transfer.id))
+        for index, data in enumerate(transfer):
+            if index not in values["lost"]:
+                assembly.add(*packet.parse(data)[2:])
+        return transfer, assembly
+
+    def table(self) -> pd.DataFrame:
+        transfer, assembly = self._received(self._values())
+        plan, index = transfer.plan, np.arange(len(transfer))
+        arrived = np.isin(index, list(assembly.seen))
+        repaired = (
+            ~arrived & (index < plan.data) & np.isin(index % plan.blocks, list(assembly.solved))
+        )
+        columns = {"packet": index, "block": index % plan.blocks, "parity": index >= plan.data}
+        return pd.DataFrame(columns | {"arrived": arrived, "repaired": repaired})
+
+    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+        transfer, assembly = self._received(values)
+        plan = transfer.plan
+        arrived = np.isin(np.arange(plan.total), list(assembly.seen))
+        rows = np.array([list(packet.parse(data)[3]) for data in transfer]) * arrived[:, None]
+        figure.set_size_inches(10, 5)
+        figure.set_layout_engine("constrained")
+        before, after = figure.subplots(1, 2, sharey=True)
+        draw_bodies(before, rows, arrived, "what arrived")
+        known = arrived[: plan.data].copy()
+        for block, solved in assembly.solved.items():
+            rows[block : plan.data : plan.blocks], known[block :: plan.blocks] = solved, True
+        draw_bodies(after, rows[: plan.data], known, "the data after repair")
+        before.axhline(plan.data - 0.5, color=style.COLORS[5], linewidth=2)
+        before.set(ylim=(plan.total - 0.5, -0.5), ylabel="packet (parity below the blue line)")
+        after.set_ylabel("")
+        after.axhspan(plan.data - 0.5, plan.total - 0.5, color="white")
+        outcome = f"needs at least {assembly.needed} more"
+        if not assembly.needed:
+            outcome = f"all {len(assembly.payload()):,} bytes are back, and match their hash"
+        figure.suptitle(
+            f"{plan.code}, {plan.data} data + {plan.total - plan.data} parity in {plan.blocks} "
+            f"block{'s' * (plan.blocks > 1)}, {int((~arrived).sum())} lost: {outcome}"
+        )
