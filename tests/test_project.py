@@ -45,7 +45,18 @@ def test_importing_the_package_and_its_command_loads_nothing_heavy():
 
 
 @pytest.mark.parametrize(
-    "module", ["models", "weights", "weights.genesis", "step35", "link", "plots", "widgets"]
+    "module",
+    [
+        "models",
+        "weights",
+        "weights.genesis",
+        "step35",
+        "link",
+        "tokenizer",
+        "tokenizer.levels",
+        "plots",
+        "widgets",
+    ],
 )
 def test_every_public_name_is_documented(module):
     documented = re.findall(r"`(?:\w+\.)*(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))

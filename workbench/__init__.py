@@ -1,7 +1,6 @@
 """Measure how small a language model can get, what that costs and what changes inside it.
 
-The work is done by `models`, `weights`, `step35`, `link`, `plots` and `widgets`, each loaded on
-first use.
+The work is done by the subpackages, each loaded on first use.
 """
 
 import importlib
@@ -14,6 +13,6 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("link", "models", "plots", "results", "step35", "weights", "widgets"):
+    if name in ("link", "models", "plots", "results", "step35", "tokenizer", "weights", "widgets"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

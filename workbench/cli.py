@@ -102,9 +102,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--stride", type=int, metavar="TOKENS", help="between windows; default: no overlap")
     add("--json", action="store_true", help="print the result as JSON")
 
-    group = command("packets", None, "send a file over a lossy link")
-    commands = group.add_subparsers(required=True, metavar="COMMAND")
+    tokenizer = command("tokenizer", None, "store a tokenizer's files in a small capsule")
+    packets = command("packets", None, "send a file over a lossy link")
 
+    commands = tokenizer.add_subparsers(required=True, metavar="COMMAND")
+    add = command("pack", _pack, "write a capsule that gives back every file exactly").add_argument
+    add("source", metavar="SOURCE", help="a hub id, a folder, a tokenizer.json or a vocab.json")
+    add("out", metavar="OUT")
+    add("--base", metavar="SOURCE", help="store only the difference from this tokenizer")
+    add("--legacy", action="store_true", help="the original layout; with --base, only its hub name")
+
+    add = command("unpack", _unpack, "write a capsule's files").add_argument
+    add("file", metavar="FILE")
+    add("folder", metavar="DIR", help="a new or empty folder")
+    add("--base", metavar="SOURCE", help="the tokenizer that the capsule was made against")
+    add(
+        "--fetch", action="store_true", help="download the tokenizer that an original capsule names"
+    )
+
+    commands = packets.add_subparsers(required=True, metavar="COMMAND")
     add = command("split", _split, "cut a file into packets, with parity").add_argument
     add("file", metavar="FILE")
     add("folder", metavar="DIR", help="a new or empty folder, for one .bin per packet")
@@ -189,6 +205,22 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 def _check_apart(source: str, out: str) -> None:
     if Path(source).resolve() == Path(out).resolve():
         raise InputError(f"{out}: is the input; write somewhere else")
+
+
+def _pack(arguments: argparse.Namespace) -> None:
+    from workbench import tokenizer
+
+    capsule = tokenizer.pack(arguments.source, base=arguments.base, legacy=arguments.legacy)
+    capsule.save(arguments.out)
+    print(capsule)
+
+
+def _unpack(arguments: argparse.Namespace) -> None:
+    from workbench import tokenizer
+
+    files = tokenizer.unpack(arguments.file, base=arguments.base, fetch=arguments.fetch)
+    files.save(arguments.folder)
+    print(f"{arguments.folder}: {len(files)} files, {files.nbytes:,} bytes")
 
 
 def _split(arguments: argparse.Namespace) -> None:

@@ -115,7 +115,7 @@ def _staged(path: StrPath) -> Iterator[Path]:
         staging = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
         try:
             yield staging
-            _sync(list(staging.iterdir()) if staging.is_dir() else [staging])
+            _sync([p for p in staging.rglob("*") if p.is_file()] if staging.is_dir() else [staging])
             staging.replace(target)
         finally:
             if staging.is_dir():
@@ -144,7 +144,7 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_folder(path: StrPath, *, needs_bytes: int = 0) -> Iterator[Path]:
-    """Fill a flat folder that appears whole or not at all. It never replaces existing files."""
+    """Fill a folder that appears whole or not at all. It never replaces existing files."""
     target = Path(path)
     with _staged(path) as staging:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

@@ -77,7 +77,7 @@ class RaptorQ(Code):
 
     def success(self, spare: NDArray[np.int64]) -> NDArray[np.float64]:
         """RFC 6330 allows 1 failure in 100 with no spare packet, and 100 times fewer with each."""
-        return 1 - 0.01 ** np.minimum(spare + 1.0, 10)
+        return np.asarray(1 - 0.01 ** np.minimum(spare + 1, 10))
 
     def parity(self, rows: Rows, count: int) -> Rows:
         parts = []

@@ -80,7 +80,8 @@ def recovery_table(
     """One row per transfer and independent loss rate: theory beside simulation."""
     import pandas as pd  # only here, so that sending and receiving need numpy alone
 
-    rows, losses = [], list(losses)
+    rows: list[dict[str, object]] = []
+    losses = list(losses)
     for transfer in [transfers] if isinstance(transfers, Transfer) else transfers:
         plan = transfer.plan
         for loss in losses:

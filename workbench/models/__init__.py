@@ -1,9 +1,9 @@
 """Open checkpoints, run models and score them."""
 
+from workbench.hub import sample_model
 from workbench.models.checkpoint import Checkpoint, open_checkpoint
 from workbench.models.evaluation import Evaluation, evaluate
 from workbench.models.model import Model, load_model
-from workbench.models.sources import sample_model
 from workbench.models.texts import Text, default_texts
 
 __all__ = [

@@ -17,9 +17,9 @@ from torch import Tensor
 from workbench.errors import InputError
 from workbench.files import StrPath, read_json_object, read_text, reading
 from workbench.ggufio.header import read_header
+from workbench.hub import display_name, locate
 from workbench.models.naming import kind_of
 from workbench.models.shards import DTYPES, INDEX
-from workbench.models.sources import display_name, locate
 from workbench.models.tensors import TensorInfo, TensorSource
 
 _SIDE_FILES = (

@@ -19,6 +19,7 @@ from workbench.plots.routing import (
     specialisation,
 )
 from workbench.plots.spectra import layer_map, spectrum
+from workbench.plots.tokenizers import merge_costs, waterfall
 from workbench.plots.tradeoffs import frontier, rank_error
 
 __all__ = [
@@ -36,9 +37,11 @@ __all__ = [
     "heatmap",
     "layer_map",
     "loss_change",
+    "merge_costs",
     "rank_error",
     "recovery",
     "route_map",
     "specialisation",
     "spectrum",
+    "waterfall",
 ]

@@ -204,5 +204,5 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Positions, tap: Tap) -> 
             q, k, v, mask, is_causal=mask is None, enable_gqa=True
         )
     k, v = (shared.repeat_interleave(q.shape[1] // k.shape[1], 1) for shared in (k, v))
-    scores = q @ k.mT / math.sqrt(q.shape[-1])  # [B, H, T, S]
+    scores: Tensor = q @ k.mT / math.sqrt(q.shape[-1])  # [B, H, T, S]
     return tap("kq_soft_max", scores.masked_fill(~positions.visible, -math.inf).softmax(-1)) @ v

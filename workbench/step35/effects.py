@@ -1,6 +1,7 @@
 """What a change does to a model's predictions on a passage."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import torch
@@ -26,7 +27,7 @@ class Effect:
     tokens: pd.DataFrame
     next_tokens: pd.DataFrame
 
-    def row(self) -> dict[str, object]:
+    def row(self) -> dict[str, Any]:
         """Means per token, in nats."""
         tokens = self.tokens
         return {

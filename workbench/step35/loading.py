@@ -12,9 +12,9 @@ from torch import Tensor
 
 from workbench.errors import InputError, check_choice, check_count, first_line, naming
 from workbench.files import StrPath, read_json_object
+from workbench.hub import display_name, locate, sample_model
 from workbench.models.checkpoint import Checkpoint, open_checkpoint, open_shards, read_index
 from workbench.models.shards import INDEX
-from workbench.models.sources import display_name, locate, sample_model
 from workbench.models.tensors import check_finite
 from workbench.models.tokenizers import load_tokenizer
 from workbench.progress import progress

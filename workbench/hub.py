@@ -9,7 +9,7 @@ from workbench.errors import InputError, OfflineError, first_line
 from workbench.files import StrPath, bundled
 from workbench.progress import Bar
 
-_FILE_SUFFIXES = (".safetensors", ".gguf", ".genesis", ".bin", ".pt", ".json")
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".genesis", ".capsule", ".bin", ".pt", ".json", ".txt")
 _HUB_FILES = ("model*.safetensors", "*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja")
 
 
@@ -27,19 +27,24 @@ def locate(source: StrPath, files: Sequence[str] = _HUB_FILES) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         return path
-    is_hub_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
-    if not is_hub_id or path.suffix in _FILE_SUFFIXES:
+    if not is_hub_id(source) or path.suffix in _FILE_SUFFIXES:
         raise InputError(f"{source}: no such file or folder")
-    return _download(str(source), files)
+    return download(str(source), files)
 
 
-def _download(hub_id: str, files: Sequence[str]) -> Path:
+def is_hub_id(source: object) -> bool:
+    return isinstance(source, str) and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source))
+
+
+def download(hub_id: str, files: Sequence[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    # A leading star would also match copies of the model in subfolders.
+    ignored = "*/*" if any(pattern.startswith("*") for pattern in files) else None
     try:
         return Path(
             snapshot_download(
-                hub_id, allow_patterns=list(files), ignore_patterns="*/*", tqdm_class=Bar
+                hub_id, allow_patterns=list(files), ignore_patterns=ignored, tqdm_class=Bar
             )
         )
     except (OSError, errors.HFValidationError) as error:

@@ -1,0 +1,17 @@
+"""Tokenizers in small capsules that give every file back, and the original scheme's levels."""
+
+from workbench.tokenizer import levels
+from workbench.tokenizer.accounting import level_table, merge_table
+from workbench.tokenizer.capsule import Capsule, pack, unpack
+from workbench.tokenizer.source import Files, read_files
+
+__all__ = [
+    "Capsule",
+    "Files",
+    "level_table",
+    "levels",
+    "merge_table",
+    "pack",
+    "read_files",
+    "unpack",
+]

@@ -1,0 +1,99 @@
+"""Packing and unpacking, in the new format and in the original one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from workbench import hub
+from workbench.errors import InputError, naming, warn
+from workbench.files import StrPath, atomic_file, read_bytes
+from workbench.tokenizer import container, levels
+from workbench.tokenizer.binary import MAX_BYTES, text_of
+from workbench.tokenizer.container import Sections
+from workbench.tokenizer.source import PATTERNS, Files, Source, read_files
+
+
+@dataclass(frozen=True, repr=False)
+class Capsule:
+    """The bytes `data`, their `sizes` by component, and the `source_bytes` that they stand for."""
+
+    data: bytes
+    sizes: dict[str, int]
+    source_bytes: int
+    _sources: frozenset[Path] = frozenset()
+
+    def save(self, path: StrPath) -> None:
+        if Path(path).resolve() in self._sources:
+            raise InputError(f"{path}: is one of the tokenizer's own files; write somewhere else")
+        with atomic_file(path) as file:
+            file.write(self.data)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name} {size:,}" for name, size in self.sizes.items())
+        return f"{self.source_bytes:,} bytes of files in a capsule of {len(self.data):,} ({sizes})"
+
+
+def pack(source: Source, *, base: Source | None = None, legacy: bool = False) -> Capsule:
+    """A capsule that has been unpacked again and compared, byte for byte, with its source.
+
+    With a `base` it holds only the difference. `legacy` gives the original layout, which keeps
+    the tokenizer but not its bytes or, with a hub name as `base`, nothing but that name.
+    """
+    files = read_files(source)
+    if legacy:
+        level = _original(files, base)
+        return Capsule(level.data, level.sizes, files.nbytes, files.paths)
+    known = None if base is None else read_files(base)
+    data = container.write(files, known)
+    with naming(files.name):
+        sections = Sections.read(data)
+        if container.read(sections, known) != files:
+            raise InputError("the capsule would not give these files back")
+    sizes = {"vocabulary": len(sections.spelled + sections.numbers), "merges": len(sections.merges)}
+    sizes = {"settings": len(data) - sum(sizes.values()), **sizes}
+    sizes = sizes if known is None else {"difference": len(data)}
+    return Capsule(data, sizes, files.nbytes, files.paths | (known or files).paths)
+
+
+def _original(files: Files, base: Source | None) -> levels.Level:
+    first = levels.raw_files(files)
+    if base is not None:
+        named = levels.deflate(levels.refer(first, str(base)))
+        warn(f"this capsule holds only the name {base}, and nothing of {files.name}")
+        return named
+    fourth = levels.front_code(levels.pair_merges(levels.pull_settings(first)))
+    levels.warn_of_dropped_files(files)
+    return levels.deflate(fourth)
+
+
+def unpack(
+    capsule: Capsule | bytes | StrPath, *, base: Source | None = None, fetch: bool = False
+) -> Files:
+    """The files of a new or an original capsule. One made against a `base` needs that base.
+
+    An original reference capsule only names a hub tokenizer, which `fetch` allows downloading.
+    """
+    if isinstance(capsule, Capsule | bytes):
+        data, name = capsule if isinstance(capsule, bytes) else capsule.data, "the capsule"
+    else:
+        data, name = read_bytes(capsule, MAX_BYTES), str(capsule)
+    with naming(name):
+        if data.startswith(container.MAGIC):
+            sections = Sections.read(data)
+            return container.read(sections, read_files(base) if sections.pin and base else None)
+        level = levels.inflate(levels.Level(6, {"capsule": data}))
+        if level.number == 5:
+            return _referred(text_of(level.data), base, fetch)
+        second = levels.spell_merges(levels.expand_vocabulary(level))
+        return levels.files_of(levels.restore_settings(second))
+
+
+def _referred(hub_id: str, base: Source | None, fetch: bool) -> Files:
+    if base is None and not (fetch and hub.is_hub_id(hub_id)):
+        raise InputError(
+            f"holds only the name {hub_id!r:.200}; give that tokenizer as the base, or allow its "
+            "download with --fetch"
+        )
+    # Straight to the hub: a name from a file must not pick out a folder on this machine.
+    files = read_files(hub.download(hub_id, PATTERNS) if base is None else base)
+    warn(f"the capsule names {hub_id!r:.200} with no hash, so these files cannot be checked")
+    return files

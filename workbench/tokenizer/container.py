@@ -1,0 +1,132 @@
+"""Capsule format version 1. docs/tokenizers.md gives the layout."""
+
+import zlib
+from dataclasses import dataclass
+
+from workbench.errors import InputError
+from workbench.tokenizer import binary
+from workbench.tokenizer.binary import Cursor, check_size, sized, squeeze, unsqueeze, varint
+from workbench.tokenizer.patching import Patcher, apply_patch
+from workbench.tokenizer.renderings import Rendering, find_renderings
+from workbench.tokenizer.source import MAX_FILES, Files
+from workbench.tokenizer.table import Table, read_table
+from workbench.tokenizer.table_coding import decode_table, encode_table
+
+MAGIC, VERSION = b"\x89WBT", 1
+_WHOLE, _DELTA = 0, 1
+_DIGEST_BYTES, _PIN_BYTES, _CRC_BYTES = 8, 16, 4
+_MOST_RENDERINGS, _SMALL_FILE = 32, 24_000
+
+# What deflate may quote: the byte-level alphabet and the usual names. Part of the format.
+_BYTE_LEVEL = [*range(33, 127), *range(161, 173), *range(174, 324)]
+_FAMILIAR = b"".join(chr(code).encode() + b"\xff" for code in _BYTE_LEVEL) + (
+    b"added_tokens.json merges.txt special_tokens_map.json tokenizer.json tokenizer_config.json "
+    b'vocab.json chat_template.jinja #version: 0.2\n{"version":"1.0","truncation":null,'
+    b'"padding":null,"added_tokens":[{"id":0,"content":"<|endoftext|>","single_word":false,'
+    b'"lstrip":false,"rstrip":false,"normalized":false,"special":true}],"normalizer":null,'
+    b'"pre_tokenizer":{"type":"ByteLevel","add_prefix_space":false,"trim_offsets":true,'
+    b'"use_regex":true},"post_processor":null,"decoder":null,"model":{"type":"BPE","dropout":null,'
+    b'"unk_token":null,"continuing_subword_prefix":null,"end_of_word_suffix":null,"fuse_unk":false,'
+    b'"byte_fallback":false,"ignore_merges":false,"vocab":{},"merges":[]},"bos_token","eos_token",'
+    b'"pad_token","additional_special_tokens","added_tokens_decoder","model_max_length",'
+    b'"clean_up_tokenization_spaces","tokenizer_class","chat_template"'
+)
+
+
+@dataclass(frozen=True)
+class Sections:
+    """A checked capsule. `pin` is the start of its base's hash, and empty if it needs no base."""
+
+    digest: bytes
+    pin: bytes
+    layout: bytes
+    spelled: bytes = b""
+    numbers: bytes = b""
+    merges: bytes = b""
+
+    def to_bytes(self) -> bytes:
+        coded = (
+            [self.layout] if self.pin else [self.layout, self.spelled, self.numbers, self.merges]
+        )
+        head = MAGIC + bytes([VERSION, _DELTA if self.pin else _WHOLE]) + self.digest + self.pin
+        body = head + b"".join(map(sized, coded))
+        return body + zlib.crc32(body).to_bytes(_CRC_BYTES)
+
+    @classmethod
+    def read(cls, data: bytes) -> "Sections":
+        cursor = Cursor(data[len(MAGIC) :])
+        if (version := cursor.integer(1)) != VERSION:
+            raise InputError(f"capsule version {version} is not supported, only {VERSION}")
+        mode, digest = cursor.integer(1), cursor.take(_DIGEST_BYTES)
+        pin = cursor.take(_PIN_BYTES * (mode == _DELTA))
+        coded = [cursor.sized() for _ in range(1 if pin else 4)]
+        crc = cursor.integer(_CRC_BYTES)
+        if cursor.left or mode > _DELTA or crc != zlib.crc32(data[:-_CRC_BYTES]):
+            raise InputError("corrupt: its checksum does not match")
+        return cls(digest, pin, *coded)
+
+
+def _familiar(base: Files | None) -> bytes:
+    small = [data for data in (base or {}).values() if len(data) < _SMALL_FILE]
+    return _FAMILIAR + b"".join(small)[-_SMALL_FILE:]
+
+
+def _source(table: Table, renderings: list[Rendering], base: Files | None) -> bytes:
+    parts = list((base or {}).values())
+    for rendering in renderings:
+        parts.append(rendering.render(table))
+        check_size(sum(map(len, parts)), 3 * binary.MAX_BYTES)
+    return b"".join(parts)
+
+
+def write(files: Files, base: Files | None) -> bytes:
+    own_table = read_table(files)
+    table = own_table if base is None else read_table(base)
+    changed = {name: data for name, data in files.items() if not base or base.get(name) != data}
+    renderings = find_renderings(table, changed)[:_MOST_RENDERINGS]
+    patcher = Patcher(_source(table, renderings, base))
+    parts = [varint(len(renderings)), *(r.to_bytes() for r in renderings), varint(len(files))]
+    parts += [sized(name.encode()) + patcher.patch(data) for name, data in files.items()]
+    digest, layout = _hash(files, _DIGEST_BYTES), squeeze(b"".join(parts), _familiar(base))
+    if base is not None:
+        return Sections(digest, _hash(base, _PIN_BYTES), layout).to_bytes()
+    spelled, numbers, merges = encode_table(table)
+    return Sections(digest, b"", layout, squeeze(spelled, _FAMILIAR), numbers, merges).to_bytes()
+
+
+def check_base(sections: Sections, base: Files | None) -> None:
+    wanted = f"the tokenizer whose files have sha256 {sections.pin.hex()}..."
+    if base is None:
+        raise InputError(f"holds only a difference; give its base, {wanted}")
+    if _hash(base, _PIN_BYTES) != sections.pin:
+        raise InputError(
+            f"{base.name} is the wrong base: its files ({', '.join(base)}) have sha256 "
+            f"{base.sha256[: 2 * _PIN_BYTES]}..., and this needs {wanted}"
+        )
+
+
+def read(sections: Sections, base: Files | None) -> Files:
+    if sections.pin:
+        check_base(sections, base)
+    cursor = Cursor(unsqueeze(sections.layout, _familiar(base)))
+    check_size(count := cursor.varint(), _MOST_RENDERINGS, "renderings")
+    renderings = [Rendering.read(cursor) for _ in range(count)]
+    if base is None:
+        spelled = unsqueeze(sections.spelled, _FAMILIAR)
+        table = decode_table(spelled, sections.numbers, sections.merges)
+    else:
+        table = read_table(base)
+    source = _source(table, renderings, base)
+    check_size(count := cursor.varint(), MAX_FILES, "files")
+    contents: dict[str, bytes] = {}
+    for _ in range(count):
+        name = binary.text_of(cursor.sized())
+        contents[name] = apply_patch(cursor, source, sum(map(len, contents.values())))
+    files = Files(contents)
+    if _hash(files, _DIGEST_BYTES) != sections.digest:
+        raise InputError("corrupt: its files do not match their hash")
+    return files
+
+
+def _hash(files: Files, nbytes: int) -> bytes:
+    return bytes.fromhex(files.sha256)[:nbytes]

@@ -1,0 +1,37 @@
+"""Follow a tokenizer's bytes from its files down to single merges."""
+
+import ipywidgets
+import pandas as pd
+from matplotlib.figure import Figure
+
+from workbench import plots, tokenizer
+from workbench.tokenizer.source import Source
+from workbench.widgets.explorer import Explorer, Values
+
+_SHOWN = 16
+
+
+class CapsuleExplorer(Explorer):
+    """The levels from a chosen one down, and what each merge from number `merge` on costs."""
+
+    def __init__(self, source: Source, *, merge: int = 0) -> None:
+        files = tokenizer.read_files(source)
+        self._levels = tokenizer.level_table(files).query("path == 'self-contained'")
+        self._merges = tokenizer.merge_table(files)
+        starts = [(name, number) for number, name in enumerate(self._levels["level"][:-1])]
+        last = max(len(self._merges) - _SHOWN, 0)
+        controls = {
+            "start": ipywidgets.Dropdown(options=starts),
+            "merge": ipywidgets.IntSlider(merge, max=last, layout={"width": "600px"}),
+        }
+        super().__init__(controls)
+
+    def table(self) -> pd.DataFrame:
+        return self._merges.iloc[self._values()["merge"] :].head(_SHOWN)
+
+    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+        figure.set_size_inches(11, 4.8)
+        figure.set_layout_engine("constrained")
+        levels, merges = figure.subplots(1, 2)
+        plots.waterfall(self._levels.iloc[values["start"] :], ax=levels)
+        plots.merge_costs(self._merges, values["merge"], _SHOWN, ax=merges)
