@@ -2,25 +2,13 @@
 
 import argparse
 import math
-import os
-import sys
 import tempfile
 from pathlib import Path
 
 import pandas as pd
-from record import save
+from record import peak, save
 
 from workbench import models
-
-
-def peak(*arguments: object) -> dict[str, float]:
-    command = [sys.executable, "-m", "workbench", *map(str, arguments)]
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
-    if status:
-        sys.exit(f"{command} failed")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return {"peak_mb": usage.ru_maxrss * unit / 1e6}
-
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B")

@@ -2,30 +2,13 @@
 
 import argparse
 import io
-import statistics
-import time
-from collections.abc import Callable
 
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from record import save
+from record import race, save
 
 from workbench import models, weights, widgets
-
-ROUNDS = 7
-
-
-def race(ours: Callable[[], object], peer: Callable[[], object]) -> dict[str, float]:
-    """Median seconds of each, taking turns so that a busy machine slows both alike."""
-    seconds: dict[str, list[float]] = {"ours_s": [], "peer_s": []}
-    for _ in range(ROUNDS):
-        for times, run in zip(seconds.values(), (ours, peer), strict=True):
-            started = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - started)
-    medians = {key: statistics.median(times) for key, times in seconds.items()}
-    return medians | {"ratio": medians["ours_s"] / medians["peer_s"]}
 
 
 def svd(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -3,12 +3,14 @@
 import json
 import platform
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -23,6 +25,20 @@ needs_raptorq = pytest.mark.skipif(
 
 def program(name):
     return shutil.which(name) or pytest.fail(f"{name} is not on PATH; .ci/run installs it")
+
+
+def llama_logits(path, prompt, *options):
+    """llama.cpp's logits at the last token, with nothing rounded to 16 bits."""
+    command = [program("llama-debug"), "-m", path, "-p", prompt, "--save-logits", *options]
+    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--logits-output-dir", path.parent]
+    subprocess.run([*command, *exact], check=True, capture_output=True)
+    return torch.tensor(np.fromfile(path.parent / f"llamacpp-{path.stem}.bin", "f4"))
+
+
+def llama_tokens(path, text):
+    path.with_suffix(".txt").write_text(text, encoding="utf-8")
+    command = [program("llama-tokenize"), "-m", path, "-f", path.with_suffix(".txt"), "--no-escape"]
+    return json.loads(subprocess.check_output([*command, "--ids", "--log-disable"]))
 
 
 def save_with_tokenizer(module, folder, **options):
@@ -54,8 +70,10 @@ def finish_gguf(writer):
     writer.close()
 
 
-def write_gguf(path, keys, tensors):
+def write_gguf(path, keys, tensors, alignment=None):
     writer = gguf.GGUFWriter(path, keys["general.architecture"])
+    if alignment:
+        writer.add_custom_alignment(alignment)
     kinds = gguf.GGUFValueType
     for key, value in keys.items():
         if key != "general.architecture" and value is not None:

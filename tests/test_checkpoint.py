@@ -186,7 +186,7 @@ def test_one_part_of_a_split_gguf_opens_them_all(tmp_path):
 def test_a_cut_gguf_says_what_is_missing(tmp_path):
     small_gguf(path := tmp_path / "a.gguf")
     os.truncate(path, path.stat().st_size - 40)
-    with pytest.raises(InputError, match=r"output_norm\.weight needs 40 more bytes"):
+    with pytest.raises(InputError, match=r"40 more bytes, from output_norm\.weight"):
         models.open_checkpoint(path)
 
 

@@ -52,6 +52,8 @@ def test_importing_the_package_and_its_command_loads_nothing_heavy():
         "weights.genesis",
         "step35",
         "link",
+        "ggufio",
+        "convert",
         "tokenizer",
         "tokenizer.levels",
         "plots",

@@ -1,24 +1,13 @@
 """The graph beside a running llama.cpp, and beside transformers on real weights."""
 
-import json
-import subprocess
-
-import numpy as np
 import pytest
 import torch
-from builders import program, step35_with_tokenizer, write_gguf
+from builders import llama_logits, llama_tokens, step35_with_tokenizer, write_gguf
 
 from workbench import models, step35
 from workbench.ggufio.pretokenizers import PRE_TOKENIZERS
 
 PROMPT = "def add(first, second): return first + second if first else None"
-
-
-def last_logits(path, *options):
-    command = [program("llama-debug"), "-m", path, "-p", PROMPT, "--save-logits", *options]
-    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--logits-output-dir", path.parent]
-    subprocess.run([*command, *exact], check=True, capture_output=True)
-    return torch.tensor(np.fromfile(path.parent / f"llamacpp-{path.stem}.bin", "f4"))
 
 
 def assert_same_logits(graph, theirs):
@@ -34,13 +23,17 @@ def assert_same_logits(graph, theirs):
         {"expert_gating_func": 3, "expert_weights_norm": False},
         {"rope.scaling.factor": 4.0},
         {"rope.scaling.factor": 4.0, "rope.scaling.type": "none"},
-        {"rope.dimension_count_swa": 4, "rope.scaling.attn_factor": 1.3},
+        {
+            "rope.dimension_count": 8,
+            "rope.dimension_count_swa": 16,
+            "rope.scaling.attn_factor": 1.3,
+        },
     ],
     ids=str,
 )
 def test_settings_that_no_fixture_has_equal_llama_cpps(keys, tmp_path):
     path = step35_with_tokenizer(tmp_path / "a.gguf", {f"step35.{k}": v for k, v in keys.items()})
-    assert_same_logits(step35.load(path), last_logits(path))
+    assert_same_logits(step35.load(path), llama_logits(path, PROMPT))
 
 
 @pytest.mark.peer
@@ -48,7 +41,7 @@ def test_a_control_vector_file_equals_llama_cpps(tmp_path):
     path = step35_with_tokenizer(tmp_path / "a.gguf")
     directions = {f"direction.{layer}": torch.randn(32).numpy() for layer in (1, 3)}
     vectors = write_gguf(tmp_path / "v.gguf", {"general.architecture": "controlvector"}, directions)
-    theirs = last_logits(path, "--control-vector", vectors)
+    theirs = llama_logits(path, PROMPT, "--control-vector", vectors)
     assert_same_logits(step35.Steer(vectors).apply(step35.load(path)), theirs)
 
 
@@ -60,10 +53,7 @@ def test_each_pre_tokenizer_cuts_text_as_llama_cpp_does(pre, tmp_path):
     path = step35_with_tokenizer(tmp_path / "a.gguf", folder=folder, pre=pre)
     text = "".join(text.content[:9000] for text in models.default_texts())
     text += "I'LL pay 1234567 or 3.14 in 2016...\n\n  naïve 你好, カタカナ (ok) 🙂  "
-    (tmp_path / "text").write_text(text, encoding="utf-8")
-    command = [program("llama-tokenize"), "-m", path, "-f", tmp_path / "text", "--no-escape"]
-    theirs = subprocess.check_output([*command, "--ids", "--log-disable"])
-    assert step35.load(path).tokenizer(text)["input_ids"] == json.loads(theirs)
+    assert step35.load(path).tokenizer(text)["input_ids"] == llama_tokens(path, text)
 
 
 @pytest.mark.hub

@@ -10,9 +10,21 @@ from workbench.errors import InputError, OfflineError, WorkbenchError, Workbench
 
 __all__ = ["InputError", "OfflineError", "WorkbenchError", "WorkbenchWarning"]
 __version__ = "0.1.0"
+_PARTS = (
+    "convert",
+    "ggufio",
+    "link",
+    "models",
+    "plots",
+    "results",
+    "step35",
+    "tokenizer",
+    "weights",
+    "widgets",
+)
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("link", "models", "plots", "results", "step35", "tokenizer", "weights", "widgets"):
+    if name in _PARTS:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

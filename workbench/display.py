@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from workbench.errors import printable
 from workbench.files import StrPath, atomic_file
 
 # Keeps JupyterLab from reading dollar signs in model output as formulas.
@@ -45,6 +46,13 @@ def paragraph(text: str) -> str:
 
 def table(frame: pd.DataFrame) -> str:
     return frame.to_html(index=False, float_format=number, na_rep="", classes=_PLAIN, border=0)
+
+
+def columns(frame: pd.DataFrame) -> str:
+    """A table as left-aligned plain text."""
+    rows = [[printable(str(cell)) for cell in row] for row in [frame.columns, *frame.to_numpy()]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def text_table(frame: pd.DataFrame) -> str:

@@ -1,7 +1,8 @@
 """One error family. Each message names the file or setting, and the cause."""
 
+import difflib
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 
@@ -40,9 +41,19 @@ def naming(source: object) -> Iterator[None]:
         raise
 
 
+def printable(text: str) -> str:
+    """Names come from files, and must not break the line or steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def no_match(names: Sequence[str], wanted: str, source: str) -> InputError:
+    near = difflib.get_close_matches(wanted, names, n=4, cutoff=0)
+    return InputError(f"{source}: nothing matches {wanted!r}; near names: {', '.join(near)}")
 
 
 def check_choice(what: str, value: object, choices: Collection[object]) -> None:

@@ -116,6 +116,8 @@ def _staged(path: StrPath) -> Iterator[Path]:
         try:
             yield staging
             _sync([p for p in staging.rglob("*") if p.is_file()] if staging.is_dir() else [staging])
+            if target.is_file():
+                shutil.copymode(target, staging)
             staging.replace(target)
         finally:
             if staging.is_dir():

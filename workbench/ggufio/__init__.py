@@ -1,1 +1,6 @@
-"""GGUF files. Internal: open one with `workbench.models.open_checkpoint`."""
+"""Look into GGUF files and edit their keys. `workbench.convert` writes new ones."""
+
+from workbench.ggufio.editing import add_mask_token, remove_key, set_key
+from workbench.ggufio.file import GgufFile, diff, open_gguf
+
+__all__ = ["GgufFile", "add_mask_token", "diff", "open_gguf", "remove_key", "set_key"]

@@ -1,10 +1,11 @@
-"""The header of a GGUF file, with every count checked against the file's size.
+"""The header of one GGUF file, with every count checked against the file's size.
 
-Arrays (the vocabulary, mostly) are stepped over, and read on request.
+Arrays (the vocabulary, mostly) are stepped over, and read on request. What leaves the keys readable
+is no error here: a tensor type that is new to us, or data that is cut short.
 """
 
 import math
-import re
+import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,140 +13,198 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from workbench.errors import InputError
 from workbench.files import Reader, reading
+from workbench.ggufio.values import LAYOUTS, MAX_NESTING, TYPES
 
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+MAGIC = b"GGUF"
+DEFAULT_ALIGNMENT = 32
 MAX_STRING_BYTES = 100_000_000
 MAX_ENTRIES = 10_000_000
+MAX_NAMES = 1_000_000
 MAX_AXES = 4
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    shape: tuple[int, ...]
-    type: GGMLQuantizationType
-    path: Path
-    start: int
-    nbytes: int
+MAX_ALIGNMENT = 1 << 24
 
 
 @dataclass(frozen=True)
 class Array:
     key: str
-    kind: int
+    type: str
     count: int
     path: Path
     start: int
 
-    def read(self) -> list[Any]:
+    def read(self, most: int | None = None) -> list[Any]:
+        count, element = self.count if most is None else min(most, self.count), self.type[1:-1]
         with reading(self.path, self.start) as reader:
-            if self.kind == _STRING:
-                return [_string(reader, self.key) for _ in range(self.count)]
-            return list(reader.unpack(f"<{self.count}{_SCALARS[self.kind]}", self.key))
+            if element in LAYOUTS:
+                return list(reader.unpack(f"<{count}{LAYOUTS[element]}", self.key))
+            if element == "string":
+                return [_string(reader, self.key) for _ in range(count)]
+            return [_array(reader, self.key).read() for _ in range(count)]
+
+
+@dataclass(frozen=True)
+class Key:
+    """`value` is an `Array` for arrays. The whole key lies at bytes [start, stop)."""
+
+    type: str
+    value: Any
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """`nbytes` is None for a type that `gguf` does not know. `shape` is in numpy's order."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    path: Path
+    start: int
+    nbytes: int | None
 
 
 @dataclass(frozen=True)
 class Header:
-    keys: dict[str, Any]
+    """Keys come first, then the tensor table at [table_start, table_stop), then the data."""
+
+    path: Path
+    size: int
+    version: int
+    keys: dict[str, Key]
     tensors: list[StoredTensor]
+    table_start: int
+    table_stop: int
+    alignment: int
+    data_start: int
+
+    def damage(self) -> str | None:
+        ends = [(tensor.start + (tensor.nbytes or 1), tensor.name) for tensor in self.tensors]
+        if not (cut := sorted(end for end in ends if end[0] > self.size)):
+            return None
+        missing = cut[-1][0] - self.size
+        return f"{self.path}: cut short: it needs {missing:,} more bytes, from {cut[0][1]} on"
 
 
 def read_header(path: Path) -> Header:
-    """The header of a model: of one file, or of all parts when `path` is one part of a split."""
-    header = _read_part(path)
-    count = header.keys.get("split.count", 1)
-    if not isinstance(count, int) or count <= 1:
-        return header
-    named = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", path.name)
-    stem = named[1] if named else path.stem
-    parts = [
-        _read_part(path.with_name(f"{stem}-{number:05}-of-{count:05}.gguf"))
-        for number in range(1, count + 1)
-    ]
-    return Header(parts[0].keys, [tensor for part in parts for tensor in part.tensors])
-
-
-def _read_part(path: Path) -> Header:
     with reading(path) as reader:
-        if reader.size < 4 or reader.take(4, "the magic") != b"GGUF":
+        if reader.size < 4 or reader.take(4, "the magic") != MAGIC:
             raise reader.error("not a GGUF file")
         (version,) = reader.unpack("<I", "the version")
         if version not in (2, 3):
             found = "big-endian GGUF" if version and version % 65536 == 0 else f"version {version}"
             raise reader.error(f"{found} is not supported, only little-endian GGUF 2 and 3")
-        tensor_count, key_count = _count(reader, "tensors"), _count(reader, "keys")
+        tensor_count, key_count = (_count(reader, what, MAX_NAMES) for what in ("tensors", "keys"))
         keys = {}
         for _ in range(key_count):
-            key = _string(reader, "a key")
-            keys[key] = _value(reader, key)
+            start, name = reader.position, _name(reader, "a key")
+            if name in keys:
+                raise reader.error(f"corrupt: it has the key {name} twice")
+            keys[name] = Key(*_value(reader, name), start, reader.position)
+        table_start = reader.position
         entries = [_entry(reader) for _ in range(tensor_count)]
-        alignment = keys.get("general.alignment", 32)
-        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-            raise reader.error(f"general.alignment is {alignment!r}, not a power of two")
-        data_start = reader.position + -reader.position % alignment
-    tensors = [_locate(path, data_start, *entry) for entry in entries]
-    for tensor in tensors:
-        missing = tensor.start + tensor.nbytes - reader.size
-        if missing > 0:
-            raise reader.error(f"cut short: {tensor.name} needs {missing:,} more bytes")
-    return Header(keys, tensors)
+        stated = keys.get("general.alignment")
+        alignment = stated.value if stated else DEFAULT_ALIGNMENT
+        if (
+            type(alignment) is not int
+            or not 0 < alignment <= MAX_ALIGNMENT
+            or alignment.bit_count() != 1
+        ):
+            raise reader.error(
+                f"general.alignment is {alignment!r:.40}, not a power of two up to 2^24"
+            )
+        stop = reader.position
+        data_start = stop + -stop % alignment
+        tensors = [_locate(reader, data_start, *entry) for entry in entries]
+    return Header(
+        path, reader.size, version, keys, tensors, table_start, stop, alignment, data_start
+    )
 
 
-def _count(reader: Reader, what: str) -> int:
+def _count(reader: Reader, what: str, limit: int) -> int:
     (count,) = reader.unpack("<Q", f"the number of {what}")
-    if count > min(MAX_ENTRIES, reader.size):
-        raise reader.error(f"cut short or corrupt: it claims {count:,} {what}")
+    if count > min(limit, reader.size):
+        raise reader.error(f"cut short or corrupt: it claims {count:,} {what} (limit: {limit:,})")
     return int(count)
 
 
-def _string(reader: Reader, what: str) -> str:
+def _length(reader: Reader, what: str) -> int:
     (length,) = reader.unpack("<Q", what)
     if length > MAX_STRING_BYTES:
         raise reader.error(f"corrupt: {what} claims {length:,} bytes")
-    return reader.text(length, what)
+    return int(length)
 
 
-def _value(reader: Reader, key: str) -> Any:
-    (kind,) = reader.unpack("<I", key)
-    if kind in _SCALARS:
-        return reader.unpack("<" + _SCALARS[kind], key)[0]
-    if kind == _STRING:
-        return _string(reader, key)
-    if kind != _ARRAY:
-        raise reader.error(f"{key} has unknown value type {kind}")
-    (kind,) = reader.unpack("<I", key)
-    count = _count(reader, f"entries in {key}")
-    array = Array(key, kind, count, Path(reader.path), reader.position)
-    if kind in _SCALARS:
-        reader.skip(count * struct.calcsize("<" + _SCALARS[kind]), key)
-    elif kind == _STRING:
-        for _ in range(count):
-            reader.skip(reader.unpack("<Q", key)[0], key)
+def _name(reader: Reader, what: str) -> str:
+    return reader.text(_length(reader, what), what)
+
+
+def _string(reader: Reader, key: str) -> str:
+    # Some real vocabularies hold bytes that are not UTF-8.
+    return reader.take(_length(reader, key), key).decode(errors="backslashreplace")
+
+
+def _type(reader: Reader, key: str) -> str:
+    (code,) = reader.unpack("<I", key)
+    if code >= len(TYPES):
+        raise reader.error(f"{key} has unknown value type {code}")
+    return TYPES[int(code)]
+
+
+def _value(reader: Reader, key: str) -> tuple[str, Any]:
+    if (kind := _type(reader, key)) == "array":
+        array = _array(reader, key)
+        return array.type, array
+    return kind, _string(reader, key) if kind == "string" else reader.unpack(
+        f"<{LAYOUTS[kind]}", key
+    )[0]
+
+
+def _array(reader: Reader, key: str, depth: int = 1) -> Array:
+    element, count = _type(reader, key), _count(reader, f"entries in {key}", MAX_ENTRIES)
+    start = reader.position
+    if element in LAYOUTS:
+        reader.skip(count * struct.calcsize(f"<{LAYOUTS[element]}"), key)
+    elif element == "string":
+        _skip_strings(reader, count, key)
+    elif depth == MAX_NESTING:
+        raise reader.error(f"{key} nests arrays deeper than the limit of {MAX_NESTING}")
     else:
-        raise reader.error(f"{key} is an array of unsupported type {kind}")
-    return array
+        inner = {_array(reader, key, depth + 1).type for _ in range(count)}
+        element = inner.pop() if len(inner) == 1 else "array"
+    return Array(key, f"[{element}]", count, Path(reader.path), start)
+
+
+def _skip_strings(reader: Reader, count: int, key: str) -> None:
+    """Nearly all of a header is here, so this loop is bare."""
+    at, length_at = reader.position, struct.Struct("<Q").unpack_from
+    with mmap.mmap(reader.file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            for _ in range(count):
+                at += 8 + length_at(data, at)[0]
+        except (struct.error, OverflowError):
+            raise reader.error(f"cut short or corrupt: {key} runs past the end") from None
+    reader.skip(at - reader.position, key)
 
 
 def _entry(reader: Reader) -> tuple[str, tuple[int, ...], int, int]:
-    name = _string(reader, "a tensor name")
+    name = _name(reader, "a tensor name")
     (axes,) = reader.unpack("<I", name)
     if not 1 <= axes <= MAX_AXES:
         raise reader.error(f"corrupt: {name} claims {axes} axes")
-    *sizes, kind, offset = reader.unpack(f"<{axes}QIQ", name)
-    return name, tuple(reversed(sizes)), kind, offset
+    *sizes, code, offset = reader.unpack(f"<{axes}QIQ", name)
+    return name, tuple(reversed(sizes)), code, offset
 
 
 def _locate(
-    path: Path, data_start: int, name: str, shape: tuple[int, ...], kind: int, offset: int
+    reader: Reader, data_start: int, name: str, shape: tuple[int, ...], code: int, offset: int
 ) -> StoredTensor:
-    if kind not in GGML_QUANT_SIZES:
-        raise InputError(f"{path}: {name} has tensor type {kind}, which `gguf` does not know")
-    number_format = GGMLQuantizationType(kind)
-    block_values, block_bytes = GGML_QUANT_SIZES[number_format]
-    if 0 in shape or shape[-1] % block_values:
-        raise InputError(f"{path}: {name} has shape {shape}, impossible for {number_format.name}")
-    nbytes = math.prod(shape) // block_values * block_bytes
-    return StoredTensor(name, shape, number_format, path, data_start + offset, nbytes)
+    kind, nbytes = f"type {code}", None
+    if code in GGML_QUANT_SIZES:
+        known = GGMLQuantizationType(code)
+        kind, (block_values, block_bytes) = known.name, GGML_QUANT_SIZES[known]
+        if 0 in shape or shape[-1] % block_values:
+            raise reader.error(f"{name} has shape {shape}, impossible for {kind}")
+        nbytes = math.prod(shape) // block_values * block_bytes
+    return StoredTensor(name, shape, kind, Path(reader.path), data_start + offset, nbytes)

@@ -12,7 +12,7 @@ class PreTokenizer:
     adds_bos: bool = False
 
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _GPT4 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -25,9 +25,9 @@ _DEEPSEEK = (
 )
 
 PRE_TOKENIZERS = {
-    "gpt-2": PreTokenizer((_GPT2,)),
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
-    "refact": PreTokenizer((r"\p{N}", _GPT2)),
+    "gpt-2": PreTokenizer((GPT2_SPLIT,)),
+    "smollm": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
+    "refact": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
     "deepseek-v3": PreTokenizer(_DEEPSEEK),
     "llama-bpe": PreTokenizer((_GPT4,), whole_words=True, adds_bos=True),
     "glm4": PreTokenizer((_GPT4,)),

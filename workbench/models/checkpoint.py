@@ -5,7 +5,6 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import gguf
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from workbench.errors import InputError
 from workbench.files import StrPath, read_json_object, read_text, reading
-from workbench.ggufio.header import read_header
+from workbench.ggufio.file import Keys, open_gguf
 from workbench.hub import display_name, locate
 from workbench.models.naming import kind_of
 from workbench.models.shards import DTYPES, INDEX
@@ -48,7 +47,7 @@ class Checkpoint(TensorSource):
     """Weights on disk. `files` are its weight files; `folder` holds its config and tokenizer."""
 
     files: list[Path]
-    keys: Mapping[str, Any] = MappingProxyType({})  # a GGUF file's, for the package's own use
+    keys = Keys({})  # a GGUF file's, for the package's own use
 
     @property
     def folder(self) -> Path:
@@ -138,7 +137,9 @@ class _SafetensorsCheckpoint(Checkpoint):
         config_path = self.folder / "config.json"
         config = read_json_object(config_path) if config_path.exists() else {}
         if "quantization_config" in config:
-            raise InputError(f"{name}: is already quantized; open the unquantized checkpoint")
+            method = re.search(r"quant_method': '(\w+)", str(config["quantization_config"]))
+            kind = f" ({method[1].upper()})" if method else ""
+            raise InputError(f"{name}: is already quantized{kind}; open the unquantized checkpoint")
         self._file_of: dict[str, Path] = {}
         tensors = {}
         for path in files:
@@ -190,6 +191,7 @@ def _list_tensors(path: Path) -> list[TensorInfo]:
             view = file.get_slice(name)
             shape, dtype = tuple(view.get_shape()), view.get_dtype()
             if dtype not in DTYPES:
+                dtype += " (FP8)" * dtype.startswith("F8")
                 raise InputError(f"{path}: {name} has dtype {dtype}, which is not supported")
             infos.append(TensorInfo(name, shape, dtype, math.prod(shape) * DTYPES[dtype].itemsize))
     return infos
@@ -197,18 +199,19 @@ def _list_tensors(path: Path) -> list[TensorInfo]:
 
 class _GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
-        header = read_header(path)
-        self.keys = header.keys
-        self._stored = {tensor.name: tensor for tensor in header.tensors}
-        if len(self._stored) < len(header.tensors):
-            raise InputError(f"{name}: corrupt: two tensors have the same name")
-        self.files = list(dict.fromkeys(tensor.path for tensor in header.tensors)) or [path]
-        tensors = {
-            t.name: TensorInfo(t.name, t.shape, t.type.name, t.nbytes) for t in header.tensors
-        }
-        architecture = header.keys.get("general.architecture")
+        file = open_gguf(path)
+        file.check()
+        self.keys, self._stored, self.files = file.keys, file._tensors, file.paths
+        tensors = {}
+        for key, stored in self._stored.items():
+            if stored.nbytes is None:
+                raise InputError(
+                    f"{name}: {key} has tensor {stored.type}, which `gguf` does not know"
+                )
+            tensors[key] = TensorInfo(key, stored.shape, stored.type, stored.nbytes)
+        architecture = self.keys.get("general.architecture")
         sizes = {
-            ours: header.keys.get(f"{architecture}.{key}") for ours, key in _GGUF_SIZE_KEYS.items()
+            ours: self.keys.get(f"{architecture}.{key}") for ours, key in _GGUF_SIZE_KEYS.items()
         }
         config = {key: size for key, size in sizes.items() if isinstance(size, int)}
         tied = "token_embd.weight" in tensors and "output.weight" not in tensors
@@ -217,17 +220,19 @@ class _GgufCheckpoint(Checkpoint):
 
     def _read(self, name: str, expert: int | None) -> Tensor:
         stored = self._stored[name]
-        shape, start, nbytes = stored.shape, stored.start, stored.nbytes
+        shape, start, nbytes = stored.shape, stored.start, self.tensors[name].nbytes
         if expert is not None:
             nbytes //= shape[0]
             shape, start = shape[1:], start + expert * nbytes
         with reading(stored.path, start) as reader:
             data = bytearray(reader.take(nbytes, name))
-        if stored.type.name in DTYPES:
-            return torch.frombuffer(data, dtype=DTYPES[stored.type.name]).reshape(shape)
+        if stored.type in DTYPES:
+            return torch.frombuffer(data, dtype=DTYPES[stored.type]).reshape(shape)
         rows = np.frombuffer(data, np.uint8).reshape(*shape[:-1], -1)
         try:
             with np.errstate(all="ignore"):  # whoever uses the values names a non-finite tensor
-                return torch.from_numpy(gguf.dequantize(rows, stored.type))
+                return torch.from_numpy(
+                    gguf.dequantize(rows, gguf.GGMLQuantizationType[stored.type])
+                )
         except NotImplementedError:
-            raise reader.error(f"`gguf` cannot dequantize {name} ({stored.type.name})") from None
+            raise reader.error(f"`gguf` cannot dequantize {name} ({stored.type})") from None

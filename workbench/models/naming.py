@@ -1,11 +1,10 @@
 """What a tensor's name says about it, and choosing names by pattern."""
 
-import difflib
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from workbench.errors import InputError
+from workbench.errors import InputError, no_match
 
 Patterns = str | Sequence[str]
 
@@ -59,8 +58,3 @@ def match(names: Sequence[str], patterns: Patterns, source: str) -> list[str]:
             raise no_match(names, pattern, source)
         chosen.update(found)
     return [name for name in names if name in chosen]
-
-
-def no_match(names: Sequence[str], wanted: str, source: str) -> InputError:
-    near = difflib.get_close_matches(wanted, names, n=4, cutoff=0)
-    return InputError(f"{source}: nothing matches {wanted!r}; near names: {', '.join(near)}")

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError
+from workbench.errors import InputError, no_match
 from workbench.models import naming
 from workbench.models.naming import Patterns
 
@@ -75,7 +75,7 @@ class TensorSource(ABC):
         """One tensor in its stored layout and dtype; quantized types come as float32."""
         name = self.aliases.get(name, name)
         if name not in self.tensors:
-            raise naming.no_match(list(self.tensors), name, self.name)
+            raise no_match(list(self.tensors), name, self.name)
         return self._read(name, None)
 
     def matrix(self, name: str) -> Tensor:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import InputError, WorkbenchError, first_line
-from workbench.ggufio.header import Array
 from workbench.ggufio.pretokenizers import PRE_TOKENIZERS
 from workbench.models.checkpoint import Checkpoint
 
@@ -15,17 +14,29 @@ _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
 _CONTROL, _USER_DEFINED = 3, 4
 
 
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    if checkpoint.is_gguf:
+        return bool(checkpoint.keys.get("tokenizer.ggml.model", "none") != "none")
+    return any((checkpoint.folder / name).exists() for name in _FILES)
+
+
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    import tokenizers
     import transformers
 
     with transformers_errors(checkpoint.name):
         if checkpoint.is_gguf:
             return _from_keys(checkpoint.name, checkpoint.keys)
-        if not any((checkpoint.folder / name).exists() for name in _FILES):
+        if not has_tokenizer(checkpoint):
             raise InputError(f"{checkpoint.name}: cannot run without a tokenizer.json beside it")
         with tempfile.TemporaryDirectory() as clean:
             checkpoint.copy_side_files(Path(clean))
-            return transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+            loaded = transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+            # Some classes cut text their own way: SmolLM2 would lose its split at digits.
+            if (stored := Path(clean, "tokenizer.json")).exists():
+                own, backend = tokenizers.Tokenizer.from_file(str(stored)), loaded.backend_tokenizer
+                backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        return loaded
 
 
 def _from_keys(name: str, keys: Mapping[str, Any]) -> Any:
@@ -34,12 +45,9 @@ def _from_keys(name: str, keys: Mapping[str, Any]) -> Any:
     from tokenizers import decoders, pre_tokenizers
 
     def key(suffix: str, default: Any = None) -> Any:
-        value = keys.get(f"tokenizer.ggml.{suffix}", default)
-        return value.read() if isinstance(value, Array) else value
+        return keys.get(f"tokenizer.ggml.{suffix}", default)
 
-    if (kind := key("model", "none")) == "none":
-        raise InputError(f"{name}: has no tokenizer; give it token ids")
-    if kind != "gpt2" or key("pre") not in PRE_TOKENIZERS:
+    if (kind := key("model", "none")) != "gpt2" or key("pre") not in PRE_TOKENIZERS:
         raise InputError(
             f"{name}: tokenizer {kind!r} with pre-tokenizer {key('pre')!r} is not implemented, "
             f"only gpt2 with {', '.join(PRE_TOKENIZERS)}"

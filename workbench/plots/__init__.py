@@ -7,6 +7,7 @@ from workbench.plots.attention import (
     gate_map,
     loss_change,
 )
+from workbench.plots.gguf import byte_map, indexer_map
 from workbench.plots.link import airtime, recovery
 from workbench.plots.matrices import heatmap
 from workbench.plots.routing import (
@@ -26,6 +27,7 @@ __all__ = [
     "airtime",
     "attention_map",
     "by_layer",
+    "byte_map",
     "coactivation",
     "decision",
     "expert_health",
@@ -35,6 +37,7 @@ __all__ = [
     "gate_distribution",
     "gate_map",
     "heatmap",
+    "indexer_map",
     "layer_map",
     "loss_change",
     "merge_costs",

@@ -183,7 +183,7 @@ class Block(nn.Module):
         counts = choice.flatten().bincount(minlength=self.config.experts).tolist()
 
         def by_token(rows: Tensor) -> Tensor:
-            return rows.index_select(0, restore).unflatten(0, choice.shape)  # [B, T, K, ·]
+            return rows.index_select(0, restore).view(*choice.shape, -1)  # [B, T, K, ·]
 
         def tap_sorted(point: str, rows: Tensor) -> Tensor:
             return tap(point, by_token(rows)).flatten(0, 2)[order] if tap.wants(point) else rows

@@ -3,7 +3,6 @@
 import re
 
 from workbench.errors import InputError, check_choice, check_count
-from workbench.ggufio.header import Array
 from workbench.models.checkpoint import Checkpoint
 from workbench.step35.block import LEAST_CLAMP
 from workbench.step35.config import Config, Layer, Rope
@@ -23,13 +22,8 @@ def gguf_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
         )
     if checkpoint.keys.get("general.type") == "adapter":
         raise InputError("is an adapter, not a model; apply it with Lora")
-    keys = Settings(
-        {
-            key.removeprefix("step35."): value.read() if isinstance(value, Array) else value
-            for key, value in checkpoint.keys.items()
-            if key.startswith("step35.")
-        }
-    )
+    ours = (key for key in checkpoint.keys if key.startswith("step35."))
+    keys = Settings({key.removeprefix("step35."): checkpoint.keys[key] for key in ours})
     keys.refuse_unless("expert_group_count", 0, 1)
     keys.refuse_unless("rope.scaling.type", "linear", "none", "longrope")
     blocks = keys.layer_count("block_count")
@@ -95,9 +89,8 @@ def _config(
     magnitude = keys.get("rope.scaling.attn_factor", float, 1.0)
     gating = keys.get("expert_gating_func", int, 0)
     check_choice("expert_gating_func", gating, GATING_CODES)
-    tokens = checkpoint.keys.get("tokenizer.ggml.tokens")
     return Config(
-        vocabulary=tokens.count if isinstance(tokens, Array) else keys.get("vocab_size", int),
+        vocabulary=checkpoint.keys.length("tokenizer.ggml.tokens") or keys.get("vocab_size", int),
         width=width,
         context=trained,
         layers=layers,

@@ -55,11 +55,7 @@ def _config(settings: Settings, *, moe: bool) -> Config:
     settings.refuse_unless("hidden_act", "silu")
     for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
         settings.refuse_unless(key, False)
-    rope = Settings({**settings.values, **settings.get("rope_parameters", dict, {})})
-    for described in (rope, Settings(settings.get("rope_scaling", dict, {}))):
-        described.refuse_unless("rope_type", "default")
-        described.refuse_unless("type", "default")
-    rope.refuse_unless("partial_rotary_factor", 1)
+    rope = settings.unscaled_rope()
     width, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
     check_count("num_attention_heads", heads)
     key_width = settings.get("head_dim", int, width // heads)

@@ -16,7 +16,7 @@ from workbench.hub import display_name, locate, sample_model
 from workbench.models.checkpoint import Checkpoint, open_checkpoint, open_shards, read_index
 from workbench.models.shards import INDEX
 from workbench.models.tensors import check_finite
-from workbench.models.tokenizers import load_tokenizer
+from workbench.models.tokenizers import has_tokenizer, load_tokenizer
 from workbench.progress import progress
 from workbench.step35.block import Block
 from workbench.step35.config import Config, Shapes
@@ -24,11 +24,12 @@ from workbench.step35.from_gguf import gguf_plan
 from workbench.step35.from_hub import step3p5_plan
 from workbench.step35.from_llama import granite_plan, llama_plan
 from workbench.step35.graph import Origin, Step35, check_shapes
-from workbench.step35.plan import Plan, Settings
+from workbench.step35.plan import Plan, Recipe, Settings
 
 Source = StrPath | Checkpoint
 Device = str | torch.device
 
+MODEL_TYPES = ("step3p5", "llama", "granitemoe")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float64": torch.float64}
 
 
@@ -48,20 +49,14 @@ def load(
     _check_memory(_name(source), load_config(source, context=context).shapes(), cast, device)
     checkpoint = open_checkpoint(source)
     with naming(checkpoint.name):
-        plan = _plan(checkpoint, context)
-        used = {
-            checkpoint.aliases.get(r.source, r.source) for r in plan.recipes.values() if r.source
-        }
-        for name in checkpoint.tensors:
-            if name not in used and not plan.ignores(name):
-                raise InputError(f"tensor {name} is not implemented: the graph has no place for it")
+        plan = checked_plan(checkpoint, context)
         graph = Step35(plan.config, _read(checkpoint, plan, plan.config.shapes(), cast, device))
     names = {name: recipe.source for name, recipe in plan.recipes.items() if recipe.source}
     graph.origin = Origin(
         checkpoint.name,
         names if checkpoint.is_step35 else {},
         checkpoint.bits_per_weight,
-        partial(load_tokenizer, checkpoint),
+        partial(load_tokenizer, checkpoint) if has_tokenizer(checkpoint) else None,
     )
     return graph
 
@@ -112,6 +107,18 @@ def _survey(source: Source, context: int | None) -> tuple[Plan, dict[str, str]]:
         return _plan(checkpoint, context), {}
 
 
+def checked_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
+    """A plan that accounts for every stored tensor."""
+    plan = _plan(checkpoint, context)
+    used = {checkpoint.aliases.get(r.source, r.source) for r in plan.recipes.values() if r.source}
+    for name in checkpoint.tensors:
+        if name not in used and not plan.ignores(name):
+            raise InputError(f"tensor {name} is not implemented: the graph has no place for it")
+    if missing := used - checkpoint.tensors.keys():
+        raise InputError(f"{min(missing)} is missing")
+    return plan
+
+
 def _plan(checkpoint: Checkpoint, context: int | None) -> Plan:
     if checkpoint.is_gguf:
         return gguf_plan(checkpoint, context)
@@ -131,7 +138,7 @@ def _hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> Plan
             raise InputError("cannot run without a config.json naming its model_type")
         case other:
             raise InputError(
-                f"model_type {other!r} is not implemented, only step3p5, llama and granitemoe"
+                f"model_type {other!r} is not implemented, only {', '.join(MODEL_TYPES)}"
             )
 
 
@@ -163,15 +170,16 @@ def _read(
     # Norms and routers stay precise: rounding them would change the choice of experts.
     precise, tensors = torch.promote_types(dtype, torch.float32), {}
     for name, shape in progress(shapes.items(), "loading"):
-        recipe = plan.recipes[name]
-        if recipe.source is None:
-            tensor = torch.zeros(shape)
-        elif checkpoint.aliases.get(recipe.source, recipe.source) not in checkpoint.tensors:
-            raise InputError(f"{recipe.source} is missing")
-        else:
-            tensor = recipe.convert(checkpoint.tensor(recipe.source).to(precise))
-            check_shapes({recipe.source: shape}, {recipe.source: tuple(tensor.shape)})
-            check_finite(tensor, recipe.source)
+        tensor = read_tensor(checkpoint, plan.recipes[name], shape)
         keep_precise = len(shape) == 1 or "ffn_gate_inp" in name
         tensors[name] = tensor.to(device, precise if keep_precise else dtype).contiguous()
     return tensors
+
+
+def read_tensor(checkpoint: Checkpoint, recipe: Recipe, shape: tuple[int, ...]) -> Tensor:
+    if recipe.source is None:
+        return torch.zeros(shape)
+    tensor = recipe.convert(checkpoint.tensor(recipe.source).float())
+    check_shapes({recipe.source: shape}, {recipe.source: tuple(tensor.shape)})
+    check_finite(tensor, recipe.source)
+    return tensor

@@ -59,6 +59,15 @@ class Settings:
         if value is not None and value not in supported:
             raise InputError(f"{key} = {value!r} is not implemented")
 
+    def unscaled_rope(self) -> "Settings":
+        """The RoPE settings, whether at the top or under `rope_parameters`. Scaling is refused."""
+        rope = Settings({**self.values, **self.get("rope_parameters", dict, {})})
+        for described in (rope, Settings(self.get("rope_scaling", dict, {}))):
+            described.refuse_unless("rope_type", "default")
+            described.refuse_unless("type", "default")
+        rope.refuse_unless("partial_rotary_factor", 1)
+        return rope
+
 
 def _typed(key: str, value: Any, kind: type, default: Any) -> Any:
     if value is None:

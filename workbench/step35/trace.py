@@ -7,8 +7,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from workbench.errors import InputError
-from workbench.models.naming import no_match
+from workbench.errors import InputError, no_match
 from workbench.step35.config import Config
 
 Editor = Callable[[Tensor], Tensor]

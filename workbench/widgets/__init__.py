@@ -1,8 +1,16 @@
 """Interactive explorers. They only wire computations to plots."""
 
 from workbench.widgets.capsule import CapsuleExplorer
+from workbench.widgets.gguf import GgufExplorer
 from workbench.widgets.inside import GateExplorer, RouteExplorer
 from workbench.widgets.matrix import MatrixExplorer
 from workbench.widgets.packets import PacketExplorer
 
-__all__ = ["CapsuleExplorer", "GateExplorer", "MatrixExplorer", "PacketExplorer", "RouteExplorer"]
+__all__ = [
+    "CapsuleExplorer",
+    "GateExplorer",
+    "GgufExplorer",
+    "MatrixExplorer",
+    "PacketExplorer",
+    "RouteExplorer",
+]

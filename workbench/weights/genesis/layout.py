@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 
 from workbench import display
-from workbench.errors import InputError
+from workbench.errors import InputError, no_match
 from workbench.files import Reader, StrPath, atomic_file, reading
-from workbench.models.naming import no_match
 from workbench.models.tensors import check_finite
 from workbench.weights.factoring import Factors
 

@@ -1,0 +1,64 @@
+"""The `workbench` command: arguments and printing only."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+import workbench
+from workbench.cli import gguf, packets, tokenizer, weights
+from workbench.cli.common import command
+from workbench.errors import WorkbenchError, WorkbenchWarning, printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    # Leaving by an exception lets a half-written output be removed.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", WorkbenchWarning)
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            arguments.run(arguments)
+    except WorkbenchError as error:
+        _tell(str(error))
+        return 1
+    except KeyboardInterrupt:
+        _tell("interrupted")
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _tell(message: str) -> None:
+    print(f"workbench: {printable(message)}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="workbench",
+        description="Shrink language models and measure the cost.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=workbench.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add = command(commands, "lab", _lab, "open the notebooks in JupyterLab").add_argument
+    add(
+        "folder", nargs="?", default="notebooks", metavar="DIR", help="missing ones are copied here"
+    )
+
+    for topic in (weights, tokenizer, packets, gguf):
+        topic.add_commands(commands)
+    return parser
+
+
+def _lab(arguments: argparse.Namespace) -> None:
+    from workbench import lab
+
+    lab.launch(arguments.folder)

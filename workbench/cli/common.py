@@ -1,0 +1,28 @@
+"""What the commands share."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+MODEL = "a hub id, a checkpoint folder, or a .safetensors or .gguf file"
+
+Commands = Any  # argparse keeps this type private
+
+
+def command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], None] | None, purpose: str
+) -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a later flag shares its start.
+    added: argparse.ArgumentParser = commands.add_parser(
+        name, help=purpose, description=purpose, allow_abbrev=False
+    )
+    added.set_defaults(run=run)
+    return added
+
+
+def group(commands: Commands, name: str, purpose: str) -> Commands:
+    return command(commands, name, None, purpose).add_subparsers(required=True, metavar="COMMAND")
+
+
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}

@@ -1,0 +1,21 @@
+"""Checkpoints to GGUF files that llama.cpp runs."""
+
+from workbench.convert.converting import to_gguf
+from workbench.convert.glm import indexer_table
+from workbench.convert.transforms import (
+    alternating_rows,
+    contiguous_rows,
+    negative_exp,
+    rope_permutation,
+    split_kv_b,
+)
+
+__all__ = [
+    "alternating_rows",
+    "contiguous_rows",
+    "indexer_table",
+    "negative_exp",
+    "rope_permutation",
+    "split_kv_b",
+    "to_gguf",
+]

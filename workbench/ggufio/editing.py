@@ -1,0 +1,134 @@
+"""Change one key. Every other key, the tensor table and the data keep their bytes."""
+
+import shutil
+import struct
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from workbench.errors import InputError, naming, no_match, warn
+from workbench.files import StrPath, atomic_file, reading
+from workbench.ggufio import values
+from workbench.ggufio.file import GgufFile, open_gguf, part_paths
+from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC, Header, read_header
+from workbench.progress import Bar
+
+MASK_KEY, DRAFT_MASK_KEY = "tokenizer.ggml.mask_token_id", "dflash.mask_token_id"
+_CHUNK = 1 << 20
+
+
+def set_key(
+    path: StrPath, key: str, value: Any, type: str | None = None, *, out: StrPath | None = None
+) -> GgufFile:
+    """Set or add a key, in `out` or in place. Without `type`, it is kept or else inferred."""
+    file, value = open_gguf(path), values.plain(value)
+    with naming(path):
+        if not key:
+            raise InputError("a key needs a name")
+        kind = type or (file.keys.type(key) if key in file.keys else values.infer_type(value))
+        record = values.encode_key(key, values.parse_type(kind), value)
+        if key != "general.alignment" or record != values.encode_key(
+            key, "u32", file._parts[0].alignment
+        ):
+            _check_editable(key)
+    return _rewrite(file, key, record, out)
+
+
+def remove_key(path: StrPath, key: str, *, out: StrPath | None = None) -> GgufFile:
+    file = open_gguf(path)
+    if key not in file.keys:
+        raise no_match(list(file.keys), key, str(path))
+    with naming(path):
+        if key != "general.alignment" or file.keys[key] != DEFAULT_ALIGNMENT:
+            _check_editable(key)
+    return _rewrite(file, key, b"", out)
+
+
+def add_mask_token(
+    path: StrPath, token_id: int | None = None, *, out: StrPath | None = None
+) -> GgufFile:
+    """Give llama.cpp a draft model's mask token: `token_id`, or else its dflash.mask_token_id."""
+    keys = open_gguf(path).keys
+    if token_id is None:
+        token_id = keys.get(DRAFT_MASK_KEY, keys.get(MASK_KEY))
+    size = keys.length("tokenizer.ggml.tokens") or keys.get(
+        f"{keys.get('general.architecture')}.vocab_size"
+    )
+    with naming(path):
+        if token_id is None:
+            raise InputError(f"has no {DRAFT_MASK_KEY}; give the id")
+        if type(token_id := values.plain(token_id)) is not int or token_id < 0:
+            raise InputError(f"the mask id {token_id!r:.40} is not a token id")
+        if isinstance(size, int) and token_id >= size:
+            raise InputError(
+                f"the mask id {token_id:,} is beyond the vocabulary of {size:,} tokens"
+            )
+        if keys.get(MASK_KEY, token_id) != token_id:
+            raise InputError(
+                f"{MASK_KEY} is already {keys.preview(MASK_KEY)}, which conflicts with {token_id}; "
+                "to replace it, set that key"
+            )
+    written = set_key(path, MASK_KEY, token_id, "u32", out=out)
+    if keys.get("tokenizer.ggml.model", "none") == "none":
+        warn(
+            f'{path}: the mask id has no effect: llama.cpp ignores it when the tokenizer is "none"'
+        )
+    return written
+
+
+def _check_editable(key: str) -> None:
+    if key == "general.alignment" or key.startswith("split."):
+        raise InputError(f"{key} says where the tensors lie, so changing it would corrupt them")
+
+
+def _rewrite(file: GgufFile, key: str, record: bytes, out: StrPath | None) -> GgufFile:
+    """Put `record` in the place of the key, or after the last one."""
+    file.check()
+    first, *others = file._parts
+    targets = (
+        file.paths
+        if out is None
+        else part_paths(Path(out), len(file.paths))
+        if others
+        else [Path(out)]
+    )
+    old = first.keys.get(key)
+    start, stop = (old.start, old.stop) if old else (first.table_start, first.table_start)
+    count = len(first.keys) - bool(old) + bool(record)
+    with reading(first.path) as reader:
+        header = reader.take(first.table_stop, "the header")
+    preamble = MAGIC + struct.pack("<IQQ", first.version, len(first.tensors), count)
+    edited = b"".join([preamble, header[len(preamble) : start], record, header[stop:]])
+    in_place = targets[0].resolve() == first.path.resolve()
+    if in_place and edited == header:
+        return file
+    # The part with the keys is opened first, and so appears last.
+    with ExitStack() as stack:
+        written = stack.enter_context(atomic_file(targets[0]))
+        written.write(edited + bytes(-len(edited) % first.alignment))
+        _copy(first.path, first.data_start, written)
+        _read_back(written, edited, first)
+        for part, target in zip(others, targets[1:], strict=True):
+            if not in_place:
+                _copy(part.path, 0, stack.enter_context(atomic_file(target)))
+    return open_gguf(targets[0])
+
+
+def _copy(path: Path, start: int, target: BinaryIO) -> None:
+    with path.open("rb") as source:
+        size = path.stat().st_size - source.seek(start)
+        with Bar.wrapattr(source, "read", size, desc="copying") as counted:
+            shutil.copyfileobj(counted, target, _CHUNK)
+    target.flush()
+
+
+def _read_back(written: BinaryIO, header: bytes, original: Header) -> None:
+    def layout(part: Header) -> object:
+        offsets = [(t.name, t.shape, t.type, t.start - part.data_start) for t in part.tensors]
+        return offsets, max(part.size - part.data_start, 0)
+
+    path = Path(written.name)
+    with reading(path) as reader:
+        same_header = reader.take(len(header), "the header") == header
+    if not same_header or layout(read_header(path)) != layout(original):
+        raise InputError(f"{original.path}: the edited file did not read back as written")
