@@ -1,4 +1,7 @@
-"""Train the bundled model: python scripts/train_sample_model.py OUT_FOLDER"""
+"""Train the bundled model: python scripts/train_sample_model.py OUT_FOLDER
+
+An interrupted run goes on from OUT_FOLDER.state when the same command is given again.
+"""
 
 import argparse
 import json
@@ -11,7 +14,7 @@ from sample_corpus import corpus
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
 
-from workbench.files import atomic_folder
+from workbench.files import atomic_file, atomic_folder
 from workbench.progress import progress
 from workbench.step35.config import Config
 from workbench.step35.from_hub import hub_name, step3p5_plan
@@ -102,7 +105,7 @@ def orthogonalized(update: Tensor) -> Tensor:
     return x.mT * math.sqrt(update.shape[-2] / update.shape[-1]) if tall else x
 
 
-def train(model: Step35, streams: dict[str, Tensor], steps: int) -> None:
+def train(model: Step35, streams: dict[str, Tensor], steps: int, state: Path) -> None:
     named = dict(model.named_parameters())
     # torch's own Muon takes no stacks of experts, and works in bfloat16, which CPUs run slowly.
     momenta = {
@@ -112,7 +115,13 @@ def train(model: Step35, streams: dict[str, Tensor], steps: int) -> None:
     }
     others = [w for name, w in named.items() if name not in momenta and "bias" not in name]
     adam = torch.optim.AdamW(others, ADAM_RATE, (0.9, 0.95), weight_decay=0.0, fused=True)
-    for step in progress(range(steps), "training"):
+    first = 0
+    if state.exists():
+        first, weights, momenta, moments, generator = torch.load(state)
+        model.load_state_dict(weights)
+        adam.load_state_dict(moments)
+        torch.set_rng_state(generator)
+    for step in progress(range(first, steps), "training"):
         pace = min((step + 1) / WARM_UP, 1.0, (1 - step / steps) / COOL_DOWN_SHARE)
         # Short windows are cheaper; the last steps teach the full context.
         length = model.config.context // (1 if step >= (1 - LONG_SHARE) * steps else 2)
@@ -142,6 +151,9 @@ def train(model: Step35, streams: dict[str, Tensor], steps: int) -> None:
                 bias -= bias.mean()
         if step % 100 == 0:
             print(f"step {step}: {loss.item():.3f} nats per token", flush=True)
+            with atomic_file(state) as file:
+                so_far = model.state_dict(), momenta, adam.state_dict(), torch.get_rng_state()
+                torch.save((step + 1, *so_far), file)
 
 
 def save(model: Step35, bpe: ByteLevelBPETokenizer, folder: Path) -> None:
@@ -163,6 +175,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     torch.manual_seed(0)
     config = step3p5_plan(Settings(HUB_CONFIG), None).config
+    state = Path(f"{arguments.out}.state")
     with atomic_folder(arguments.out) as out:
         documents, _ = corpus()
         bpe = ByteLevelBPETokenizer()
@@ -180,5 +193,6 @@ if __name__ == "__main__":
                 f"{domain}: {len(''.join(texts).encode()):,} bytes, {len(streams[domain]):,} tokens"
             )
         model = untrained(config)
-        train(model, streams, arguments.steps)
+        train(model, streams, arguments.steps, state)
         save(model, bpe, out)
+    state.unlink()
