@@ -9,7 +9,7 @@ from workbench.errors import InputError, OfflineError, first_line
 from workbench.files import StrPath, bundled
 from workbench.progress import Bar
 
-_FILE_SUFFIXES = (".safetensors", ".gguf", ".genesis", ".capsule", ".bin", ".pt", ".json", ".txt")
+_FILE_SUFFIX = r".*\.(safetensors|gguf|wbk|genesis|capsule|bin|pt|json|txt)"
 _HUB_FILES = ("model*.safetensors", "*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja")
 
 
@@ -27,7 +27,7 @@ def locate(source: StrPath, files: Sequence[str] = _HUB_FILES) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
     if source and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         return path
-    if not is_hub_id(source) or path.suffix in _FILE_SUFFIXES:
+    if not is_hub_id(source) or re.fullmatch(_FILE_SUFFIX, path.name):
         raise InputError(f"{source}: no such file or folder")
     return download(str(source), files)
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-MODEL = "a hub id, a checkpoint folder, or a .safetensors or .gguf file"
+MODEL = "a hub id, a checkpoint folder, or a .safetensors, .gguf or .wbk file"
 
 Commands = Any  # argparse keeps this type private
 

@@ -1,43 +1,58 @@
-"""compress, restore and evaluate."""
+"""compress, restore, heal and evaluate."""
 
 import argparse
 import re
 from decimal import Decimal
 from pathlib import Path
 
-from workbench.cli.common import MODEL, Commands, command
-from workbench.errors import InputError
+from workbench.cli.common import MODEL, Commands, command, given
+from workbench.errors import InputError, check_choice
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
+_METHODS = {".wbk": ("entropy", "data-free"), ".genesis": ("svd", "fast-svd", "whitened")}
+_DEVICE = "where the model runs, such as cuda; default: cpu"
 
 
 def add_commands(commands: Commands) -> None:
-    add = command(
-        commands, "compress", _compress, "store a model's matrices as low-rank factors"
-    ).add_argument
+    parser = command(commands, "compress", _compress, "store a model in fewer bytes")
+    add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL)
-    add("out", metavar="OUT", help="the .genesis file to write")
+    add("out", metavar="OUT", help="OUT.wbk: a whole model; OUT.genesis: low-rank factors")
+    add("--size", type=_size, help="the most that OUT may take, such as 60MB (10^6 bytes)")
+    add("--bits", type=float, metavar="B", help="the same, per weight; default for .wbk: 4")
+    add("--calibration", metavar="TEXT", help="a text file like what the model will read")
     add(
         "--method",
-        choices=("svd", "fast-svd", "whitened"),
-        help="default: svd, or whitened with --calibration",
+        choices=[method for methods in _METHODS.values() for method in methods],
+        help=".wbk: entropy (default) or data-free; .genesis: svd, or whitened with --calibration",
     )
+    add("--device", help=_DEVICE)
+    add = parser.add_argument_group("for .genesis only").add_argument
     add("--rank", type=int, metavar="R", help="default: 128 for feed-forward matrices, else 64")
     add("--energy", type=float, metavar="E", help="choose ranks that keep this share, such as 0.9")
-    add("--bits", type=float, metavar="B", help="choose ranks that fit B bits per weight")
-    add("--size", type=_size, help="choose ranks that fit this size, such as 60MB (10^6 bytes)")
-    add("--residual-rank", type=int, default=0, metavar="R", help="add a block for what is missed")
+    add("--residual-rank", type=int, metavar="R", help="add a block for what is missed")
     add("--select", action="append", metavar="PATTERN", help="only these matrices; repeatable")
-    add("--calibration", metavar="TEXT", help="a text file to whiten with")
 
-    add = command(
-        commands, "restore", _restore, "rebuild safetensors from a .genesis file"
-    ).add_argument
+    parser = command(commands, "restore", _restore, "rebuild a checkpoint from .wbk or .genesis")
+    add = parser.add_argument
     add("file", metavar="FILE")
     add("folder", metavar="DIR", help="a new or empty folder")
+    add("--dtype", help="bfloat16, float16 or float32; default: the original's, or bfloat16")
+    add = parser.add_argument_group("for .genesis only").add_argument
     add("--base", metavar="MODEL", help="the checkpoint that supplies all that FILE lacks")
-    add("--dtype", help="bfloat16, float16 or float32; default: the base's, or bfloat16")
     add("--placeholders", action="store_true", help="the original zero-filled layout: a dead model")
+
+    add = command(commands, "heal", _heal, "add a trained low-rank adapter to a file").add_argument
+    add("file", metavar="FILE", help="a .wbk or .genesis file")
+    add("out", metavar="OUT", help="the same kind of file, larger by the adapter")
+    add("--teacher", metavar="MODEL", help="the original to imitate; without it, learn the text")
+    add(
+        "--text", action="append", metavar="FILE", help="UTF-8; repeatable; default: prose and code"
+    )
+    add("--base", metavar="MODEL", help="what a .genesis file lacks; default: the teacher")
+    add("--rank", type=int, metavar="R", help="default: 2")
+    add("--steps", type=int, metavar="N", help="one window each; default: 100")
+    add("--device", help=_DEVICE)
 
     add = command(
         commands, "evaluate", _evaluate, "score a model, alone or against a reference"
@@ -69,35 +84,50 @@ def _window_count(text: str) -> int | None:
 
 
 def _compress(arguments: argparse.Namespace) -> None:
-    if Path(arguments.out).suffix != ".genesis":
-        raise InputError(f"{arguments.out}: the output's name must end in .genesis")
-    method = arguments.method or ("whitened" if arguments.calibration else "svd")
-    if arguments.calibration and method != "whitened":
+    suffix = Path(arguments.out).suffix.lower()
+    if suffix not in _METHODS:
+        raise InputError(f"{arguments.out}: the output's name must end in .wbk or .genesis")
+    whitened = suffix == ".genesis" and arguments.calibration
+    method = arguments.method or ("whitened" if whitened else _METHODS[suffix][0])
+    check_choice(f"--method for a {suffix} file", method, _METHODS[suffix])
+    if arguments.calibration and method not in ("entropy", "whitened"):
         raise InputError(f"--method {method} uses no --calibration")
+    ranks = given(arguments, "rank", "energy", "residual_rank", "select")
+    if suffix == ".wbk" and ranks:
+        raise InputError(f"--{min(ranks).replace('_', '-')} is for .genesis files; give --size")
     from workbench import models, weights
 
+    if suffix == ".wbk":
+        options = given(arguments, "size", "bits", "calibration", "device")
+        data_free = method == "data-free"
+        print(weights.wbk.compress(arguments.model, arguments.out, data_free=data_free, **options))
+        return
     checkpoint = models.open_checkpoint(arguments.model)
-    calibration = None
+    options = ranks | given(arguments, "size", "bits") | {"fast": method == "fast-svd"}
     if method == "whitened":
-        calibration = weights.calibrate(
-            checkpoint, arguments.select or "*", text=arguments.calibration
+        options["calibration"] = weights.calibrate(
+            checkpoint, arguments.select or "*", text=arguments.calibration, device=arguments.device
         )
-    options = ("rank", "energy", "bits", "size", "residual_rank", "select")
-    written = weights.genesis.compress(
-        checkpoint,
-        arguments.out,
-        calibration=calibration,
-        fast=method == "fast-svd",
-        **{option: getattr(arguments, option) for option in options},
-    )
-    print(written)
+    print(weights.genesis.compress(checkpoint, arguments.out, **options))
 
 
 def _restore(arguments: argparse.Namespace) -> None:
-    from workbench.weights import genesis
+    from workbench.weights import genesis, wbk
 
-    options = {name: getattr(arguments, name) for name in ("base", "dtype", "placeholders")}
-    print(genesis.restore(arguments.file, arguments.folder, **options))
+    if Path(arguments.file).suffix.lower() != ".wbk":
+        options = given(arguments, "base", "dtype", "placeholders")
+        print(genesis.restore(arguments.file, arguments.folder, **options))
+    elif arguments.base or arguments.placeholders:
+        raise InputError(f"{arguments.file}: is a whole model, and takes no base or placeholders")
+    else:
+        print(wbk.restore(arguments.file, arguments.folder, dtype=arguments.dtype))
+
+
+def _heal(arguments: argparse.Namespace) -> None:
+    from workbench import weights
+
+    options = given(arguments, "teacher", "text", "base", "rank", "steps", "device")
+    print(weights.heal(arguments.file, arguments.out, **options))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:

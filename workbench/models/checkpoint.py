@@ -74,7 +74,7 @@ class Checkpoint(TensorSource):
 
 
 def open_checkpoint(source: StrPath | Checkpoint) -> Checkpoint:
-    """Open a hub id, a folder, a .safetensors file or a .gguf file. Weights are read on demand."""
+    """Open a hub id, a folder, or a .safetensors, .gguf or .wbk file, to read on demand."""
     if isinstance(source, Checkpoint):
         return source
     path, name = locate(source), display_name(source)
@@ -84,9 +84,13 @@ def open_checkpoint(source: StrPath | Checkpoint) -> Checkpoint:
         return _GgufCheckpoint(name, path)
     if path.suffix.lower() == ".safetensors":
         return _SafetensorsCheckpoint(name, [path])
+    if path.suffix.lower() == ".wbk":
+        from workbench.weights.wbk import WbkFile  # built on this module, so imported late
+
+        return WbkFile(path, name)
     if path.suffix.lower() == ".genesis":
         raise InputError(f"{name}: a .genesis file is not a whole model; restore it with a base")
-    raise InputError(f"{name}: not a .safetensors or .gguf file (pickles are never loaded)")
+    raise InputError(f"{name}: not a .safetensors, .gguf or .wbk file (pickles are never loaded)")
 
 
 def _open_folder(name: str, folder: Path) -> Checkpoint:

@@ -116,7 +116,7 @@ def evaluate(
     length = min(window_length(runner, window) for runner in runners.values())
     cuts = [cut_windows(model, item, length, windows, stride) for item in texts]
     if reference is not None:
-        _check_same_tokens(model, reference, texts)
+        check_same_tokens(model, reference, texts)
     samples = [
         {"prompt": prompt} | {key: m.generate(prompt, sample_tokens) for key, m in runners.items()}
         for prompt in ([prompts] if isinstance(prompts, str) else prompts)
@@ -150,7 +150,7 @@ def protocol_of(
     )
 
 
-def _check_same_tokens(model: Model, reference: Model, texts: Sequence[Text]) -> None:
+def check_same_tokens(model: Model, reference: Model, texts: Sequence[Text]) -> None:
     if model.vocabulary != reference.vocabulary or not all(
         torch.equal(model.tokenize(text.content), reference.tokenize(text.content))
         for text in texts

@@ -12,7 +12,7 @@ from workbench.errors import InputError, check_count, warn
 from workbench.files import StrPath
 from workbench.models.checkpoint import Checkpoint, open_checkpoint
 from workbench.models.shards import DTYPE_NAMES
-from workbench.models.tensors import TensorInfo, TensorSource, check_finite
+from workbench.models.tensors import TensorInfo, TensorSource, check_device, check_finite
 from workbench.models.tokenizers import load_tokenizer, transformers_errors
 
 
@@ -140,6 +140,17 @@ class Model(TensorSource):
             info.view(changed[info.tensor]).copy_(matrix.detach())
         module, name = self._module_with(changed), name or f"{self.name}, changed"
         return type(self)(module, self.tokenizer, name, stored_bits=self._stored_bits)
+
+    def on(self, device: str | torch.device | None) -> "Model":
+        """This model on a device such as "cuda": a copy, unless it is there already."""
+        if device is None or (where := check_device(device)) == self.module.device:
+            return self
+        module = self._module_with(
+            {n: self._parameters[n].detach().to(where) for n in self.tensors}
+        )
+        return type(self)(
+            module.to(where), self.tokenizer, self.name, stored_bits=self._stored_bits
+        )
 
     def _module_with(self, changed: Mapping[str, Tensor]) -> Any:
         # deepcopy takes what its memo already holds, so this swaps tensors and keeps ties.

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError
+from workbench.errors import InputError, check_count
 from workbench.progress import progress
 
 INDEX = "model.safetensors.index.json"
@@ -48,6 +48,7 @@ def shard_name(number: int, count: int) -> str:
 
 
 def split_by_size(tensors: Sequence[Pending], shard_bytes: int) -> dict[str, list[Pending]]:
+    check_count("shard_bytes", shard_bytes)
     shards: list[list[Pending]] = [[]]
     used = 0
     for tensor in tensors:

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError, no_match
+from workbench.errors import InputError, first_line, no_match
 from workbench.models import naming
 from workbench.models.naming import Patterns
 
@@ -53,6 +53,13 @@ def check_finite(tensor: Tensor, what: str) -> None:
     # The extremes carry any NaN or infinity, and finding them copies nothing.
     if tensor.numel() and not torch.stack(torch.aminmax(tensor)).isfinite().all():
         raise InputError(f"{what} holds {int((~tensor.isfinite()).sum()):,} NaN or infinite values")
+
+
+def check_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device {device!r} cannot be used: {first_line(error)}") from None
 
 
 class TensorSource(ABC):

@@ -10,12 +10,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError, check_choice, check_count, first_line, naming
+from workbench.errors import InputError, check_choice, check_count, naming
 from workbench.files import StrPath, read_json_object
 from workbench.hub import display_name, locate, sample_model
 from workbench.models.checkpoint import Checkpoint, open_checkpoint, open_shards, read_index
 from workbench.models.shards import INDEX
-from workbench.models.tensors import check_finite
+from workbench.models.tensors import check_device, check_finite
 from workbench.models.tokenizers import has_tokenizer, load_tokenizer
 from workbench.progress import progress
 from workbench.step35.block import Block
@@ -149,10 +149,7 @@ def _dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def _check_memory(what: str, shapes: Shapes, dtype: torch.dtype, device: Device) -> None:
-    try:
-        where = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"device {device!r} cannot be used: {first_line(error)}") from None
+    where = check_device(device)
     on_gpu = where.type == "cuda"
     free = torch.cuda.mem_get_info(where)[0] if on_gpu else psutil.virtual_memory().available
     parameters = sum(map(math.prod, shapes.values()))

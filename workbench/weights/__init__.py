@@ -1,9 +1,12 @@
-"""The matrix lab: spectra, codecs, sweeps, what-ifs on a live model, and `.genesis` files."""
+"""The matrix lab: spectra, codecs, sweeps, what-ifs on a live model, and compressed files."""
 
-from workbench.weights import genesis
+from workbench.weights import genesis, wbk
+from workbench.weights.budget import error_budget
+from workbench.weights.calibrated import EntropyCoded, Gptq, rate_distortion
 from workbench.weights.calibration import Calibration, calibrate
 from workbench.weights.codec import Codec, RoundTrip, round_trip
 from workbench.weights.factoring import Factors, factorize
+from workbench.weights.healing import Healed, heal
 from workbench.weights.inputs import InputStats
 from workbench.weights.lowrank import Corrected, LowRank
 from workbench.weights.matrix import Matrix, load_matrices, load_matrix
@@ -16,8 +19,11 @@ __all__ = [
     "Calibration",
     "Codec",
     "Corrected",
+    "EntropyCoded",
     "Factors",
     "Ggml",
+    "Gptq",
+    "Healed",
     "InputStats",
     "LowRank",
     "Matrix",
@@ -27,14 +33,18 @@ __all__ = [
     "WhatIf",
     "calibrate",
     "compare",
+    "error_budget",
     "factorize",
     "genesis",
+    "heal",
     "load_matrices",
     "load_matrix",
     "rank_sweep",
+    "rate_distortion",
     "round_trip",
     "spectrum",
     "spectrum_table",
     "sweep",
+    "wbk",
     "what_if",
 ]

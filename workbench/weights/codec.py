@@ -87,9 +87,13 @@ def warn_if_no_saving(what: str, nbytes: int, original: int) -> None:
         warn(f"{what} saves nothing: {nbytes:,} bytes against the original {original:,}")
 
 
-def run_codec(matrix: Matrix, codec: Codec) -> RoundTrip:
+def check_codec(codec: object) -> None:
     if not isinstance(codec, Codec):
         raise InputError(f"need an instance of a Codec, such as Rounding(4); got {codec!r}")
+
+
+def run_codec(matrix: Matrix, codec: Codec) -> RoundTrip:
+    check_codec(codec)
     # torch counts in-place edits, which would silently spoil every later measurement.
     edits = matrix.weight._version
     data = codec.encode(matrix)

@@ -17,10 +17,15 @@ _OWN_DAMPING, _MEAN_DAMPING = 1e-3, 1e-6
 
 @dataclass(frozen=True, eq=False)
 class InputStats:
-    """The uncentred `covariance` of `tokens` input vectors."""
+    """The uncentred `covariance` of `tokens` input vectors.
+
+    With a `sensitivity`, a change δ to row i adds about ½·sensitivity[i]·δ·covariance·δ to the
+    model's KL, and the covariance leans towards the tokens that matter most.
+    """
 
     covariance: Tensor = field(repr=False)
     tokens: int
+    sensitivity: Tensor | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, rows: Tensor | ArrayLike) -> "InputStats":

@@ -51,14 +51,25 @@ class Rounding(Codec):
         return self.pack(matrix.weight)
 
     def pack(self, values: Tensor) -> bytes:
-        """The steps as bfloat16, which cannot overflow, then the levels as one plane per bit."""
+        steps, half = self._steps(values), 2 ** (self.bits - 1)
+        divisors = self._divisors(steps, (values.shape[0], values.shape[1]))
+        return self._bytes(steps, (values / divisors).round_().clamp_(-half, half - 1))
+
+    def _steps(self, values: Tensor) -> Tensor:
         rows, columns, width = self._layout((values.shape[0], values.shape[1]))
         groups = _grouped(values.reshape(rows, columns), width)
-        low, high, half = groups.amin(-1), groups.amax(-1), 2 ** (self.bits - 1)
-        steps = (torch.where(high > -low, high, low) / -half).bfloat16()
-        divisors = torch.where(steps == 0, 1.0, steps.float())[..., None]
-        levels = (groups / divisors).round_().clamp_(-half, half - 1).add_(half).byte()
-        codes = levels.flatten(1)[:, :columns].contiguous().numpy()
+        low, high = groups.amin(-1), groups.amax(-1)
+        return (torch.where(high > -low, high, low) / -(1 << (self.bits - 1))).bfloat16()
+
+    def _divisors(self, steps: Tensor, shape: Shape) -> Tensor:
+        """Each weight's step."""
+        _, columns, width = self._layout(shape)
+        divisors = torch.where(steps == 0, 1.0, steps.float())[..., None].expand(-1, -1, width)
+        return divisors.flatten(1)[:, :columns].reshape(shape)
+
+    def _bytes(self, steps: Tensor, levels: Tensor) -> bytes:
+        """The steps as bfloat16, which cannot overflow, then the levels as one plane per bit."""
+        codes = levels.add_(2 ** (self.bits - 1)).byte().contiguous().numpy()
         planes = [np.packbits(codes & (1 << bit)).tobytes() for bit in range(self.bits)]
         return b"".join([steps.view(torch.int16).numpy().tobytes(), *planes])
 

@@ -1,37 +1,87 @@
 """Many codecs on one or more matrices, as a tidy table."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from workbench.errors import InputError, check_count
+from workbench.files import StrPath, atomic_file, read_json_object
 from workbench.models.tensors import check_finite
 from workbench.progress import progress
-from workbench.weights.codec import Codec, measure, run_codec
+from workbench.weights.codec import Codec, check_codec, measure, run_codec
+from workbench.weights.jobs import run_jobs
 from workbench.weights.lowrank import LowRank
 from workbench.weights.matrix import Matrix
+
+Rows = dict[str, dict[str, Any]]
 
 
 def as_codecs(codecs: Codec | Iterable[Codec]) -> list[Codec]:
     listed = list(codecs) if isinstance(codecs, Iterable) else [codecs]
     if not listed:
         raise InputError("the list of codecs is empty")
+    for codec in listed:
+        check_codec(codec)
     return listed
 
 
-def sweep(matrices: Matrix | Iterable[Matrix], codecs: Codec | Iterable[Codec]) -> pd.DataFrame:
-    """One row per matrix and codec: bytes written, and the errors after decoding them."""
+def sweep(
+    matrices: Matrix | Iterable[Matrix],
+    codecs: Codec | Iterable[Codec],
+    *,
+    executor: Executor | None = None,
+    journal: StrPath | None = None,
+) -> pd.DataFrame:
+    """One row per matrix and codec: bytes written, and the errors after decoding them.
+
+    An `executor` gets one job per matrix. A `journal` is a folder that keeps finished rows, so
+    that an interrupted sweep resumes. It knows a codec by its label: empty it if you edit one.
+    """
     listed = as_codecs(codecs)
     each = [matrices] if isinstance(matrices, Matrix) else matrices
-    pairs = ((matrix, codec) for matrix in each for codec in listed)
-    total = len(each) * len(listed) if isinstance(each, list) else None
-    return pd.DataFrame(
-        run_codec(matrix, codec).row() | {"floor": codec.floor(matrix)}
-        for matrix, codec in progress(pairs, "sweeping", total)
-    )
+    finished: deque[tuple[Path | None, Rows]] = deque()
+
+    def jobs() -> Iterator[tuple[Matrix, list[Codec]]]:
+        for matrix in each:
+            page = None if journal is None else Path(journal, f"{_fingerprint(matrix)}.json")
+            known = read_json_object(page) if page and page.exists() else {}
+            finished.append((page, known))
+            yield matrix, [codec for codec in listed if codec.label not in known]
+
+    rows, total = [], len(each) if isinstance(each, list) else None
+    for fresh in run_jobs(_rows, jobs(), total, "sweeping", executor):
+        page, known = finished.popleft()
+        if page and fresh:
+            with atomic_file(page) as file:
+                file.write(json.dumps(known | dict(fresh), default=float).encode())
+        new = (row for _, row in fresh)
+        rows += [known.get(codec.label) or next(new) for codec in listed]
+    return pd.DataFrame(rows)
+
+
+def _rows(matrix: Matrix, codecs: list[Codec]) -> list[tuple[str, dict[str, Any]]]:
+    return [
+        (codec.label, run_codec(matrix, codec).row() | {"floor": codec.floor(matrix)})
+        for codec in progress(codecs, matrix.name)
+    ]
+
+
+def _fingerprint(matrix: Matrix) -> str:
+    digest = hashlib.sha256(repr((matrix, matrix.inputs, matrix.held_out)).encode())
+    digest.update(matrix.weight.numpy())
+    for stats in filter(None, (matrix.inputs, matrix.held_out)):
+        for values in (stats.covariance, stats.sensitivity):
+            digest.update(b"" if values is None else values.contiguous().numpy())
+    return digest.hexdigest()[:32]
 
 
 def rank_sweep(

@@ -1,51 +1,27 @@
 """From a `.genesis` file to safetensors shards, one tensor at a time."""
 
-import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from workbench import display
-from workbench.errors import InputError, check_choice, check_count, warn
-from workbench.files import StrPath, atomic_folder
+from workbench.errors import InputError, warn
+from workbench.files import StrPath
 from workbench.models import shards
 from workbench.models.checkpoint import Checkpoint, open_checkpoint
 from workbench.models.shards import Pending
 from workbench.models.tensors import MatrixInfo, check_finite
 from workbench.weights.genesis import layout
 from workbench.weights.genesis.layout import GenesisFile
+from workbench.weights.restored import Restored, check_dtype, pending_tensors, write_folder
 
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 MAX_BLOCKS = 10_000
 
 _PREFIX = "model.language_model"
 _SECOND_SHARD_FROM, _SECOND_SHARD_TO = 48, 59
-
-
-@dataclass(frozen=True, repr=False)
-class Restored:
-    """What was written: `matrices` from the file and `other_tensors`; and what is `missing`."""
-
-    folder: Path
-    matrices: int
-    other_tensors: int
-    shards: int
-    nbytes: int
-    missing: str
-
-    def __repr__(self) -> str:
-        return (
-            f"{self.folder.name}: {self.matrices:,} rebuilt matrices and {self.other_tensors:,} "
-            f"other tensors, {self.nbytes:,} bytes in {self.shards} shard{'s' * (self.shards > 1)}"
-        )
-
-    def _repr_html_(self) -> str:
-        return display.paragraph(repr(self))
 
 
 def restore(
@@ -64,10 +40,7 @@ def restore(
     """
     if base is not None and placeholders:
         raise InputError("give a base or placeholders, not both")
-    if dtype is not None:
-        check_choice("dtype", dtype, DTYPES)
-    check_count("shard_bytes", shard_bytes)
-    file, cast = layout.read(path), DTYPES[dtype] if dtype else None
+    cast, file = check_dtype(dtype), layout.read(path)
     checkpoint = None if base is None else open_checkpoint(base)
     if checkpoint:
         tensors, others = _over_base(file, checkpoint, cast)
@@ -85,14 +58,7 @@ def restore(
             "embeddings, norms, biases, config and tokenizer, which a .genesis file leaves out"
         )
     plan = _original_shards(tensors) if placeholders else shards.split_by_size(tensors, shard_bytes)
-    with atomic_folder(folder, needs_bytes=sum(tensor.nbytes for tensor in tensors)) as staging:
-        for name, shard in plan.items():
-            shards.write_shard(staging / name, shard)
-        if not placeholders:
-            shards.write_index(staging, plan)
-        if checkpoint:
-            _copy_side_files(checkpoint, staging, dtype)
-        nbytes = sum(written.stat().st_size for written in staging.iterdir())
+    nbytes = write_folder(folder, plan, checkpoint, dtype, index=not placeholders)
     if placeholders:
         warn(
             f"{folder}: this model is dead: its embeddings and norms are zeros, so it guesses "
@@ -137,20 +103,7 @@ def _over_base(
             tensor[info.expert] = file.tensor(record)
         return tensor
 
-    tensors = []
-    for name, stored_as in base.tensors.items():
-        own = shards.DTYPES[stored_as.dtype]
-        dtype = cast if cast and own.is_floating_point else own
-        tensors.append(Pending(name, stored_as.shape, dtype, partial(make, name, dtype)))
-    return tensors, len(tensors) - len(patches)
-
-
-def _copy_side_files(base: Checkpoint, folder: Path, dtype: str | None) -> None:
-    base.copy_side_files(folder)
-    if base.config and dtype:  # transformers takes its dtype from the config
-        config = {key: value for key, value in base.config.items() if key != "torch_dtype"}
-        text = json.dumps(config | {"dtype": dtype}, indent=2)
-        (folder / "config.json").write_text(text, encoding="utf-8")
+    return pending_tensors(base, cast, make), len(base.tensors) - len(patches)
 
 
 def _placeholders(file: GenesisFile, dtype: torch.dtype) -> dict[str, Pending]:
