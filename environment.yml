@@ -9,6 +9,9 @@ dependencies:
   - ipywidgets>=8.1,<9
   - jupyterlab>=4.4,<5
   - matplotlib-base>=3.10,<4
+  - nbclient>=0.10,<1
+  - nbconvert>=7.16,<8
+  - nbformat>=5.10,<6
   - numpy>=2,<3
   - pandas>=3,<4
   - pillow>=10

@@ -1,4 +1,4 @@
-"""A 512-token forward pass on our graph, beside transformers and llama.cpp (llama-bench on PATH)."""
+"""A 512-token forward pass on our graph, beside transformers and llama.cpp (on PATH)."""
 
 import argparse
 import json

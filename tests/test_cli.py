@@ -30,6 +30,15 @@ def test_compress_restore_evaluate(capsys):
     assert all(0 < white < plain for white, plain in zip(kl("whitened"), kl("svd"), strict=True))
 
 
+def test_compress_heal_and_restore_a_whole_model(capsys):
+    assert main(["compress", SAMPLE, "a.wbk", "--size", "0.2MB", "--method", "data-free"]) == 0
+    assert main(["heal", "a.wbk", "b.wbk", "--teacher", SAMPLE, "--steps", "20"]) == 0
+    assert main(["restore", "b.wbk", "out", "--dtype", "float32"]) == 0
+    capsys.readouterr()
+    assert main(["evaluate", "out", "--reference", "b.wbk", "--json"]) == 0
+    assert {score["kl"] for score in json.loads(capsys.readouterr().out)["scores"]} == {0}
+
+
 def test_a_warning_is_one_line(capsys):
     assert main(["restore", str(FIXTURES / "genesis/plain.genesis"), "out", "--placeholders"]) == 0
     (line,) = capsys.readouterr().err.splitlines()
@@ -39,7 +48,7 @@ def test_a_warning_is_one_line(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compress", SAMPLE, "a.zip"], "a.zip: the output's name must end in .genesis"),
+        (["compress", SAMPLE, "a.zip"], "a.zip: the output's name must end in .wbk or .genesis"),
         (["compress", SAMPLE, "a.genesis", "--rank", "0"], "rank must be"),
         (["compress", SAMPLE, "a.genesis", "--energy", "nan"], "energy must be"),
         (["compress", SAMPLE, "a.genesis", "--size", "1KB"], "too small"),
@@ -48,7 +57,16 @@ def test_a_warning_is_one_line(capsys):
         (["compress", SAMPLE, "a.genesis", "--calibration", "no.txt"], "no.txt: cannot read it"),
         (["restore", "no.genesis", "out"], "no.genesis: cannot read it"),
         (["restore", f"{SAMPLE}/config.json", "out"], "config.json: not a .genesis file"),
-        (["evaluate", f"{SAMPLE}/config.json"], "not a .safetensors or .gguf"),
+        (["evaluate", f"{SAMPLE}/config.json"], "not a .safetensors, .gguf or .wbk"),
+        (["compress", SAMPLE, "a.wbk", "--rank", "4"], "--rank is for .genesis files"),
+        (["compress", SAMPLE, "a.wbk", "--method", "svd"], "one of entropy, data-free"),
+        (["compress", SAMPLE, "a.wbk", "--size", "1KB"], "too small"),
+        (["compress", SAMPLE, "a.wbk", "--bits", "nan"], "bits must be"),
+        (["compress", SAMPLE, "a.wbk", "--device", "abacus"], "'abacus' cannot be used"),
+        (["restore", "no.wbk", "out"], "no.wbk: cannot read it"),
+        (["restore", "no.wbk", "out", "--base", SAMPLE], "takes no base"),
+        (["heal", "no.wbk", "a.genesis"], "must end in .wbk"),
+        (["heal", "no.genesis", "a.genesis"], "give its base"),
     ],
 )
 def test_bad_input_is_one_message_and_no_output(arguments, message, capsys, tmp_path):

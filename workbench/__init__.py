@@ -16,6 +16,7 @@ _PARTS = (
     "link",
     "models",
     "plots",
+    "reports",
     "results",
     "step35",
     "tokenizer",

@@ -64,17 +64,19 @@ def text_table(frame: pd.DataFrame) -> str:
     return f'<table class="{_PLAIN}">{body}</table>'
 
 
-def tinted(pieces: Iterable[str], numbers: Iterable[int]) -> Html:
-    """Pieces of a text, each tinted by its number and marked with it."""
+def tinted(pieces: Iterable[str], numbers: Iterable[int | None]) -> Html:
+    """Pieces of a text, each tinted by its number, if it has one, and marked with it."""
     pairs = list(zip(pieces, numbers, strict=True))
     spans = "".join(
-        f'<span style="background:{TINTS[n % len(TINTS)]};color:#000">'
+        html.escape(piece)
+        if n is None
+        else f'<span style="background:{TINTS[n % len(TINTS)]};color:#000">'
         f'<sub style="font-size:60%">{n}</sub>{html.escape(piece)}</span>'
         for piece, n in pairs
     )
     style = "white-space:pre-wrap;font-family:monospace;line-height:1.9"
     markup = f'<div class="{_PLAIN}" style="{style}">{spans}</div>'
-    return Html(markup, "".join(f"[{n}]{piece}" for piece, n in pairs))
+    return Html(markup, "".join(piece if n is None else f"[{n}]{piece}" for piece, n in pairs))
 
 
 def write_csv(frame: pd.DataFrame, path: StrPath) -> None:

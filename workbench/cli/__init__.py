@@ -52,10 +52,22 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "folder", nargs="?", default="notebooks", metavar="DIR", help="missing ones are copied here"
     )
-
+    add = command(commands, "report", _report, "run notebooks and write them as HTML").add_argument
+    add("folder", metavar="DIR", help="where NAME.html goes")
+    add("notebooks", nargs="*", metavar="NOTEBOOK", help="a path or a number; default: all")
+    add("--model", metavar="MODEL", help="in place of each notebook's own MODEL")
+    add("--no-code", action="store_true", help="show only prose and results")
+    add("--no-run", action="store_true", help="use the outputs that are saved in the notebooks")
     for topic in (weights, tokenizer, packets, gguf):
         topic.add_commands(commands)
     return parser
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from workbench import reports
+
+    options = {"model": arguments.model, "code": not arguments.no_code, "run": not arguments.no_run}
+    print(*reports.report(arguments.folder, arguments.notebooks, **options), sep="\n")
 
 
 def _lab(arguments: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from workbench.errors import InputError, check_choice
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _METHODS = {".wbk": ("entropy", "data-free"), ".genesis": ("svd", "fast-svd", "whitened")}
+_TEXT = "UTF-8; repeatable; default: prose and code"
 _DEVICE = "where the model runs, such as cuda; default: cpu"
 
 
@@ -46,9 +47,7 @@ def add_commands(commands: Commands) -> None:
     add("file", metavar="FILE", help="a .wbk or .genesis file")
     add("out", metavar="OUT", help="the same kind of file, larger by the adapter")
     add("--teacher", metavar="MODEL", help="the original to imitate; without it, learn the text")
-    add(
-        "--text", action="append", metavar="FILE", help="UTF-8; repeatable; default: prose and code"
-    )
+    add("--text", action="append", metavar="FILE", help=_TEXT)
     add("--base", metavar="MODEL", help="what a .genesis file lacks; default: the teacher")
     add("--rank", type=int, metavar="R", help="default: 2")
     add("--steps", type=int, metavar="N", help="one window each; default: 100")
@@ -59,9 +58,7 @@ def add_commands(commands: Commands) -> None:
     ).add_argument
     add("model", metavar="MODEL", help=MODEL)
     add("--reference", metavar="MODEL", help="adds KL and top-1 agreement")
-    add(
-        "--text", action="append", metavar="FILE", help="UTF-8; repeatable; default: prose and code"
-    )
+    add("--text", action="append", metavar="FILE", help=_TEXT)
     add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
     add(
         "--windows", type=_window_count, default=4, metavar="N", help="per text, or all; default: 4"

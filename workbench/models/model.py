@@ -145,12 +145,9 @@ class Model(TensorSource):
         """This model on a device such as "cuda": a copy, unless it is there already."""
         if device is None or (where := check_device(device)) == self.module.device:
             return self
-        module = self._module_with(
-            {n: self._parameters[n].detach().to(where) for n in self.tensors}
-        )
-        return type(self)(
-            module.to(where), self.tokenizer, self.name, stored_bits=self._stored_bits
-        )
+        moved = {name: self._parameters[name].detach().to(where) for name in self.tensors}
+        module = self._module_with(moved).to(where)
+        return type(self)(module, self.tokenizer, self.name, stored_bits=self._stored_bits)
 
     def _module_with(self, changed: Mapping[str, Tensor]) -> Any:
         # deepcopy takes what its memo already holds, so this swaps tensors and keeps ties.

@@ -7,6 +7,8 @@ from workbench.plots.attention import (
     gate_map,
     loss_change,
 )
+from workbench.plots.budget import bits_map, error_budget
+from workbench.plots.drift import damage, drift_by_layer, flip_map
 from workbench.plots.gguf import byte_map, indexer_map
 from workbench.plots.link import airtime, recovery
 from workbench.plots.matrices import heatmap
@@ -26,13 +28,18 @@ from workbench.plots.tradeoffs import frontier, rank_error
 __all__ = [
     "airtime",
     "attention_map",
+    "bits_map",
     "by_layer",
     "byte_map",
     "coactivation",
+    "damage",
     "decision",
+    "drift_by_layer",
+    "error_budget",
     "expert_health",
     "expert_load",
     "first_token",
+    "flip_map",
     "frontier",
     "gate_distribution",
     "gate_map",

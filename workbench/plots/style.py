@@ -33,6 +33,10 @@ AXIS_LABELS = {
     "router_entropy": "entropy of one token's scores (bits)",
     "repeat_rate": "picks shared with the token before (share)",
     "text_bits": "what a pick tells about the text (bits)",
+    "route_flips": "picks that changed expert (share)",
+    "gate_drift": "mean change of a gate (0 to 1)",
+    "attention_change": "attention that moved (share)",
+    "starved_experts": "experts left with under half their load",
     "moved_by_bias": "picks changed by the bias (share)",
 }
 

@@ -34,13 +34,25 @@ def rank_error(table: pd.DataFrame, spectrum: "Spectrum", *, ax: Axes | None = N
     return ax
 
 
-def frontier(table: pd.DataFrame, value: str = "weight_error", *, ax: Axes | None = None) -> Axes:
+def frontier(
+    table: pd.DataFrame,
+    value: str = "weight_error",
+    *,
+    bound: pd.DataFrame | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """A column of a `sweep` or `compare` table against bits per weight, one curve per method.
 
     The table must be of one text. Several matrices are averaged, each counting equally.
+    `bound` is a `weights.rate_distortion` table, for output errors.
     """
     own_axes, ax = ax is None, style.axes(ax, (9.0, 4.6))
     draw_frontier(ax, table, value)
+    if bound is not None:
+        style.check_columns(bound, ["bits_per_weight", value])
+        ax.set(xlim=ax.get_xlim(), ylim=(ax.get_ylim()[0] / 2, ax.get_ylim()[1]))
+        label = "best possible for Gaussian weights"
+        ax.plot(bound["bits_per_weight"], bound[value], **style.BOUND, label=label)
     if "matrix" in table:
         names = table["matrix"].unique()
         ax.set_title(

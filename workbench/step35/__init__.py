@@ -12,6 +12,7 @@ from workbench.step35.changes import (
     Window,
     ZeroRouterBias,
 )
+from workbench.step35.comparing import Drift, drift
 from workbench.step35.config import Config, Layer, Rope
 from workbench.step35.effects import Effect, what_if
 from workbench.step35.graph import Step35
@@ -27,6 +28,7 @@ __all__ = [
     "Change",
     "Clamp",
     "Config",
+    "Drift",
     "DropExpert",
     "Edit",
     "Effect",
@@ -44,6 +46,7 @@ __all__ = [
     "ZeroRouterBias",
     "control_vectors",
     "domain_texts",
+    "drift",
     "load",
     "load_config",
     "load_layer",

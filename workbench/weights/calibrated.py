@@ -107,9 +107,7 @@ def rate_distortion(matrix: Matrix) -> pd.DataFrame:
     if matrix._covariance is None or not matrix._output_energy:
         raise InputError(f"{matrix.name}: its outputs were all zero")
     spectrum = torch.linalg.eigvalsh(matrix._covariance.double()).numpy().clip(1e-300)
-    levels = np.geomspace(
-        spectrum.max(), np.median(spectrum).clip(spectrum.max() / 1e9) / 4**9, 200
-    )
+    levels = spectrum.max() * np.geomspace(1, 1e-15, 400)
     kept = np.minimum(spectrum, levels[:, None])
     scale = matrix._weight_energy / len(spectrum) / matrix._output_energy
     return pd.DataFrame(

@@ -140,7 +140,7 @@ class Rounder:
             wanted = targets[block]
             if feedback is not None:
                 carried = feedback[block, : block.start] * steps[: block.start] / steps[block, None]
-                wanted = wanted + carried @ targets[: block.start]
+                wanted = (carried @ targets[: block.start] + wanted).astype(np.float32)
             wanted = wanted.clip(2 - entropy.LARGEST_LEVEL, entropy.LARGEST_LEVEL - 2)
             variance = math.pi / 2 * np.square(np.outer(row_sizes, np.abs(wanted).mean(1)))
             found, values = trellis.search(wanted.T, _RATE_PRICE / variance.clip(_LEAST_VARIANCE))

@@ -123,7 +123,7 @@ def _scored(
 ) -> dict[str, object]:
     reference = (evaluation.predictions(guide, window) for window in windows) if guide else None
     scores = evaluation.score(model, windows, reference)
-    kept = {key: scores[key] for key in ("perplexity", "kl", "top1_agreement") if key in scores}
+    kept = {k: v for k, v in scores.items() if k in ("perplexity", "kl", "top1_agreement")}
     return {"healing": label, "bytes": Path(path).stat().st_size, **kept}
 
 

@@ -77,10 +77,10 @@ def _rows(matrix: Matrix, codecs: list[Codec]) -> list[tuple[str, dict[str, Any]
 
 def _fingerprint(matrix: Matrix) -> str:
     digest = hashlib.sha256(repr((matrix, matrix.inputs, matrix.held_out)).encode())
-    digest.update(matrix.weight.numpy())
+    digest.update(matrix.weight.numpy().data)
     for stats in filter(None, (matrix.inputs, matrix.held_out)):
         for values in (stats.covariance, stats.sensitivity):
-            digest.update(b"" if values is None else values.contiguous().numpy())
+            digest.update(b"" if values is None else values.contiguous().numpy().data)
     return digest.hexdigest()[:32]
 
 

@@ -105,7 +105,7 @@ def compare(
         [evaluation.predictions(model, part) for part in progress(cut, "scoring the original")]
         for cut in cuts
     ]
-    chance = [_uniform_kl(original) for original in originals]
+    chance = [uniform_kl(original) for original in originals]
     rows = []
     for codec in progress(listed, "comparing"):
         result = _apply(model, codec, matrices, len(matrices))
@@ -130,7 +130,7 @@ def compare(
     return pd.DataFrame(rows)
 
 
-def _uniform_kl(predictions: list[torch.Tensor]) -> float:
+def uniform_kl(predictions: list[torch.Tensor]) -> float:
     """The KL of a model that guesses every token alike: the chance level."""
     entropy = torch.cat([torch.special.entr(logits.softmax(-1)).sum(-1) for logits in predictions])
     return math.log(predictions[0].shape[1]) - float(entropy.mean())

@@ -1,13 +1,17 @@
 """Interactive explorers. They only wire computations to plots."""
 
+from workbench.widgets.budget import BudgetExplorer
 from workbench.widgets.capsule import CapsuleExplorer
+from workbench.widgets.drift import DriftExplorer
 from workbench.widgets.gguf import GgufExplorer
 from workbench.widgets.inside import GateExplorer, RouteExplorer
 from workbench.widgets.matrix import MatrixExplorer
 from workbench.widgets.packets import PacketExplorer
 
 __all__ = [
+    "BudgetExplorer",
     "CapsuleExplorer",
+    "DriftExplorer",
     "GateExplorer",
     "GgufExplorer",
     "MatrixExplorer",

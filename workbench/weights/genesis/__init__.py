@@ -2,7 +2,8 @@
 
 from workbench.weights.genesis.compressing import compress
 from workbench.weights.genesis.layout import Block, GenesisFile, Header, Record, read, write
-from workbench.weights.genesis.restoring import Restored, restore
+from workbench.weights.genesis.restoring import restore
+from workbench.weights.restored import Restored
 
 __all__ = [
     "Block",

@@ -80,9 +80,7 @@ class Encoder:
             coded = fit(self._rounders, self.checkpoint.matrix, budget, self._size, executor)
         written = write(path, self._contents, self._pieces(coded))
         if written.nbytes < 0.99 * (size or budget):
-            warn(
-                f"{written.path.name}: takes only {written.nbytes:,} bytes; more would buy nothing"
-            )
+            warn(f"{written.path.name}: only {written.nbytes:,} bytes; more would buy nothing")
         return written
 
     def _budget(self, size: int | None, bits: float | None) -> int:

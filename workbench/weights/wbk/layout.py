@@ -72,6 +72,10 @@ class Entry:
     coding: str
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
     def matrix_shape(self) -> tuple[int, int]:
         rows, columns = self.shape[-2:]
         return (columns, rows) if self.coding == "transposed" else (rows, columns)
@@ -94,9 +98,8 @@ def pack_exact(tensor: Tensor) -> bytes:
 
 
 def unpack_exact(data: bytes, entry: Entry) -> Tensor:
-    dtype, count = DTYPES[entry.dtype], math.prod(entry.shape)
-    planes = np.frombuffer(_inflate(data, count * dtype.itemsize), np.uint8)
-    if len(planes) != count * dtype.itemsize:
+    dtype, planes = DTYPES[entry.dtype], np.frombuffer(_inflate(data, entry.nbytes), np.uint8)
+    if len(planes) != entry.nbytes:
         raise InputError("corrupt: it has the wrong length")
     tensor = torch.empty(entry.shape, dtype=dtype)
     tensor.view(-1).view(torch.uint8).numpy()[:] = planes.reshape(dtype.itemsize, -1).T.ravel()
@@ -210,9 +213,8 @@ def _check_entry(entry: Entry, pieces: int) -> None:
     check_size(entry)
     if entry.coding not in CODINGS or entry.dtype not in DTYPES:
         raise ValueError(entry)
-    if entry.coding == "exact":
-        _count(pieces, 1, 1)
-    elif (
-        len(entry.shape) not in (2, 3) or 0 in entry.shape or pieces != math.prod(entry.shape[:-2])
-    ):
+    exact, shape = entry.coding == "exact", entry.shape
+    if pieces != (1 if exact else math.prod(shape[:-2])):
+        raise ValueError(entry)
+    if not exact and (len(shape) not in (2, 3) or 0 in shape):
         raise ValueError(entry)

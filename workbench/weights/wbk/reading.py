@@ -33,19 +33,14 @@ class WbkFile(Checkpoint):
     """A checkpoint like any other, but `nbytes` and `bits_per_weight` are of the whole file."""
 
     def __init__(self, path: StrPath, name: str | None = None) -> None:
-        self.path, name = Path(path).absolute(), name or str(path)
+        self.path, name = Path(path).absolute(), name or Path(path).name
         self.files = [self.path]
         with reading(path) as reader, naming(path):
             self._contents, self._places = layout.scan(reader)
             self._start, self._size = reader.position, reader.size
             config = json_object(self._contents.settings.get("config.json", "{}"), "its config")
         self._entries = {entry.name: entry for entry in self._contents.entries}
-        tensors = {
-            e.name: TensorInfo(
-                e.name, e.shape, e.dtype, math.prod(e.shape) * DTYPES[e.dtype].itemsize
-            )
-            for e in self._contents.entries
-        }
+        tensors = {n: TensorInfo(n, e.shape, e.dtype, e.nbytes) for n, e in self._entries.items()}
         super().__init__(name, tensors, config, self._contents.aliases)
 
     @property
@@ -154,9 +149,8 @@ def restore(
 ) -> Restored:
     """Write a checkpoint folder, by default in the dtypes of the original."""
     file, cast = read(path), check_dtype(dtype)
-    plan = shards.split_by_size(
-        pending_tensors(file, cast, lambda n, _: file.tensor(n)), shard_bytes
-    )
+    tensors = pending_tensors(file, cast, lambda name, _: file.tensor(name))
+    plan = shards.split_by_size(tensors, shard_bytes)
     nbytes = write_folder(folder, plan, file, dtype)
     coded = [entry for entry in file._entries.values() if entry.coding != "exact"]
     matrices = sum(len(file._places[entry.name]) for entry in coded)

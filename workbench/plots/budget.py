@@ -1,0 +1,42 @@
+"""Where a compressed model's bits went, and where its error comes from."""
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from workbench.plots import style
+
+_MOST_BARS = 20
+
+
+def bits_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Bits per weight of each rounded tensor in a `.wbk` file's table, by layer and role."""
+    style.check_columns(table, ["role", "coding", "bits_per_weight"])
+    ax = style.axes(ax, (8.0, 4.6))
+    rounded = table[table["coding"] == "rounded"].fillna({"layer": -1})
+    grid = rounded.pivot_table("bits_per_weight", "role", "layer", sort=False).sort_index(axis=1)
+    image = ax.imshow(grid, cmap="viridis", **style.RASTER)
+    ax.figure.colorbar(image, ax=ax, label="bits per weight, as written")
+    every = 1 + len(grid.columns) // 16
+    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in grid.columns]
+    ax.set_xticks(range(0, len(layers), every), layers[::every])
+    ax.set_yticks(range(len(grid)), map(style.literal, grid.index), fontsize="small")
+    ax.set(xlabel="layer")
+    return ax
+
+
+def error_budget(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """The most harmful groups of a `weights.error_budget`, beside the whole model's KL."""
+    style.check_columns(table, ["kl", "kl_alone", "kl_restored"])
+    top, ax = table.head(_MOST_BARS), style.axes(ax, (8.0, 4.8))
+    bars = {
+        "with only this compressed": top["kl_alone"],
+        "won back by restoring only this": top["kl"] - top["kl_restored"],
+    }
+    for number, (label, lengths) in enumerate(bars.items()):
+        places = [row + 0.4 * number - 0.2 for row in range(len(top))]
+        ax.barh(places, lengths, 0.4, color=style.COLORS[number], label=label)
+    ax.axvline(top["kl"].iloc[0], **style.BOUND, label="the whole compressed model")
+    ax.set_yticks(range(len(top)), map(style.literal, top.iloc[:, 0]), fontsize="small")
+    ax.set(xlabel=style.AXIS_LABELS["kl"], ylim=(len(top) - 0.5, -0.5))
+    ax.legend(fontsize="small", loc="lower center")
+    return ax

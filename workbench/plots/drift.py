@@ -1,0 +1,64 @@
+"""What compression changes inside a model."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from workbench.plots import style
+
+if TYPE_CHECKING:
+    from workbench.step35 import Drift
+
+_DAMAGE = {
+    "kl": "the compressed model",
+    "kl_weights_only": "its weights, on the original routes",
+    "kl_routes_only": "its routes, with the original weights",
+}
+
+
+def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
+    """A column of `Drift.layers` tables, with a line for each of their `bits_per_weight`."""
+    style.check_columns(table, ["layer", "bits_per_weight", value])
+    ax, table = style.axes(ax, (6.0, 3.8)), table.dropna(subset=value)
+    for number, (bits, rows) in enumerate(table.groupby("bits_per_weight")):
+        ax.plot(rows["layer"], rows[value], **style.series(number), label=f"{bits:.2g} bits")
+    if (chance := f"{value}_chance") in table:
+        ax.plot(table.groupby("layer")[chance].mean(), **style.BOUND, label="unrelated routers")
+    ax.axhline(0, **style.GUIDE, label="the original")
+    ax.set(xlabel="layer", ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if (table[value] % 1 == 0).all():
+        ax.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    style.legend(ax, **style.BESIDE)
+    return ax
+
+
+def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """`Drift.row()`s by their `bits_per_weight`: the KL, and its parts from weights and routes."""
+    style.check_columns(table, ["bits_per_weight", "kl"])
+    ax, table = style.axes(ax), table.sort_values("bits_per_weight")
+    bits = table["bits_per_weight"]
+    for number, (column, label) in enumerate(_DAMAGE.items()):
+        if column in table:
+            ax.plot(bits, table[column], **style.series(number), label=label)
+    fourfold = table["kl"].iloc[0] * 4 ** (bits.iloc[0] - bits)
+    ax.plot(bits, fourfold, **style.BOUND, label="theory for smooth errors: a quarter per bit")
+    ax.set(xlabel="bits per weight, as written", ylabel=style.AXIS_LABELS["kl"])
+    style.log_axis(ax)
+    style.legend(ax)
+    return ax
+
+
+def flip_map(drift: "Drift", start: int = 0, count: int = 48, *, ax: Axes | None = None) -> Axes:
+    """How many experts each of `count` tokens changed, in each layer."""
+    flips = np.stack(list(drift.flips.values()))
+    ax, most = style.axes(ax, (9.0, 3.4)), max(int(flips.max()), 2)
+    image = ax.imshow(flips[:, start : start + count], "Blues", vmin=0, vmax=most, **style.RASTER)
+    ax.figure.colorbar(image, ax=ax, label="experts changed", ticks=MaxNLocator(integer=True))
+    ax.set_yticks(range(len(flips)), [str(layer) for layer in drift.flips])
+    ax.set(ylabel="layer")
+    style.token_axis(ax.xaxis, list(drift.tokens["token"][start : start + count]))
+    return ax
