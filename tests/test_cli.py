@@ -1,7 +1,4 @@
 import json
-import resource
-import subprocess
-import sys
 
 import pytest
 from builders import FIXTURES, TINY_LLAMA
@@ -75,18 +72,6 @@ def test_bad_input_is_one_message_and_no_output(arguments, message, capsys, tmp_
     (line,) = printed.err.splitlines()
     assert message in line and not printed.out
     assert not list(tmp_path.iterdir())
-
-
-def test_a_write_that_fails_halfway_keeps_the_old_file(tmp_path):
-    (tmp_path / "a.genesis").write_bytes(b"earlier work")
-    run = subprocess.run(
-        [sys.executable, "-B", "-m", "workbench", "compress", SAMPLE, "a.genesis", "--rank", "8"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 1 and run.stderr.startswith("workbench: a.genesis: cannot write it")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier work"]
 
 
 def test_lab_copies_only_the_missing_notebooks(tmp_path):

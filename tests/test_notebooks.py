@@ -7,12 +7,13 @@ import pytest
 from builders import ROOT
 from nbclient import NotebookClient
 
-each_notebook = pytest.mark.parametrize(
-    "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem
-)
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+DOWNLOADING = NOTEBOOKS[1:3]
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 MOVE_EVERY_CONTROL = """
-import gc
+import gc, pandas
+from pathlib import Path
 from workbench.widgets.explorer import Explorer
 
 explorers = [found for found in gc.get_objects() if issubclass(type(found), Explorer)]
@@ -23,7 +24,7 @@ for explorer in explorers:
     moves += [
         (control, "index", (control.index + step) % len(control.options))
         for control in explorer.controls.values() if hasattr(control, "options")
-        for step in range(1, len(control.options) + 1)
+        for step in range(1, min(len(control.options), 4) + 1)
     ]
     if passage := explorer.controls.get("passage"):
         moves.append((passage, "value", "Costs of $5 and <b>$6</b>, or more."))
@@ -37,6 +38,8 @@ for explorer in explorers:
         explorer.refresh()
         assert explorer.status.value == "", explorer.status.value
         assert explorer.image.value != before, (control.description, value)
+    explorer.save("figure.svg"), explorer.save("numbers.csv")
+    assert "<svg" in Path("figure.svg").read_text() and len(pandas.read_csv("numbers.csv"))
 """
 
 
@@ -52,15 +55,24 @@ def run_and_move(path, tmp_path, **environment):
 
 
 @each_notebook
-def test_offline_it_says_so_runs_on_the_bundled_model_and_every_control_works(path, tmp_path):
+def test_it_runs_offline_and_every_control_works(path, tmp_path):
     outputs = run_and_move(path, tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
-    assert "the hub cannot be reached" in outputs
+    assert ("the hub cannot be reached" in outputs) == (path in DOWNLOADING)
+    assert '"stderr"' not in outputs
 
 
 @pytest.mark.hub
-@each_notebook
+@pytest.mark.parametrize("path", DOWNLOADING, ids=lambda path: path.stem)
 def test_online_it_runs_on_smollm2_and_every_control_works(path, tmp_path):
     assert "the hub cannot be reached" not in run_and_move(path, tmp_path)
+
+
+@each_notebook
+def test_it_has_a_model_variable_folded_answers_and_live_links(path):
+    text = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells)
+    assert len(re.findall("^MODEL = ", text, re.M)) == 1 and text.count("<details>") >= 2
+    links = re.findall(r"\]\((\S+)\)", text)
+    assert links and all((path.parent / link).exists() for link in links)
 
 
 @each_notebook

@@ -1,18 +1,16 @@
-"""Real models, real llama.cpp and a real browser. `make test-online` runs these."""
+"""Real models and real llama.cpp. `make test-online` runs these."""
 
-import os
+import filecmp
 import re
 import subprocess
-import sys
-import time
 
 import gguf
 import pytest
 import torch
 from builders import llama_as_gguf, program
 
-from workbench import models, weights
-from workbench.weights import Ggml, Rounding, genesis
+from workbench import convert, link, models, step35, weights
+from workbench.weights import Ggml, Rounding, genesis, wbk
 
 
 @pytest.mark.peer
@@ -74,59 +72,21 @@ def test_a_real_model_scores_as_in_transformers_and_survives_genesis(name, tmp_p
     assert 1 < perplexity(tmp_path / "restored") / rounded.reference_perplexity[0] < 1.2
 
 
+@pytest.mark.hub
 @pytest.mark.peer
-def test_lab_opens_the_first_notebook_and_a_slider_redraws_it(tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    (tmp_path / "jupyter_lab_config.py").write_text(
-        "c.LabApp.expose_app_in_browser = True\nc.LabApp.open_browser = False\n"
-        "c.LabApp.news_url = None\nc.ServerApp.ip = '127.0.0.1'\n"
-        "c.LabApp.check_for_updates_class = 'jupyterlab.NeverCheckForUpdate'\n"
-    )
-    scratch = dict.fromkeys(
-        ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "HF_HUB_CACHE"], str(tmp_path)
-    )
-    with (tmp_path / "log").open("w") as log:
-        command = [sys.executable, "-m", "workbench", "lab", tmp_path / "mine"]
-        lab = subprocess.Popen(
-            command, env=os.environ | scratch | {"HF_HUB_OFFLINE": "1"}, stderr=log
-        )
-    try:
-        while not (
-            url := re.search(r"http://127.0.0.1:\S+token=\w+", (tmp_path / "log").read_text())
-        ):
-            assert lab.poll() is None, (tmp_path / "log").read_text()
-            time.sleep(0.5)
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=program("chromium"))
-            page = browser.new_page(viewport={"width": 1400, "height": 1000})
-            page.set_default_timeout(180_000)
-            page.goto(url[0])
-            drag_rank(page)
-            page.screenshot(path=tmp_path / "lab.png")
-    finally:
-        lab.terminate()
-        lab.wait()
-
-
-def drag_rank(page):
-    panel = "window.jupyterapp?.shell.currentWidget"
-    page.wait_for_function(f"{panel}?.sessionContext?.session?.kernel?.status === 'idle'")
-    assert page.evaluate(f"{panel}.context.path").startswith("01")
-    page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")
-    page.evaluate(
-        f"""() => {{
-            const notebook = {panel}.content;
-            const holds = cell => cell.model.sharedModel.getSource().includes('Explorer(');
-            return notebook.scrollToItem(notebook.widgets.findIndex(holds), 'start');
-        }}"""
-    )
-    picture = page.locator(".jp-OutputArea img.widget-image").first
-    before = picture.get_attribute("src")
-    handle = page.locator(".widget-slider .noUi-handle").first
-    for _ in range(5):
-        handle.press("ArrowRight")
-    page.wait_for_function(
-        "before => document.querySelector('img.widget-image').src !== before", arg=before
-    )
-    assert not page.locator("[data-mime-type='application/vnd.jupyter.error']").count()
+def test_smollm2_is_shrunk_sent_rebuilt_and_run_by_llama_cpp(tmp_path):
+    name, prompt = "HuggingFaceTB/SmolLM2-135M", "The capital of France is"
+    calibration = weights.calibrate(name, "*", windows=2, sensitivity=True)
+    sent = wbk.compress(name, tmp_path / "a.wbk", size=70_000_000, calibration=calibration)
+    assert 69_300_000 < sent.nbytes <= 70_000_000
+    packets = link.transmit(link.split(sent.path.read_bytes()), link.Loss(0.1), link.Reorder())
+    (tmp_path / "b.wbk").write_bytes(link.join(packets))
+    assert filecmp.cmp(sent.path, tmp_path / "b.wbk", shallow=False)
+    rebuilt = models.load_model(step35.load(tmp_path / "b.wbk"))
+    assert models.evaluate(rebuilt, name, windows=1, prompts=()).scores.kl.max() < 0.1
+    path = convert.to_gguf(rebuilt, tmp_path / "b.gguf", "f32").paths[0]
+    options = ["-n", "12", "--temp", "0", "-no-cnv", "--no-display-prompt"]
+    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    command = [program("llama-completion"), "-m", path, "-p", prompt, *options, *exact]
+    written = subprocess.check_output(command, text=True, stdin=subprocess.DEVNULL)
+    assert written.strip() == rebuilt.generate(prompt, 12).strip()

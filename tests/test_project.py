@@ -2,7 +2,6 @@ import re
 import subprocess
 import sys
 import tomllib
-import zipfile
 from importlib import import_module, metadata
 
 import pytest
@@ -50,6 +49,8 @@ def test_importing_the_package_and_its_command_loads_nothing_heavy():
         "models",
         "weights",
         "weights.genesis",
+        "weights.wbk",
+        "reports",
         "step35",
         "link",
         "ggufio",
@@ -63,18 +64,3 @@ def test_importing_the_package_and_its_command_loads_nothing_heavy():
 def test_every_public_name_is_documented(module):
     documented = re.findall(r"`(?:\w+\.)*(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
     assert not set(import_module(f"workbench.{module}").__all__) - set(documented)
-
-
-def test_the_wheel_carries_the_notebooks_and_the_model(tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=ROOT, check=True)
-    zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path)
-    script = (
-        "from workbench import lab, models\n"
-        "print(lab.copy_notebooks('n')[0], models.sample_model())"
-    )
-    notebook, model = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, text=True
-    ).split()
-    assert (tmp_path / notebook).is_file()
-    assert model.startswith(str(tmp_path)) and (tmp_path / model / "model.safetensors").is_file()

@@ -102,7 +102,7 @@ class Rounder:
     @cached_property
     def typical(self) -> float:
         """The coarseness at which a step is as large as a typical weight."""
-        return math.log2(float(self.sample.mean()) or 1.0)
+        return math.log2(float(np.median(self.sample)) or float(self.sample.mean()) or 1.0)
 
     def estimate(self, coarseness: float) -> float:
         """Roughly the bytes that `encode` gives."""
