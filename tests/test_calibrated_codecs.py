@@ -14,7 +14,8 @@ from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding, 
 
 
 def correlated(rows=256, columns=192):
-    mixing = torch.randn(columns, columns) * torch.logspace(0, -1.5, columns)[:, None]
+    rotation = torch.linalg.qr(torch.randn(columns, columns)).Q
+    mixing = rotation * torch.logspace(0, -1, columns)[:, None]
     inputs = InputStats.of(torch.randn(8000, columns) @ mixing)
     return Matrix(torch.randn(rows, columns), inputs=inputs)
 

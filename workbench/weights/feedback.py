@@ -21,9 +21,11 @@ from workbench.weights.inputs import InputStats
 from workbench.weights.trellis import Floats, Integers
 
 _BLOCK = 32
-_OWN_DAMPING, _FEW_TOKENS_DAMPING, _MEAN_DAMPING = 0.01, 0.1, 3e-4
+# Damping hedges against text unlike the calibration's. These values measured best on GPT-2.
+_OWN_DAMPING, _FEW_TOKENS_DAMPING, _MEAN_DAMPING = 0.015, 0.1, 3e-4
 _ROW_DAMPING, _TOKEN_DAMPING = 0.1, 1.0
-_RATE_PRICE, _LEAST_VARIANCE = 0.04, 0.05
+# What the trellis pays for a large level, which takes more bits to code.
+_RATE_PRICE, _LEAST_VARIANCE = 0.025, 0.05
 _SAMPLE = 4096
 _ENTRIES_AT_ONCE = 2**23
 
@@ -59,11 +61,12 @@ class Columns:
         return cls(rising.flip(0).numpy(), steps.numpy(), upper.T.contiguous().numpy())
 
 
-def _blocks(count: int) -> list[slice]:
+def _blocks(count: int, *, shrinking: bool = True) -> list[slice]:
     """They shrink towards the end, where few columns are left to take up an error."""
     blocks, start = [], 0
     while start < count:
-        blocks.append(slice(start, start + max(1, min(_BLOCK, (count - start) // 4))))
+        width = max(1, min(_BLOCK, (count - start) // 4)) if shrinking else 4 * _BLOCK
+        blocks.append(slice(start, start + width))
         start = blocks[-1].stop
     return blocks
 
@@ -107,7 +110,7 @@ class Rounder:
     def estimate(self, coarseness: float) -> float:
         """Roughly the bytes that `encode` gives."""
         sizes = self.sample.astype(np.float64) * 2.0**-coarseness
-        bits = np.log2(1 + 52 * sizes**2).mean() / 2
+        bits = np.log2(1 + 67 * sizes**2).mean() / 2
         return float(bits) * len(self.rows) * len(self.columns.steps) / 8
 
     def encode(self, weight: Tensor, coarseness: float) -> bytes:
@@ -136,7 +139,7 @@ class Rounder:
         sizes = np.abs(targets)
         row_sizes = sizes.mean(0) / max(sizes.mean(), 1e-30)
         levels, feedback = np.empty(targets.shape, np.int16), self.columns.feedback
-        for block in _blocks(len(targets)):
+        for block in _blocks(len(targets), shrinking=feedback is not None):
             wanted = targets[block]
             if feedback is not None:
                 carried = feedback[block, : block.start] * steps[: block.start] / steps[block, None]
