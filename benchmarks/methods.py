@@ -7,20 +7,20 @@ from record import save
 from scoring import LowRankWithin
 
 from workbench import models, weights
-from workbench.weights import Corrected, Ggml, LowRank, Rounding
+from workbench.weights import Corrected, Ggml, Gptq, LowRank, Rounding
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("wikitext", type=Path, help="the folder holding wiki.test.raw")
 wikitext = parser.parse_args().wikitext / "wiki.test.raw"
 
-budgets = (2.5, 3.5, 4.5, 6.0)
 codecs = [
-    *(Rounding(bits) for bits in (2, 3, 4, 5, 6, 8)),
-    *(LowRankWithin(budget, 4, whiten) for whiten in (False, True) for budget in budgets),
-    *(Corrected(Rounding(3), LowRank(rank, 4, whiten=True)) for rank in (8, 32, 64)),
-    *(Ggml(name) for name in ("MXFP4", "Q4_0", "Q8_0")),
+    *(LowRankWithin(budget, 4, whiten) for whiten in (False, True) for budget in (3, 4.5, 6)),
+    *(Rounding(bits) for bits in (2, 3, 4, 6)),
+    *(Gptq(bits) for bits in (2, 3, 4)),
+    *(Corrected(Rounding(3), LowRank(rank, 4, whiten=True)) for rank in (16, 64)),
+    *(Ggml(name) for name in ("MXFP4", "Q4_0")),
 ]
 model = models.load_model("HuggingFaceTB/SmolLM2-135M")
 calibration = weights.calibrate(model, windows=8)
 texts = [*models.default_texts(), wikitext]
-save(weights.compare(model, codecs, calibration=calibration, text=texts, windows=4), "methods")
+save(weights.compare(model, codecs, calibration=calibration, text=texts, windows=2), "methods")
