@@ -100,6 +100,7 @@ def execute(notebook: Any, path: Path) -> None:
     client = NotebookClient(
         notebook, kernel_name="python3", record_timing=False, coalesce_streams=True
     )
+    client.config.KernelManager.transport_encryption = "auto"
     try:
         client.execute(cwd=path.parent)
     except CellExecutionError as error:

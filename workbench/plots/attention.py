@@ -105,6 +105,6 @@ def loss_change(effect: "Effect", *, ax: Axes | None = None) -> Axes:
     ax.axhline(0, color="black", linewidth=0.8)
     limit = 1.1 * max(float(np.abs(change).max()), 0.1)
     ax.set(ylabel="loss change (nats)", ylim=(-limit, limit), xlim=(-0.5, len(change) + 0.5))
-    ax.set_title(style.literal(effect.summary()), fontsize="medium")
+    ax.set_title(style.literal(effect.summary().replace(", ", "\n", 1)), fontsize="medium")
     style.token_axis(ax.xaxis, ["", *effect.tokens["token"]], "token predicted")
     return ax

@@ -103,7 +103,7 @@ def _caption(marks: Marks) -> str:
         errors += f" (least possible at this rank: {row['floor']:.3f})"
     if row["scored_on"]:
         errors += f"; output error {row['output_error']:.3f} on {row['scored_on']} text"
-    lines = [f"Circled: {marks.label}. {size}", "; ".join(filter(None, [errors, row["note"]]))]
+    lines = [f"Circled: {marks.label}; {size}", "; ".join(filter(None, [errors, row["note"]]))]
     if "kl" in row:
         lines.append(
             f"Whole model, on a passage of {row['tokens']} tokens: KL {row['kl']:.4f} nats, "

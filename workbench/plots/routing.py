@@ -50,7 +50,7 @@ def decision(routes: "Routes", layer: int, token: int = -1, *, ax: Axes | None =
             f"×{weight:.2f}", (expert, top), (0, 5), textcoords="offset points", **style.TAG
         )
     ax.margins(y=0.2)
-    ax.set(xlabel="expert", ylabel="router score (bars)")
+    ax.set(xlabel="expert", ylabel="router score (bars)", xlim=(-0.7, len(table) - 0.3))
     ax.xaxis.set_major_locator(MaxNLocator(16, integer=True))
     shown = style.literal(repr(routes.tokens["token"].iloc[token]))
     ax.set_title(f"Layer {layer} on {shown}; × marks a weight", fontsize="medium")

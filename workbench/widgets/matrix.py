@@ -21,8 +21,8 @@ from workbench.widgets.explorer import Explorer, Values
 Method = Callable[..., Codec]
 
 PASSAGE = (
-    "The library closed early on Friday because of the storm. Anna gathered her books, buttoned "
-    "her coat and stepped out into the street, where the wind was tearing the leaves from the"
+    "We face hard choices this year, at home and abroad. Prices are high and jobs are few. Tonight "
+    "I bring a plan to the Congress, and I ask for the support of the American"
 )
 _BITS, _CURVE_BITS, _CURVE_RANKS = range(2, 9), 4, 7
 
