@@ -17,7 +17,7 @@ def bits_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     image = ax.imshow(grid, cmap="viridis", **style.RASTER)
     ax.figure.colorbar(image, ax=ax, label="bits per weight, as written")
     every = 1 + len(grid.columns) // 16
-    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in grid.columns]
+    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in map(float, grid.columns)]
     ax.set_xticks(range(0, len(layers), every), layers[::every])
     ax.set_yticks(range(len(grid)), map(style.literal, grid.index), fontsize="small")
     ax.set(xlabel="layer")
