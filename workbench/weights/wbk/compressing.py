@@ -177,7 +177,10 @@ def compress(
 def _calibrate(model: Model, text: Texts | None, device: str | torch.device | None) -> Calibration:
     texts = as_texts(text, "calibration")
     windows = max(1, CALIBRATION_TOKENS // window_length(model, None) // len(texts))
-    return calibrate(model, "*", text=texts, windows=windows, sensitivity=True, device=device)
+    # Statistics can bear bfloat16 products. Allowing them selects oneDNN, which is also the
+    # faster at float32 on AMD's processors with AVX-512.
+    with torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"):
+        return calibrate(model, "*", text=texts, windows=windows, sensitivity=True, device=device)
 
 
 def _is_of_tokens(info: MatrixInfo) -> bool:
