@@ -44,7 +44,7 @@ def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     for number, (column, label) in enumerate(_DAMAGE.items()):
         if column in table:
             ax.plot(bits, table[column], **style.series(number), label=label)
-    fourfold = table["kl"].iloc[0] * 4 ** (bits.iloc[0] - bits)
+    fourfold = table["kl"].iloc[0] * 4.0 ** (bits.iloc[0] - bits)
     ax.plot(bits, fourfold, **style.BOUND, label="theory for smooth errors: a quarter per bit")
     ax.set(xlabel="bits per weight, as written", ylabel=style.AXIS_LABELS["kl"])
     style.log_axis(ax)
