@@ -55,14 +55,14 @@ def draw_scene(figure: Figure, scene: Scene) -> None:
     scale = figure.add_axes((left, 0.1, 0.146, 0.02))
     figure.colorbar(image, scale, orientation="horizontal", label="weight")
     if scene.next_tokens is not None:
-        odds = figure.add_axes((0.8, 0.1, 0.18, 0.68), xlim=(0, 1), xlabel="probability")
+        odds = figure.add_axes((0.83, 0.1, 0.15, 0.68), xlim=(0, 1), xlabel="probability")
         places = np.arange(len(scene.next_tokens))
         odds.barh(places - 0.2, scene.next_tokens, 0.4, color="0.65", label="original")
         odds.barh([0], [0], 0.4, color=style.COLORS[0], label="changed")
         odds.set_yticks(places, [style.literal(repr(token)) for token in scene.next_tokens.index])
         odds.set_ylim(len(places) - 0.4, -0.6)
         odds.set_title(
-            style.literal(f"token after\n{'...' + scene.passage[-22:]!r}"), fontsize="medium"
+            style.literal(f"token after\n{'...' + scene.passage[-18:]!r}"), fontsize="medium"
         )
         odds.legend(loc="lower right", fontsize="small")
 
