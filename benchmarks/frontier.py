@@ -49,17 +49,21 @@ def ours_on_blocks(label: str, budget: int) -> None:
     note("blocks", ".wbk", f"bytes of {label}", nbytes, model.with_matrices(decoded))
 
 
-def llama_cpp() -> float:
-    source, importance = scratch / "gpt2.gguf", scratch / "imatrix.gguf"
+def llama_imatrix() -> float:
     llama_quants.write_gpt2(model, GPT2, source)
     windows = cut_windows(model, *as_texts(calibration, "calibration"), 512, 32)
     text = "".join(model.tokenizer.decode(window.tokens) for window in windows)
-    _, seconds = timed(llama_quants.imatrix, source, text, importance, threads)
+    return timed(llama_quants.imatrix, source, text, importance, threads)[1]
+
+
+def llama_quantize(kind: str, q8: bool) -> tuple[Path, float]:
+    return timed(llama_quants.quantize, source, importance, kind, q8, threads)
+
+
+def llama_cpp() -> None:
     for kind in QUANTS:
         for q8 in (False, True):
-            path, spent = timed(llama_quants.quantize, source, importance, kind, q8, threads)
-            seconds += spent * (kind == "IQ3_S" and not q8)
-            file = models.open_checkpoint(path)
+            file = models.open_checkpoint(llama_quantize(kind, q8)[0])
             decoded = {name: file.matrix(llama_quants.gguf_name(name)) for name in model.matrices}
             # Tensors only: the GGUF's own tokenizer, 1.8 MB, is not held against it.
             method = "llama.cpp" + ", Q8_0 embedding" * q8
@@ -68,7 +72,6 @@ def llama_cpp() -> float:
         blocks = model.with_matrices({name: decoded[name] for name in model.select()})
         note("blocks", "llama.cpp", kind, nbytes, blocks)
         ours_on_blocks(kind, nbytes)
-    return seconds
 
 
 def other_families() -> None:
@@ -85,19 +88,26 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("wikitext", type=Path, help="the folder of WikiText-2")
 parser.add_argument("--model", default=GPT2)
 parser.add_argument("--bits", type=float, nargs="+", default=[3.5, 2, 2.5, 3, 4.5])
+parser.add_argument("--cost-only", action="store_true", help="measure time and memory, not KL")
 arguments = parser.parse_args()
 calibration, threads, rows = arguments.wikitext / "wiki.valid.raw", torch.get_num_threads(), []
 label = arguments.model.rpartition("/")[2].lower()
 
 with tempfile.TemporaryDirectory() as folder:
     scratch, checkpoint = Path(folder), models.open_checkpoint(arguments.model)
+    source, importance = scratch / "gpt2.gguf", scratch / "imatrix.gguf"
     encoder, packing = timed(wbk.Encoder, checkpoint, calibration=calibration)
     file, writing = timed(encoder.write, scratch / "model.wbk", bits=arguments.bits[0])
     cost = {"model": arguments.model, "threads": threads, "compress_s": packing + writing}
     cost["restore_s"] = timed(wbk.restore, file.path, scratch / "restored")[1]
     cost["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    print(cost, flush=True)
     model = models.load_model(checkpoint)
+    cost["weights"] = model.parameters
+    if arguments.model == GPT2:
+        cost["llama_cpp_s"] = llama_imatrix() + llama_quantize("IQ3_S", False)[1]
+    save(pd.DataFrame([cost]), f"cost-{label}")
+    if arguments.cost_only:
+        parser.exit()
     scorer = Scorer(model, arguments.wikitext)
     for bits in arguments.bits:
         file = file if bits == arguments.bits[0] else encoder.write(file.path, bits=bits)
@@ -105,7 +115,6 @@ with tempfile.TemporaryDirectory() as folder:
     if arguments.model == GPT2:
         file = encoder.write(file.path, size=60_000_000)
         note("whole", ".wbk", "60 MB", file.nbytes, models.load_model(file))
-        cost["llama_cpp_s"] = llama_cpp()
+        llama_cpp()
         other_families()
 save(pd.DataFrame(rows), f"frontier-{label}")
-save(pd.DataFrame([cost | {"weights": model.parameters}]), f"cost-{label}")

@@ -223,6 +223,8 @@ def _load_safetensors(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
     if isinstance(layers, int) and layers > len(checkpoint.tensors):
         raise InputError(f"{checkpoint.name}: the config implies {layers:,} layers, which it lacks")
     config = config_class.from_dict(dict(checkpoint.config))
+    if getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"  # the same curve, in one pass
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
     _check_size(checkpoint, model_class, config)
     tokenizer = load_tokenizer(checkpoint)

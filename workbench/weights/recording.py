@@ -12,8 +12,24 @@ from workbench.weights.inputs import InputStats
 from workbench.weights.products import Products
 
 _STRIP = 256
+_CACHED_VALUES = 1 << 19
 # Tokens count by their gradient's energy, but not wholly: that is a noisy estimate.
 _WEIGHTED_SHARE = 0.5
+
+
+def _rows_in_cache(values: Tensor) -> int:
+    """Logits are too large to copy quickly, so we work on a few rows at a time."""
+    return max(1, _CACHED_VALUES // values.shape[1])
+
+
+def _sums_of_squares(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Down each column, and along each row."""
+    columns, rows = values.new_zeros(values.shape[1]), []
+    for part in values.split(_rows_in_cache(values)):
+        squares = part.square()
+        columns += squares.sum(0)
+        rows.append(squares.sum(1))
+    return columns, torch.cat(rows)
 
 
 class _Gram:
@@ -105,30 +121,37 @@ class SensitivityRecorder(InputRecorder):
         self._tokens += len(tokens)
         if not self._uses:
             return
-        odds = self._checked(logits, "the output").softmax(-1)
-        luck = torch.rand(len(odds), 1, generator=self._labels).to(odds)
-        labels = torch.searchsorted(odds.cumsum(-1), luck).clamp_max(odds.shape[1] - 1)
-        spread = (odds - odds.square()).sum(0)
-        pull = odds.scatter_add_(1, labels, -torch.ones_like(luck))[None].to(logits)
+        pull, spread = self._sample(self._checked(logits, "the output"))
         outputs = [output for *_, output in self._uses]
-        gradients = torch.autograd.grad(logits, outputs, pull, materialize_grads=True)
+        gradients = torch.autograd.grad(
+            logits, outputs, pull[None].to(logits), materialize_grads=True
+        )
         shared: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
         for (name, reader, rows, _), gradient in zip(self._uses, gradients, strict=True):
             values = self._checked(gradient, f"the gradient at {name}")
             if not reader:
                 self._look_up(name, rows.flatten(), values)
                 continue
-            squares = values.square()
-            by_output = squares.sum(0)
+            by_output, by_token = _sums_of_squares(values)
             if model.matrices[name].kind in ("head", "embedding") and len(by_output) == len(spread):
                 # Few tokens are ever sampled, but for logits the expectation is known.
                 by_output = spread * (by_output.sum() / spread.sum())
             self._squares[name] = self._squares.get(name, 0) + by_output
             _, energy = shared.get((reader, rows.data_ptr()), (rows, 0))
-            shared[reader, rows.data_ptr()] = rows, energy + squares.sum(1)
+            shared[reader, rows.data_ptr()] = rows, energy + by_token
         for (reader, _), (rows, energy) in shared.items():
             self._add_weighted(reader, self._checked(rows, f"the input of {reader}"), energy)
         self._uses = []
+
+    def _sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss's gradient at the logits for sampled labels, and its expected square."""
+        odds = logits.softmax(-1)
+        luck = torch.rand(len(odds), 1, generator=self._labels).to(odds)
+        running = (part.cumsum(-1) for part in odds.split(_rows_in_cache(odds)))
+        found = map(torch.searchsorted, running, luck.split(_rows_in_cache(odds)))
+        labels = torch.cat([*found]).clamp_max(odds.shape[1] - 1)
+        spread = (odds.sum(0) - _sums_of_squares(odds)[0]).clamp_min(0)
+        return odds.scatter_add_(1, labels, -torch.ones_like(luck)), spread
 
     def _look_up(self, name: str, ids: Tensor, gradient: Tensor) -> None:
         self._lookups[name].add(gradient)
