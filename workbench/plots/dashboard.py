@@ -60,6 +60,7 @@ def draw_scene(figure: Figure, scene: Scene) -> None:
         odds.barh(places - 0.2, scene.next_tokens, 0.4, color="0.65", label="original")
         odds.barh([0], [0], 0.4, color=style.COLORS[0], label="changed")
         odds.set_yticks(places, [style.literal(repr(token)) for token in scene.next_tokens.index])
+        odds.tick_params("y", labelsize="small")
         odds.set_ylim(len(places) - 0.4, -0.6)
         odds.set_title(
             style.literal(f"token after\n{'...' + scene.passage[-18:]!r}"), fontsize="medium"

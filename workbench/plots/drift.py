@@ -27,7 +27,10 @@ def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -
         ax.plot(rows["layer"], rows[value], **style.series(number), label=f"{bits:.2g} bits")
     if (chance := f"{value}_chance") in table:
         ax.plot(table.groupby("layer")[chance].mean(), **style.BOUND, label="unrelated routers")
-    ax.axhline(0, **style.GUIDE, label="the original")
+    if chance in table and (table[value] > 0).all():
+        style.log_axis(ax)
+    else:
+        ax.axhline(0, **style.GUIDE, label="the original")
     ax.set(xlabel="layer", ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if (table[value] % 1 == 0).all():
@@ -48,7 +51,8 @@ def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.plot(bits, fourfold, **style.BOUND, label="theory for smooth errors: a quarter per bit")
     ax.set(xlabel="bits per weight, as written", ylabel=style.AXIS_LABELS["kl"])
     style.log_axis(ax)
-    style.legend(ax)
+    ax.set_ylim(bottom=ax.get_ylim()[0] / 3)
+    style.legend(ax, loc="lower left")
     return ax
 
 

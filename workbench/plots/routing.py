@@ -43,12 +43,14 @@ def decision(routes: "Routes", layer: int, token: int = -1, *, ax: Axes | None =
     ax.bar(table["expert"], table["score"], color=colors)
     biased = table["biased_score"].replace(-np.inf, np.nan)
     ax.plot(table["expert"], biased, "D", color="black", markersize=4, label="score + bias")
-    ax.axhline(chosen["biased_score"].min(), **style.GUIDE, label="last one in")
+    ax.axhline(chosen["biased_score"].min(), **style.GUIDE, label="cut-off")
     tops = chosen[["score", "biased_score"]].max(axis=1)
     for expert, top, weight in zip(chosen["expert"], tops, chosen["weight"], strict=True):
         ax.annotate(
             f"×{weight:.2f}", (expert, top), (0, 5), textcoords="offset points", **style.TAG
         )
+    for expert, score in table.loc[biased.isna(), ["expert", "score"]].to_numpy():
+        ax.annotate("dropped", (expert, score), (0, 3), textcoords="offset points", **style.TAG)
     ax.margins(y=0.2)
     ax.set(xlabel="expert", ylabel="router score (bars)", xlim=(-0.7, len(table) - 0.3))
     ax.xaxis.set_major_locator(MaxNLocator(16, integer=True))

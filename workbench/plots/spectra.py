@@ -46,7 +46,8 @@ def layer_map(
     bar = ax.figure.colorbar(image, ax=ax, label=label)
     if (chance := f"random_{value}") in table:
         levels = table[chance].round(3).unique()
-        image.set_clim(0, max(grid.max().max(), levels.max()) * 1.1)
+        # In steps of a half, so that most models get the same scale.
+        image.set_clim(0, np.ceil(2 * max(grid.max().max(), levels.max())) / 2)
         for level in levels:
             bar.ax.axhline(level, color="black", linewidth=1.5)
         ax.set_title(

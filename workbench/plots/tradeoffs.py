@@ -1,5 +1,7 @@
 """What is lost, against rank or against bytes."""
 
+import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +13,10 @@ from workbench.plots import style
 
 if TYPE_CHECKING:
     from workbench.weights import Spectrum
+
+# A family of methods, known by how its name starts, looks the same in every plot.
+_FAMILIES = {".wbk": 0, "entropy-coded": 0, "llama.cpp": 1, "rounding": 2, "GPTQ": 3}
+_FAMILIES |= {"SVD": 4, "whitened SVD": 5}
 
 
 def rank_error(table: pd.DataFrame, spectrum: "Spectrum", *, ax: Axes | None = None) -> Axes:
@@ -68,7 +74,8 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
         raise InputError(
             "the table has several texts; draw one, as in table[table.text == 'prose']"
         )
-    for number, (method, rows) in enumerate(table.groupby("method", sort=False)):
+    numbers = _series_numbers(map(str, table["method"].unique()))
+    for method, rows in table.groupby("method", sort=False):
         points = (
             rows.groupby("setting")[["bits_per_weight", value]]
             .mean()
@@ -76,7 +83,7 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
         )
         # Settings without a number in common are separate formats, not points along a curve.
         named = "rank" in rows and rows[["rank", "bits"]].isna().all(axis=None)
-        look = style.series(number)
+        look = style.series(numbers[str(method)])
         if named:
             look.update(linestyle="", markersize=7)
         ax.plot(points["bits_per_weight"], points[value], **look, label=method)
@@ -88,6 +95,7 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
                     (6, 2),
                     textcoords="offset points",
                     fontsize="x-small",
+                    bbox={"color": "white", "alpha": 0.7, "pad": 0.5},
                 )
     ax.set(xlabel="bits per weight, as written", xlim=(0, None))
     ax.set(ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
@@ -95,6 +103,15 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
         style.log_axis(ax)
     ax.grid(color="0.92")
     _draw_bounds(ax, table, value)
+
+
+def _series_numbers(methods: Iterable[str]) -> dict[str, int]:
+    numbers: dict[str, int] = {}
+    spare = itertools.count(max(_FAMILIES.values()) + 1)
+    for method in methods:
+        own = [n for start, n in _FAMILIES.items() if method.startswith(start)]
+        numbers[method] = own[0] if own and own[0] not in numbers.values() else next(spare)
+    return numbers
 
 
 def _draw_bounds(ax: Axes, table: pd.DataFrame, value: str) -> None:

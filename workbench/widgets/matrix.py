@@ -112,7 +112,9 @@ class MatrixExplorer(Explorer):
             ranks = np.unique(np.linspace(1, min(matrix.shape), _CURVE_RANKS).astype(int))
             settings = [{"rank": int(rank), "bits": _CURVE_BITS} for rank in ranks]
         table = sweep(matrix, [self._make(method, setting) for setting in settings])
-        return table.assign(method=f"{method}, {_CURVE_BITS} bits" if len(takes) == 2 else method)
+        return table.assign(
+            method=f"{method}, {_CURVE_BITS}-bit numbers" if len(takes) == 2 else method
+        )
 
     def _scene(self, values: Values) -> dashboard.Scene:
         number, matrix = values.get("matrix", 0), self._matrix(values)
