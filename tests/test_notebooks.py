@@ -19,6 +19,8 @@ from workbench.widgets.explorer import Explorer
 explorers = [found for found in gc.get_objects() if issubclass(type(found), Explorer)]
 assert explorers
 for explorer in explorers:
+    if method := explorer.controls.get("method"):
+        method.value = "SVD"  # it uses both sliders
     sliders = [control for control in explorer.controls.values() if hasattr(control, "min")]
     moves = [(slider, "value", slider.min + (slider.value == slider.min)) for slider in sliders]
     moves += [
