@@ -8,6 +8,7 @@ import torch
 from builders import STEP35, TINY_LLAMA, save_with_tokenizer
 
 from workbench import InputError, step35
+from workbench.step35 import linear
 
 GGUF_FIXTURES = ["flash-like", "bare-softmax-longrope", "q8-mixed"]
 
@@ -184,3 +185,15 @@ def test_bad_tokens_are_refused(flash, tokens, message):
 def test_an_unknown_trace_point_lists_near_names(flash):
     with pytest.raises(InputError, match=r"'attn_gate_sigmod-1'; near names: attn_gate_sigmoid-1"):
         flash.trace(torch.tensor([[0]]), "attn_gate_sigmod-1")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_large_product_is_the_same_by_either_library(monkeypatch):
+    monkeypatch.setattr(linear, "_ONEDNN_WINS", True)
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 512, 100).mT, torch.randn(400, 512, requires_grad=True)
+    exact = x.double() @ weight.double().T
+    with torch.no_grad():
+        assert (linear.linear(x, weight) - exact).abs().max() < 1e-3
+    linear.linear(x, weight).sum().backward()
+    assert torch.allclose(weight.grad, x.sum((0, 1)).expand(400, -1), atol=1e-3)

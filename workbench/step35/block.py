@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workbench.step35.config import Config
+from workbench.step35.linear import linear
 from workbench.step35.trace import Tap, Trace
 
 LEAST_WEIGHT_SUM = 2.0**-14
@@ -71,7 +72,7 @@ class Part(nn.Module):
         self.register_parameter(slot, shared)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self.weight.dtype), self.weight)
+        return linear(x.to(self.weight.dtype), self.weight)
 
     def norm(self, x: Tensor, epsilon: float) -> Tensor:
         """weight · x / sqrt(mean(x²) + epsilon), in the weight's precision."""
@@ -81,7 +82,7 @@ class Part(nn.Module):
     def per_expert(self, rows: Tensor, counts: list[int]) -> Tensor:
         """The first counts[0] rows through expert 0, the next counts[1] through expert 1, ..."""
         groups = zip(rows.split(counts), self.weight.unbind(), strict=True)
-        return torch.cat([functional.linear(group, w) for group, w in groups if len(group)])
+        return torch.cat([linear(group, w) for group, w in groups if len(group)])
 
 
 def swiglu(gate: Tensor, up: Tensor, clamp: float) -> Tensor:
