@@ -1,7 +1,6 @@
 """What is lost, against rank or against bytes."""
 
 import itertools
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -74,7 +73,7 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
         raise InputError(
             "the table has several texts; draw one, as in table[table.text == 'prose']"
         )
-    numbers = _series_numbers(map(str, table["method"].unique()))
+    numbers = _series_numbers([str(method) for method in table["method"].unique()])
     for method, rows in table.groupby("method", sort=False):
         points = (
             rows.groupby("setting")[["bits_per_weight", value]]
@@ -105,13 +104,14 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
     _draw_bounds(ax, table, value)
 
 
-def _series_numbers(methods: Iterable[str]) -> dict[str, int]:
+def _series_numbers(methods: list[str]) -> dict[str, int]:
     numbers: dict[str, int] = {}
-    spare = itertools.count(max(_FAMILIES.values()) + 1)
-    for method in methods:
-        own = [n for start, n in _FAMILIES.items() if method.startswith(start)]
-        numbers[method] = own[0] if own and own[0] not in numbers.values() else next(spare)
-    return numbers
+    for start, number in _FAMILIES.items():
+        first = next((method for method in methods if method.startswith(start)), None)
+        if first and number not in numbers.values():
+            numbers[first] = number
+    spare = (number for number in itertools.count() if number not in numbers.values())
+    return numbers | {method: next(spare) for method in methods if method not in numbers}
 
 
 def _draw_bounds(ax: Axes, table: pd.DataFrame, value: str) -> None:
