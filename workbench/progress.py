@@ -1,20 +1,29 @@
 """One progress bar for terminals and notebooks."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
 T = TypeVar("T")
 
+_QUIET_SECONDS = 1
+
 
 class Bar(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
     """Appears after a second, leaves nothing behind, and stays out of redirected output."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        options.update(delay=1, leave=False, disable=None)
+        options = {"delay": _QUIET_SECONDS, "leave": False, "disable": None} | options
         super().__init__(*args, **options)
 
 
-def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
-    return Bar(items, desc=what, total=total)
+def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
+    # In a notebook even an unseen bar is ten widgets that live on, so a quick loop gets none.
+    total = len(items) if isinstance(items, Sized) else total
+    rest, started = iter(items), time.monotonic()
+    for done, item in enumerate(rest, 1):
+        yield item
+        if time.monotonic() - started > _QUIET_SECONDS:
+            yield from Bar(rest, desc=what, total=total, initial=done, delay=0)
