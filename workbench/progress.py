@@ -14,8 +14,8 @@ _QUIET_SECONDS = 1
 class Bar(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
     """Appears after a second, leaves nothing behind, and stays out of redirected output."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options = {"delay": _QUIET_SECONDS, "leave": False, "disable": None} | options
+    def __init__(self, *args: Any, delay: float = _QUIET_SECONDS, **options: Any) -> None:
+        options.update(delay=delay, leave=False, disable=None)
         super().__init__(*args, **options)
 
 
