@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from workbench import InputError, WorkbenchWarning, convert, models, step35, tokenizer, weights
+from workbench.models.sampling import sampled_text
 from workbench.weights import genesis, wbk
 
 GOLDEN = FIXTURES / "wbk-v1"
@@ -212,3 +213,12 @@ def test_healing_with_no_teacher_learns_the_text(file, tmp_path):
     text = models.Text("a rhyme", "one two buckle my shoe, three four shut the door. " * 200)
     table = weights.heal(file.path, tmp_path / "a.wbk", text=text, steps=30, device="cpu").table
     assert table.perplexity[1] < table.perplexity[0] / 2
+
+
+@pytest.mark.parametrize("load", [models.load_model, step35.load])
+def test_sampled_text_is_seeded_and_leaves_the_callers_random_state(load):
+    model, state = models.load_model(load(TINY_LLAMA)), torch.get_rng_state()
+    text = sampled_text(model, 300)
+    assert torch.equal(state, torch.get_rng_state())
+    torch.rand(1)
+    assert text == sampled_text(model, 300) and 250 < len(model.tokenize(text.content)) < 500

@@ -116,6 +116,19 @@ class Model(TensorSource):
         whole: Tensor = self.module.generate(ids, greedy, attention_mask=torch.ones_like(ids))
         return whole
 
+    def _sampled(self, ids: Tensor, count: int) -> Tensor:
+        """`count` ids after each row, drawn with the model's own odds and a fixed seed."""
+        from transformers import GenerationConfig
+
+        plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+        options = GenerationConfig(
+            min_new_tokens=count, max_new_tokens=count, do_sample=True, pad_token_id=0, **plain
+        )
+        with torch.random.fork_rng([ids.device] if ids.is_cuda else []):
+            torch.manual_seed(0)
+            whole: Tensor = self.module.generate(ids, options, attention_mask=torch.ones_like(ids))
+        return whole[:, ids.shape[1] :]
+
     @contextmanager
     def running(self) -> Iterator[None]:
         if self.module.training:

@@ -49,7 +49,7 @@ def indexer_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     for number, (role, rows) in enumerate(table.groupby("role")):
         look = style.series(number)
         look["fillstyle"] = "full" if role == "full" else "none"
-        label = f"{'own' if role == 'full' else role} indexer: {len(rows)} layers"
+        label = f"{'own' if role == 'full' else str(role)} indexer: {len(rows)} layers"
         ax.plot(rows["layer"], [0] * len(rows), **look, ls="", label=label)
     ax.set(xlabel="layer", yticks=[], ylim=(-0.5, 1.2))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))

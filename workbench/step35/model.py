@@ -46,6 +46,9 @@ class Step35Model(Model):
             [ids, self.module.generate(ids, count, stop=self.tokenizer.eos_token_id)], 1
         )
 
+    def _sampled(self, ids: Tensor, count: int) -> Tensor:
+        return self.module.generate(ids, count, temperature=1.0)
+
     def _module_with(self, changed: Mapping[str, Tensor]) -> Step35:
         ours = {stored: name for name, stored in self.module.origin.stored_names.items()}
         return self.module.replace(tensors={ours.get(k, k): v for k, v in changed.items()})

@@ -14,6 +14,7 @@ from workbench.errors import InputError, check_count, naming, warn
 from workbench.files import StrPath, read_text
 from workbench.models.checkpoint import Checkpoint, open_checkpoint
 from workbench.models.model import Model, load_model
+from workbench.models.sampling import sampled_text
 from workbench.models.tensors import MatrixInfo, check_device, check_finite
 from workbench.models.texts import Texts, as_texts
 from workbench.models.tokenizers import has_tokenizer
@@ -128,7 +129,7 @@ class Encoder:
                 raise
             for name in self._coded:  # damage is an error, not a reason to go on without data
                 self.checkpoint.matrix(name)
-            warn(f"{error}; coding it data-free, which costs about a bit per weight")
+            warn(f"{error}; coding it data-free, which costs one or two bits per weight")
             return {}
         places = live_places(self.checkpoint, self._coded, model)
         if not isinstance(given, Calibration):
@@ -175,12 +176,15 @@ def compress(
 
 
 def _calibrate(model: Model, text: Texts | None, device: str | torch.device | None) -> Calibration:
-    texts = as_texts(text, "calibration")
+    model, texts = model.on(device), as_texts(text, "calibration")
+    if text is None:
+        # The default texts are all about Python; the model's own cover what else it knows.
+        texts = (*texts, sampled_text(model, CALIBRATION_TOKENS // (len(texts) + 1)))
     windows = max(1, CALIBRATION_TOKENS // window_length(model, None) // len(texts))
     # Statistics can bear bfloat16 products. Allowing them selects oneDNN, which is also the
     # faster at float32 on AMD's processors with AVX-512.
     with torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"):
-        return calibrate(model, "*", text=texts, windows=windows, sensitivity=True, device=device)
+        return calibrate(model, "*", text=texts, windows=windows, sensitivity=True)
 
 
 def _is_of_tokens(info: MatrixInfo) -> bool:
