@@ -32,7 +32,9 @@ def test_logits_and_every_trace_point_equal_llama_cpps(name):
     for point in points:
         close(trace[point][0], expected[point])
     close(trace["result_output"][0], expected["logits"])
-    close(model(tokens)[0], expected["logits"])
+    for gradients in (True, False):  # the experts run differently without them
+        with torch.set_grad_enabled(gradients):
+            close(model(tokens)[0], expected["logits"])
 
 
 def test_longrope_follows_the_allocated_context():

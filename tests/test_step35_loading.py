@@ -74,7 +74,8 @@ def test_one_layer_opens_when_the_other_shards_are_absent(hub):
     save_file({k: v for k, v in tensors.items() if ".2." in k}, hub / "model-True.safetensors")
     (hub / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     (hub / "model.safetensors").unlink()
-    assert torch.equal(step35.load_layer(hub, 2)(trace["attn_norm_in-2"]), trace["l_out-2"])
+    with torch.no_grad():
+        assert torch.equal(step35.load_layer(hub, 2)(trace["attn_norm_in-2"]), trace["l_out-2"])
     with pytest.raises(InputError, match=r"shard model-False\.safetensors is missing"):
         step35.load_layer(hub, 1)
     with pytest.raises(InputError, match="no layer 4; they are 0 to 3"):

@@ -5,7 +5,7 @@ E experts, K experts per token, F hidden width. Parts are named as in GGUF files
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from workbench.step35.trace import Tap, Trace
 
 LEAST_WEIGHT_SUM = 2.0**-14
 LEAST_CLAMP = 1e-6
+_INSIDE_EXPERTS = ("ffn_moe_gate", "ffn_moe_up", "ffn_moe_down")
 
 
 @dataclass
@@ -180,8 +181,10 @@ class Block(nn.Module):
     def _experts(self, u: Tensor, choice: Tensor, weights: Tensor, tap: Tap) -> Tensor:
         # The B·T·K picks are sorted by expert, so that each expert runs once, on adjacent rows.
         order = choice.flatten().argsort(stable=True)
-        restore = order.argsort()
         counts = choice.flatten().bincount(minlength=self.config.experts).tolist()
+        if not (torch.is_grad_enabled() or any(map(tap.wants, _INSIDE_EXPERTS))):
+            return tap("ffn_moe_out", self._experts_in_turn(u, order.split(counts), weights))
+        restore = order.argsort()
 
         def by_token(rows: Tensor) -> Tensor:
             return rows.index_select(0, restore).view(*choice.shape, -1)  # [B, T, K, ·]
@@ -195,6 +198,21 @@ class Block(nn.Module):
         hidden = swiglu(gate, up, self.layer.expert_clamp)  # [B·T·K, F]
         down = tap("ffn_moe_down", by_token(self.parts["ffn_down_exps"].per_expert(hidden, counts)))
         return tap("ffn_moe_out", (weights.to(down)[..., None, :] @ down)[..., 0, :])
+
+    def _experts_in_turn(self, u: Tensor, picks: Sequence[Tensor], weights: Tensor) -> Tensor:
+        """The same sums, one expert at a time: small temporaries are far cheaper to allocate."""
+        gate, up, down = (self.parts[f"ffn_{part}_exps"].weight for part in ("gate", "up", "down"))
+        rows, shares = u.flatten(0, 1), weights.to(u).reshape(-1, 1)
+        total = torch.zeros_like(rows)
+        for expert, mine in enumerate(picks):
+            if len(mine):
+                tokens = mine // weights.shape[-1]
+                x = rows.index_select(0, tokens)
+                hidden = swiglu(
+                    linear(x, gate[expert]), linear(x, up[expert]), self.layer.expert_clamp
+                )
+                total.index_add_(0, tokens, linear(hidden, down[expert]) * shares[mine])
+        return total.view_as(u)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, positions: Positions, tap: Tap) -> Tensor:
