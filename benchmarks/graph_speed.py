@@ -42,7 +42,7 @@ def compare(name: str) -> list[dict[str, object]]:
         tokens_for(graph),
     )
     gap = float((graph(tokens) - theirs(tokens).logits).abs().max())
-    times = race(lambda: graph(tokens), lambda: theirs(tokens, use_cache=False))
+    times = race(lambda: graph(tokens), lambda: theirs(tokens, use_cache=False), rounds=25)
     rows = [
         {"task": f"{label}: over transformers", "target": 1.0, **times, "largest_logit_gap": gap}
     ]
