@@ -17,8 +17,9 @@ $(READY): pyproject.toml constraints.txt
 lab: setup
 	$(BIN)/workbench lab notebooks
 
+# Small models gain more from a process for each core than from threads.
 test: setup
-	HF_HUB_OFFLINE=1 $(BIN)/pytest
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # These fail, and never skip, without the hub, llama.cpp or Chromium.
 test-online: setup
