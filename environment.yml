@@ -6,17 +6,22 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - filelock>=3.16
   - ipywidgets>=8.1,<9
   - jupyterlab>=4.4,<5
   - matplotlib-base>=3.10,<4
   - nbclient>=0.10,<1
   - nbconvert>=7.16,<8
   - nbformat>=5.10,<6
+  - numba>=0.62,<1
   - numpy>=2,<3
   - pandas>=3,<4
   - pillow>=10
+  - protobuf>=5
   - psutil>=5.9
+  - pyarrow>=21
   - pytorch>=2.13,<3
+  - sentencepiece>=0.2,<1
   - tqdm>=4.66,<5
   - pip
   - pip:

@@ -10,7 +10,7 @@ from scoring import Scorer
 
 from workbench import models, weights
 from workbench.models.sampling import sampled_text
-from workbench.weights.wbk.compressing import CALIBRATION_TOKENS
+from workbench.weights.wbk import CALIBRATION_TOKENS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("wikitext", type=Path, help="the folder holding wiki.test.raw")

@@ -20,7 +20,8 @@ from scoring import LowRankWithin, Scorer
 from workbench import models, weights
 from workbench.models.texts import as_texts
 from workbench.models.windows import cut_windows
-from workbench.weights import fitting, wbk
+from workbench.weights import wbk
+from workbench.weights.quantize import rate_control
 
 GPT2 = "openai-community/gpt2"
 QUANTS = ("IQ2_M", "IQ3_S", "IQ4_XS", "Q4_K_M")
@@ -42,7 +43,7 @@ def note(scope: str, method: str, setting: str, nbytes: int, changed: models.Mod
 def ours_on_blocks(label: str, budget: int) -> None:
     names, read = encoder.checkpoint.select(), encoder.checkpoint.matrix
     rounders = {name: encoder._rounders[name] for name in names}
-    coded = fitting.fit(rounders, read, budget, lambda coded: sum(map(len, coded.values())))
+    coded = rate_control.fit(rounders, read, budget, lambda coded: sum(map(len, coded.values())))
     decode = weights.EntropyCoded().decode
     decoded = {name: decode(coded[name], model.find(name).shape) for name in names}
     nbytes = sum(map(len, coded.values()))

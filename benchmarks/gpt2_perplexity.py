@@ -6,7 +6,7 @@ from pathlib import Path
 from record import save
 
 from workbench import models
-from workbench.files import read_text
+from workbench.core.files import read_text
 
 PUBLISHED = {1024: 29.94, 512: 25.19}
 

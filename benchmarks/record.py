@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from workbench.display import write_csv
-from workbench.files import bundled
+from workbench.core.display import write_csv
+from workbench.core.files import bundled
 
 
 def save(table: pd.DataFrame, name: str) -> None:

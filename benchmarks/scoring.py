@@ -8,7 +8,7 @@ from workbench.models import evaluation
 from workbench.models.texts import as_texts
 from workbench.models.windows import cut_windows
 from workbench.weights import LowRank
-from workbench.weights.whatif import uniform_kl
+from workbench.weights.lab.what_if import uniform_kl
 
 
 class Scorer:

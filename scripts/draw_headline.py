@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from workbench import plots, results
-from workbench.files import bundled
+from workbench.core.files import bundled
 
 blocks = results.load("frontier-gpt2").query("scope == 'blocks'")
 figure = Figure(figsize=(12, 5.4), layout="constrained")

@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 
 from workbench import reports
-from workbench.files import atomic_file, bundled
+from workbench.core.files import atomic_file, bundled
 
 for path in map(Path, sys.argv[1:] or sorted(bundled("notebooks").glob("*.ipynb"))):
     started, notebook = time.monotonic(), reports.read_notebook(path)

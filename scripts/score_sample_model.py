@@ -6,8 +6,9 @@ import math
 import pandas as pd
 from sample_corpus import corpus
 
-from workbench import display, models, step35
-from workbench.files import bundled
+from workbench import models, step35
+from workbench.core import display
+from workbench.core.files import bundled
 
 graph = step35.load()
 texts = [models.Text(name, "".join(parts), "held out") for name, parts in corpus()[1].items()]

@@ -14,13 +14,13 @@ from sample_corpus import corpus
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
 
-from workbench.files import atomic_file, atomic_folder
-from workbench.progress import progress
-from workbench.step35.config import Config
-from workbench.step35.from_hub import hub_name, step3p5_plan
-from workbench.step35.graph import Step35
-from workbench.step35.plan import Settings
-from workbench.step35.trace import Trace
+from workbench.core.files import atomic_file, atomic_folder
+from workbench.core.progress import progress
+from workbench.graph.architectures.plan import Settings
+from workbench.graph.architectures.step3p5 import hub_name, step3p5_plan
+from workbench.graph.config import Config
+from workbench.graph.step35 import Step35
+from workbench.graph.trace import Trace
 
 END = "<|endoftext|>"
 SLIDING = [layer % 4 != 0 for layer in range(8)]

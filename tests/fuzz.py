@@ -20,8 +20,8 @@ import torch
 from builders import FIXTURES, STEP35
 
 from workbench import InputError, ggufio, link, tokenizer
+from workbench.checkpoints import wbk_layout as layout
 from workbench.weights import genesis, wbk
-from workbench.weights.wbk import layout
 
 MOST_SECONDS, SPARE_BYTES = 20, 3_000_000_000
 EXTREMES = [b"\xff" * 8, bytes(8), b"\x7f\xff\xff\xff", b"\xff\xff\xff\x7f", b"\x80", b"\1"]

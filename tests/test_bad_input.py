@@ -37,7 +37,8 @@ WRITERS = [
 STOPPED_HALFWAY = """
 import json, os, resource, signal, sys
 import transformers.models.llama.modeling_llama
-from workbench import cli, convert, files, reports, weights
+from workbench import cli, convert, reports, weights
+from workbench.core import files
 staged = files._staged
 def limited(path):
     if os.path.abspath(path).startswith(os.getcwd()):

@@ -6,7 +6,7 @@ The work is done by the subpackages, each loaded on first use.
 import importlib
 from types import ModuleType
 
-from workbench.errors import InputError, OfflineError, WorkbenchError, WorkbenchWarning
+from workbench.core.errors import InputError, OfflineError, WorkbenchError, WorkbenchWarning
 
 __all__ = ["InputError", "OfflineError", "WorkbenchError", "WorkbenchWarning"]
 __version__ = "0.1.0"

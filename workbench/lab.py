@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from workbench.files import StrPath, atomic_file, bundled
+from workbench.core.files import StrPath, atomic_file, bundled
 
 
 def copy_notebooks(folder: StrPath) -> list[Path]:

@@ -11,10 +11,10 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbconvert import HTMLExporter
 
-from workbench import hub
-from workbench.errors import InputError, first_line
-from workbench.files import StrPath, atomic_file, bundled, read_text
-from workbench.progress import progress
+from workbench.core import hub
+from workbench.core.errors import InputError, first_line
+from workbench.core.files import StrPath, atomic_file, bundled, read_text
+from workbench.core.progress import progress
 
 __all__ = ["report"]
 

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from workbench.errors import check_choice
-from workbench.files import bundled
+from workbench.core.errors import check_choice
+from workbench.core.files import bundled
 
 
 def load(name: str) -> pd.DataFrame:

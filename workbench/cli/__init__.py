@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import workbench
 from workbench.cli import gguf, packets, tokenizer, weights
 from workbench.cli.common import command
-from workbench.errors import WorkbenchError, WorkbenchWarning, printable
+from workbench.core.errors import WorkbenchError, WorkbenchWarning, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,8 +3,8 @@
 import argparse
 
 from workbench.cli.common import MODEL, Commands, command, group
-from workbench.errors import naming, printable
-from workbench.files import read_text
+from workbench.core.errors import naming, printable
+from workbench.core.files import read_text
 
 _OUT = "write here; by default FILE is replaced atomically"
 
@@ -55,7 +55,8 @@ def _show(arguments: argparse.Namespace) -> None:
 
 
 def _diff(arguments: argparse.Namespace) -> None:
-    from workbench import display, ggufio
+    from workbench import ggufio
+    from workbench.core import display
 
     table = ggufio.diff(arguments.file, arguments.other, data=not arguments.headers)
     print(display.columns(table) if len(table) else "no difference")

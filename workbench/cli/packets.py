@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from workbench.cli.common import Commands, command, given, group
-from workbench.errors import InputError, naming
-from workbench.files import atomic_file, read_bytes
+from workbench.core.errors import InputError, naming
+from workbench.core.files import atomic_file, read_bytes
 
 
 def add_commands(commands: Commands) -> None:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from workbench.cli.common import MODEL, Commands, command, given
-from workbench.errors import InputError, check_choice
+from workbench.core.errors import InputError, check_choice
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _METHODS = {".wbk": ("entropy", "data-free"), ".genesis": ("svd", "fast-svd", "whitened")}

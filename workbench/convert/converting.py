@@ -4,15 +4,16 @@ from pathlib import Path
 
 import torch
 
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
 from workbench.convert import glm, graph
 from workbench.convert.writing import TYPES, write_gguf
-from workbench.errors import InputError, check_choice, naming
-from workbench.files import StrPath
+from workbench.core.errors import InputError, check_choice, naming
+from workbench.core.files import StrPath
 from workbench.ggufio import GgufFile, open_gguf
-from workbench.models.checkpoint import Checkpoint, open_checkpoint
-from workbench.models.model import Model, ModelSource
-from workbench.step35.loading import MODEL_TYPES
-from workbench.step35.model import as_graph
+from workbench.graph.load import MODEL_TYPES
+from workbench.models.load import ModelSource, as_graph
+from workbench.models.model import Model
 
 
 def to_gguf(

@@ -7,15 +7,16 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.tokenizers import load_tokenizer
 from workbench.convert.glm_keys import declared_roles, model_keys
 from workbench.convert.transforms import split_kv_b
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.convert.writing import Output
-from workbench.errors import InputError, check_count, naming, warn
-from workbench.files import StrPath
-from workbench.models.checkpoint import Checkpoint, open_checkpoint
-from workbench.models.tokenizers import load_tokenizer
-from workbench.step35.plan import Settings
+from workbench.core.errors import InputError, check_count, naming, warn
+from workbench.core.files import StrPath
+from workbench.graph.architectures.plan import Settings
 
 MODEL_TYPE, ARCHITECTURE = "glm_moe_dsa", "glm-dsa"
 _INDEXER = ("wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.errors import InputError, check_count
-from workbench.step35.plan import Settings
+from workbench.core.errors import InputError, check_count
+from workbench.graph.architectures.plan import Settings
 
 # Each GGUF key, and the names that configs give it.
 _SIZES = {

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.convert.writing import Output
-from workbench.errors import InputError, warn
-from workbench.models.checkpoint import Checkpoint
-from workbench.models.tokenizers import has_tokenizer, load_tokenizer
-from workbench.step35.config import Config
-from workbench.step35.from_gguf import GATING_CODES
-from workbench.step35.graph import Step35
-from workbench.step35.loading import checked_plan, read_tensor
+from workbench.core.errors import InputError, warn
+from workbench.graph.architectures.step35 import GATING_CODES
+from workbench.graph.config import Config
+from workbench.graph.load import checked_plan, read_tensor
+from workbench.graph.step35 import Step35
 
 Contents = tuple[dict[str, Any], list[Output]]
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from workbench.errors import InputError, check_choice, check_count
+from workbench.core.errors import InputError, check_choice, check_count
 
 
 def alternating_rows(matrix: Tensor, parity: int) -> Tensor:

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError
-from workbench.files import StrPath, atomic_file
+from workbench.checkpoints.shards import DTYPES
+from workbench.checkpoints.tensors import check_finite
+from workbench.core.errors import InputError
+from workbench.core.files import StrPath, atomic_file
+from workbench.core.progress import progress
 from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC
 from workbench.ggufio.values import encode_key, encode_string, infer_type
-from workbench.models.shards import DTYPES
-from workbench.models.tensors import check_finite
-from workbench.progress import progress
 
 TYPES = ("f32", "f16", "bf16", "q8_0")
 _VERSION, _Q8_BLOCK, _VALUES_AT_ONCE = 3, 32, 1 << 20

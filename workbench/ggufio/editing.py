@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from workbench.errors import InputError, naming, no_match, warn
-from workbench.files import StrPath, atomic_file, reading
+from workbench.core.errors import InputError, naming, no_match, warn
+from workbench.core.files import StrPath, atomic_file, reading
+from workbench.core.progress import Bar
 from workbench.ggufio import values
 from workbench.ggufio.file import GgufFile, open_gguf, part_paths
 from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC, Header, read_header
-from workbench.progress import Bar
 
 MASK_KEY, DRAFT_MASK_KEY = "tokenizer.ggml.mask_token_id", "dflash.mask_token_id"
 _CHUNK = 1 << 20

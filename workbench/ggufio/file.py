@@ -12,11 +12,11 @@ from typing import Any
 
 import pandas as pd
 
-from workbench import display
-from workbench.errors import InputError, printable
-from workbench.files import StrPath, reading
+from workbench.core import display
+from workbench.core.errors import InputError, printable
+from workbench.core.files import StrPath, reading
+from workbench.core.progress import progress
 from workbench.ggufio.header import Array, Header, Key, StoredTensor, read_header
-from workbench.progress import progress
 
 MAX_PARTS = 99_999
 _PREVIEW_ENTRIES, _PREVIEW_CHARACTERS = 6, 80

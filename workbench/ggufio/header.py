@@ -13,7 +13,7 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from workbench.files import Reader, reading
+from workbench.core.files import Reader, reading
 from workbench.ggufio.values import LAYOUTS, MAX_NESTING, TYPES
 
 MAGIC = b"GGUF"

@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 from numpy.random import Generator
 
-from workbench.errors import InputError, check_count
+from workbench.core.errors import InputError, check_count
 from workbench.link.planning import check_share
 
 

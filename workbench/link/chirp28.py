@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError, warn
+from workbench.core.errors import InputError, warn
 from workbench.link.receiving import IncompleteTransfer
 
 __all__ = ["CAPACITY", "join", "manifest", "split"]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from workbench.errors import InputError, check_choice, check_count
+from workbench.core.errors import InputError, check_choice, check_count
 from workbench.link import planning
 from workbench.link.planning import Plan
 

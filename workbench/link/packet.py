@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from workbench.errors import InputError, check_choice, check_count
+from workbench.core.errors import InputError, check_choice, check_count
 from workbench.link.codes import CODES
 
 VERSION = 1

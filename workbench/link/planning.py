@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from workbench.errors import InputError, check_choice, check_count, warn
+from workbench.core.errors import InputError, check_choice, check_count, warn
 from workbench.link.codes import CODES
 from workbench.link.packet import BASES, MAX_PACKETS, TRAILER_BYTES, Layout, overhead
 from workbench.link.reed_solomon import MOST_PACKETS

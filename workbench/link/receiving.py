@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
+from workbench.core.progress import progress
 from workbench.link import packet
 from workbench.link.codes import CODES
 from workbench.link.packet import Layout
 from workbench.link.reed_solomon import Rows
-from workbench.progress import progress
 
 
 class IncompleteTransfer(InputError):

@@ -5,10 +5,10 @@ from typing import overload
 
 import numpy as np
 
+from workbench.core.progress import progress
 from workbench.link import packet, planning
 from workbench.link.codes import CODES
 from workbench.link.planning import Plan
-from workbench.progress import progress
 
 
 class Transfer(Sequence[bytes]):

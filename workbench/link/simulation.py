@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.errors import check_count
+from workbench.core.errors import check_count
+from workbench.core.progress import progress
 from workbench.link.channels import Channel, Loss, transmit
 from workbench.link.planning import recovery_probability
 from workbench.link.receiving import Receiver
 from workbench.link.sending import Transfer
-from workbench.progress import progress
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from workbench.errors import InputError, naming
-from workbench.files import StrPath, atomic_file, atomic_folder, read_json_object, reading
+from workbench.core.errors import InputError, naming
+from workbench.core.files import StrPath, atomic_file, atomic_folder, read_json_object, reading
+from workbench.core.progress import progress
 from workbench.link import chirp28, receiving
 from workbench.link.packet import MAX_PACKET_BYTES
-from workbench.progress import progress
 
 MAX_FILES = 1_000_000
 # No packet starts with a zero byte.

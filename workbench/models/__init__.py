@@ -1,9 +1,11 @@
 """Open checkpoints, run models and score them."""
 
-from workbench.hub import sample_model
-from workbench.models.checkpoint import Checkpoint, open_checkpoint
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
+from workbench.core.hub import sample_model
 from workbench.models.evaluation import Evaluation, evaluate
-from workbench.models.model import Model, load_model
+from workbench.models.load import load_model
+from workbench.models.model import Model
 from workbench.models.texts import Text, default_texts
 
 __all__ = [

@@ -11,12 +11,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench import display
-from workbench.errors import InputError
-from workbench.models.model import Model, ModelSource, load_model
+from workbench.core import display
+from workbench.core.errors import InputError
+from workbench.core.progress import progress
+from workbench.models.load import ModelSource, load_model
+from workbench.models.model import Model
 from workbench.models.texts import Text, Texts, as_texts
 from workbench.models.windows import Window, cut_windows, window_length
-from workbench.progress import progress
 
 PROMPTS = ("The sun rises in the east and", "def is_even(number):\n")
 _ROWS_AT_ONCE = 64

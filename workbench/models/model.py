@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError, check_count, warn
-from workbench.files import StrPath
-from workbench.models.checkpoint import Checkpoint, open_checkpoint
-from workbench.models.shards import DTYPE_NAMES
-from workbench.models.tensors import TensorInfo, TensorSource, check_device, check_finite
-from workbench.models.tokenizers import load_tokenizer, transformers_errors
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.shards import DTYPE_NAMES
+from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_device, check_finite
+from workbench.checkpoints.tokenizers import load_tokenizer, transformers_errors
+from workbench.core.errors import InputError, check_count, warn
+from workbench.core.files import StrPath
 
 
 class Model(TensorSource):
@@ -178,7 +179,7 @@ def load_model(source: ModelSource) -> Model:
 
     A Step35 checkpoint, or a graph from `workbench.step35.load`, runs on that graph.
     """
-    from workbench.step35.model import as_model  # built on this module, so imported late
+    from workbench.models.graph_backend import as_model  # built on this module, so imported late
 
     if isinstance(source, Model):
         return source

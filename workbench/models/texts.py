@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workbench.errors import InputError, check_choice
-from workbench.files import StrPath, read_text
+from workbench.core.errors import InputError, check_choice
+from workbench.core.files import StrPath, read_text
 
 CODE_MODULES = {
     "evaluation": ("argparse", "fractions", "statistics"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError, check_count
+from workbench.core.errors import InputError, check_count
 from workbench.models.model import Model
 from workbench.models.texts import Text, window_spans
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
-from workbench.errors import InputError, check_choice
+from workbench.core.errors import InputError, check_choice
 from workbench.plots import style
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from workbench.errors import check_choice
+from workbench.core.errors import check_choice
 from workbench.plots import style
 
 _KINDS = dict(zip(("key", "tensor table", "tensor", "preamble"), style.COLORS, strict=False))

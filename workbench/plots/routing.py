@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.ticker import MaxNLocator
 
-from workbench import display
+from workbench.core import display
 from workbench.plots import style
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.plots import style
 
 _COMPONENTS = ("settings", "vocabulary", "merges", "all again", "all in one")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.plots import style
 
 if TYPE_CHECKING:

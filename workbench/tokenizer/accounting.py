@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from workbench.errors import InputError
-from workbench.hub import is_hub_id
+from workbench.core.errors import InputError
+from workbench.core.hub import is_hub_id
 from workbench.tokenizer import levels
 from workbench.tokenizer.capsule import pack
 from workbench.tokenizer.source import Source, read_files

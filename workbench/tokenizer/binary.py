@@ -5,7 +5,7 @@ import lzma
 import zlib
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 MAX_BYTES = 256_000_000
 MAX_ENTRIES = 4_000_000

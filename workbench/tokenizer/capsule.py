@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench import hub
-from workbench.errors import InputError, naming, warn
-from workbench.files import StrPath, atomic_file, read_bytes
+from workbench.core import hub
+from workbench.core.errors import InputError, naming, warn
+from workbench.core.files import StrPath, atomic_file, read_bytes
 from workbench.tokenizer import container, levels
 from workbench.tokenizer.binary import MAX_BYTES, text_of
 from workbench.tokenizer.container import Sections

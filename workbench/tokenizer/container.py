@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.tokenizer import binary
 from workbench.tokenizer.binary import Cursor, check_size, sized, squeeze, unsqueeze, varint
 from workbench.tokenizer.patching import Patcher, apply_patch

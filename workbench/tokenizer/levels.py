@@ -12,8 +12,8 @@ from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import Any
 
-from workbench.errors import InputError, naming, warn
-from workbench.hub import is_hub_id
+from workbench.core.errors import InputError, naming, warn
+from workbench.core.hub import is_hub_id
 from workbench.link import chirp28
 from workbench.tokenizer import binary
 from workbench.tokenizer.binary import MAX_ENTRIES, Cursor, check_size, text_of, utf8, varint

@@ -1,6 +1,6 @@
 """A file as plain bytes and copies from a source that the reader can rebuild."""
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.tokenizer.binary import Cursor, check_size, sized, varint
 
 _BLOCK = 40

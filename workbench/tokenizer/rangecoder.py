@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 # Totals stay far below the least range, so that rounding wastes nothing measurable.
 _BYTES = 12

@@ -13,7 +13,7 @@ from json.encoder import encode_basestring, encode_basestring_ascii
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.tokenizer.binary import Cursor, check_size, sized, utf8, varint
 from workbench.tokenizer.table import Table
 

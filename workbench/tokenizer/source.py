@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError, first_line, naming
-from workbench.files import StrPath, atomic_folder, read_bytes
-from workbench.hub import display_name, locate
+from workbench.core.errors import InputError, first_line, naming
+from workbench.core.files import StrPath, atomic_folder, read_bytes
+from workbench.core.hub import display_name, locate
 from workbench.tokenizer.binary import MAX_BYTES, check_size, sized
 
 MAX_FILES = 1000

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.errors import InputError, naming
+from workbench.core.errors import InputError, naming
 from workbench.tokenizer.binary import MAX_ENTRIES, check_size
 from workbench.tokenizer.source import Files
 

@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Iterator, Sequence
 
-from workbench.errors import InputError
-from workbench.progress import progress
+from workbench.core.errors import InputError
+from workbench.core.progress import progress
 from workbench.tokenizer.binary import MAX_ENTRIES, Cursor, check_size, sized, text_of, utf8, varint
 from workbench.tokenizer.merge_model import MergeModel
 from workbench.tokenizer.rangecoder import Coder, Numbers, Symbols

@@ -1,19 +1,19 @@
 """The matrix lab: spectra, codecs, sweeps, what-ifs on a live model, and compressed files."""
 
 from workbench.weights import genesis, wbk
-from workbench.weights.budget import error_budget
-from workbench.weights.calibrated import EntropyCoded, Gptq, rate_distortion
-from workbench.weights.calibration import Calibration, calibrate
-from workbench.weights.codec import Codec, RoundTrip, round_trip
-from workbench.weights.factoring import Factors, factorize
-from workbench.weights.healing import Healed, heal
-from workbench.weights.inputs import InputStats
-from workbench.weights.lowrank import Corrected, LowRank
+from workbench.weights.calibration.calibrate import Calibration, calibrate
+from workbench.weights.calibration.stats import InputStats
+from workbench.weights.codecs.codec import Codec, RoundTrip, round_trip
+from workbench.weights.codecs.gptq import EntropyCoded, Gptq, rate_distortion
+from workbench.weights.codecs.low_rank import Corrected, LowRank
+from workbench.weights.codecs.rounding import Ggml, Rounding
+from workbench.weights.heal import Healed, heal
+from workbench.weights.lab.error_budget import error_budget
+from workbench.weights.lab.spectra import Spectrum, spectrum, spectrum_table
+from workbench.weights.lab.sweeps import rank_sweep, sweep
+from workbench.weights.lab.what_if import WhatIf, compare, what_if
 from workbench.weights.matrix import Matrix, load_matrices, load_matrix
-from workbench.weights.rounding import Ggml, Rounding
-from workbench.weights.spectra import Spectrum, spectrum, spectrum_table
-from workbench.weights.sweeps import rank_sweep, sweep
-from workbench.weights.whatif import WhatIf, compare, what_if
+from workbench.weights.svd import Factors, factorize
 
 __all__ = [
     "Calibration",

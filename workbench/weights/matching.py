@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from workbench.checkpoints.tensors import TensorSource
 from workbench.models.model import Model
-from workbench.models.tensors import TensorSource
 
 
 def live_places(

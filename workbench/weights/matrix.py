@@ -8,16 +8,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from workbench.errors import InputError
-from workbench.files import StrPath
-from workbench.models.checkpoint import open_checkpoint
-from workbench.models.model import load_model
-from workbench.models.naming import Patterns
-from workbench.models.tensors import TensorSource, check_finite
-from workbench.weights import factoring
-from workbench.weights.calibration import Calibration
-from workbench.weights.factoring import Factors
-from workbench.weights.inputs import InputStats
+from workbench.checkpoints.names import Patterns
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.tensors import TensorSource, check_finite
+from workbench.core.errors import InputError
+from workbench.core.files import StrPath
+from workbench.models.load import load_model
+from workbench.weights import svd
+from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.stats import InputStats
+from workbench.weights.svd import Factors
 
 Source = StrPath | TensorSource | torch.nn.Module
 
@@ -68,14 +68,14 @@ class Matrix:
         """The whole decomposition, computed once; every rank is a slice of it."""
         if whiten not in self._factors:
             inputs = self.require_inputs() if whiten else None
-            self._factors[whiten] = factoring.factorize(self.weight, inputs=inputs)
+            self._factors[whiten] = svd.factorize(self.weight, inputs=inputs)
         return self._factors[whiten]
 
     @cached_property
     def singular_values(self) -> Tensor:
         if False in self._factors:
             return self._factors[False].singular_values
-        return factoring.singular_values(self.weight)
+        return svd.singular_values(self.weight)
 
     def residual(self, approximation: Tensor) -> "Matrix":
         """What `approximation` misses. The latest one is kept, and its factors with it."""

@@ -10,14 +10,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import models, plots
-from workbench.errors import InputError
-from workbench.files import StrPath
-from workbench.models.checkpoint import Checkpoint
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.wbk import weight_count
+from workbench.core.errors import InputError
+from workbench.core.files import StrPath
 from workbench.models.evaluation import PROMPTS
 from workbench.plots import style
 from workbench.plots.tradeoffs import draw_frontier
 from workbench.weights import wbk
-from workbench.weights.wbk.reading import weight_count
 from workbench.widgets.explorer import Explorer, Values
 
 _BITS = (2, 2.5, 3, 4, 5, 6)

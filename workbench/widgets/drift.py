@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import plots
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.plots import style
 from workbench.widgets.explorer import Explorer, Values
 

@@ -16,9 +16,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from workbench import display
-from workbench.errors import InputError, check_choice
-from workbench.files import StrPath, atomic_file
+from workbench.core import display
+from workbench.core.errors import InputError, check_choice
+from workbench.core.files import StrPath, atomic_file
 
 _SETTLE_SECONDS = 0.02
 

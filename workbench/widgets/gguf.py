@@ -5,8 +5,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import ggufio, plots
-from workbench.errors import InputError
-from workbench.files import StrPath, reading
+from workbench.core.errors import InputError
+from workbench.core.files import StrPath, reading
 from workbench.plots import style
 from workbench.widgets.explorer import Explorer, Values
 

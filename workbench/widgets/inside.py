@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import plots, step35
-from workbench.models.model import ModelSource
+from workbench.inside.changes import chosen_layers
+from workbench.inside.passages import encode
+from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
-from workbench.step35.changes import chosen_layers
-from workbench.step35.model import as_graph, encode
 from workbench.widgets.explorer import Explorer, Values
 
 PASSAGE = "The people of the United States have a right to know what their Government is doing."

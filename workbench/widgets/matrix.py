@@ -10,12 +10,12 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
-from workbench.errors import InputError, check_choice
-from workbench.models.model import ModelSource, load_model
+from workbench.core.errors import InputError, check_choice
+from workbench.models.load import ModelSource, load_model
 from workbench.plots import dashboard
 from workbench.weights import Codec, Corrected, LowRank, Matrix, Rounding, sweep
-from workbench.weights.codec import run_codec
-from workbench.weights.whatif import Passage
+from workbench.weights.codecs.codec import run_codec
+from workbench.weights.lab.what_if import Passage
 from workbench.widgets.explorer import Explorer, Values
 
 Method = Callable[..., Codec]

@@ -10,7 +10,7 @@ import traitlets
 from matplotlib.figure import Figure
 
 from workbench import link
-from workbench.errors import InputError, check_choice
+from workbench.core.errors import InputError, check_choice
 from workbench.link import packet
 from workbench.link.receiving import Assembly
 from workbench.plots import style

@@ -1,9 +1,9 @@
 """`.genesis` version 4: matrices as int8 low-rank factors. Lossy, and not a whole model."""
 
-from workbench.weights.genesis.compressing import compress
-from workbench.weights.genesis.layout import Block, GenesisFile, Header, Record, read, write
-from workbench.weights.genesis.restoring import restore
-from workbench.weights.restored import Restored
+from workbench.checkpoints.genesis import Block, GenesisFile, Header, Record, read, write
+from workbench.checkpoints.restored import Restored
+from workbench.weights.genesis.decoder import restore
+from workbench.weights.genesis.encoder import compress
 
 __all__ = [
     "Block",

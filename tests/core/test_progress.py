@@ -1,0 +1,15 @@
+import itertools
+from types import SimpleNamespace
+
+from workbench.core import progress
+
+
+def test_a_loop_gets_every_item_once_and_a_bar_only_when_slow(monkeypatch):
+    bars = []
+    monkeypatch.setattr(progress, "Bar", lambda rest, **options: bars.append(options) or rest)
+    monkeypatch.setattr(
+        progress, "time", SimpleNamespace(monotonic=itertools.count(0, 0.3).__next__)
+    )
+    assert list(progress.progress(range(3), "quick")) == [0, 1, 2] and not bars
+    assert list(progress.progress(range(9), "slow")) == list(range(9))
+    assert [(bar["initial"], bar["total"]) for bar in bars] == [(4, 9)]

@@ -1,0 +1,167 @@
+import itertools
+import random
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from workbench import InputError, models, weights
+from workbench.coding import entropy, trellis
+from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding
+
+
+def correlated(rows=256, columns=192):
+    rotation = torch.linalg.qr(torch.randn(columns, columns)).Q
+    mixing = rotation * torch.logspace(0, -1, columns)[:, None]
+    inputs = InputStats.of(torch.randn(8000, columns) @ mixing)
+    return Matrix(torch.randn(rows, columns), inputs=inputs)
+
+
+def test_gptq_is_the_papers_algorithm():
+    matrix, codec = correlated(8, 150), Gptq(3, "row")
+    order = matrix.inputs.covariance.diagonal().argsort(descending=True)
+    hessian = matrix.inputs.covariance[order][:, order]
+    hessian += 0.01 * hessian.diagonal().mean() * torch.eye(150)
+    upper = torch.linalg.cholesky(hessian.inverse(), upper=True)
+    weight = matrix.weight[:, order].double()
+    step = (weight.gather(1, weight.abs().argmax(1, True))[:, 0] / -4).bfloat16().double()
+    for k in range(150):
+        rounded = (weight[:, k] / step).round().clamp(-4, 3) * step
+        weight[:, k:] -= torch.outer((weight[:, k] - rounded) / upper[k, k], upper[k, k:])
+    trip = weights.round_trip(matrix, codec)
+    torch.testing.assert_close(trip.decoded[:, order], weight.float())
+    assert len(trip.data) == len(Rounding(3, "row").encode(matrix))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 5])
+def test_entropy_coding_lies_between_the_bound_and_gptq(bits):
+    matrix = correlated(512, 384)
+    ours = weights.round_trip(matrix, EntropyCoded(bits)).row()
+    bound = weights.rate_distortion(matrix)
+
+    def least(rate):
+        return np.interp(rate, bound.bits_per_weight, bound.output_error)
+
+    assert 0.99 * bits < ours["bits_per_weight"] <= bits
+    assert least(bits) < ours["output_error"] < least(bits - 0.35)
+    assert (
+        ours["output_error"] < weights.round_trip(matrix, Gptq(bits, "row")).row()["output_error"]
+    )
+
+
+def test_the_trellis_beats_any_rounding_of_single_weights():
+    matrix = Matrix(torch.randn(512, 512), inputs=InputStats(torch.eye(512), 10**6))
+    bound = weights.rate_distortion(matrix)
+    np.testing.assert_allclose(bound.output_error, 2.0**-bound.bits_per_weight, rtol=1e-4)
+    error = weights.round_trip(matrix, EntropyCoded(4, data_free=True)).row()["weight_error"]
+    assert 2**-4 < error < 2 ** -(4 - 0.15)  # scalar rounding loses 0.254 bit
+
+
+def test_the_trellis_search_finds_what_trying_every_path_finds():
+    targets, price = np.random.default_rng(0).normal(size=(5, 20)).astype("f4"), 0.05
+    every = np.array(list(itertools.product(range(-4, 5), repeat=5))).T
+    costs = (np.square(trellis.follow(every)[..., None] - targets[:, None])).sum(0)
+    least = (costs + price * np.square(every).sum(0)[:, None]).min(0)
+    levels, values = trellis.search(targets, np.full_like(targets, price))
+    assert np.array_equal(trellis.follow(levels.astype(int)), values)
+    found = (np.square(values - targets) + price * np.square(levels)).sum(0)
+    np.testing.assert_allclose(found, least, rtol=1e-4)
+
+
+def test_any_levels_come_back_exactly():
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        shape = tuple(rng.integers(1, 70, 2).tolist())
+        spread = np.outer(*(np.exp(rng.normal(size=n)) for n in shape)) * 10 ** rng.uniform(-2, 3)
+        levels = np.rint(rng.standard_t(2, shape) * spread).clip(-32767, 32767).astype(np.int16)
+        grid = entropy.Grid(levels, 0.5, *(rng.integers(-60, 60, n) for n in shape))
+        back = entropy.unpack(entropy.pack(grid), shape)
+        assert np.array_equal(back.levels, levels) and torch.equal(back.values(), grid.values())
+
+
+def test_symbols_are_found_with_whole_numbers_alone():
+    """A textbook ANS decoder reads the row exponents, the first run of the stream."""
+    rng = np.random.default_rng(0)
+    for spread in (0.4, 3, 25):
+        rows = np.rint(rng.normal(size=500) * spread).astype(int)
+        data = entropy.pack(entropy.Grid(rng.integers(-9, 9, (500, 2)), 1.0, rows, rows[:2]))
+        _, centre, *_, classes = struct.unpack_from("<f4hH", data)
+        shares = entropy.frequencies(data[14:16])
+        starts = [0, *itertools.accumulate(shares)]
+        words = np.frombuffer(data[22 + 2 * classes :], "<u4").tolist()
+        state = words.pop() << 32 | words.pop()
+        for expected in rows:
+            state, slot = divmod(state, 2**24)
+            symbol = np.searchsorted(starts, slot, "right").item() - 1
+            assert symbol - len(shares) // 2 + centre == expected
+            state = state * shares[symbol] + slot - starts[symbol]
+            state = state << 32 | words.pop() if state < 2**32 else state
+
+
+def test_ragged_scaled_and_singular_matrices_fit_their_bits():
+    rng = random.Random(0)
+    for _ in range(12):
+        shape, scale = (rng.randint(40, 150), rng.randint(40, 70)), 10 ** rng.uniform(-6, 6)
+        rows = torch.randn(8, shape[1]) / scale
+        rows[:, 0], rows[:, 1] = 0, rows[:, 2]
+        weight = torch.randn(shape) ** rng.choice([1, 3]) * scale
+        weight[0] = 0
+        matrix = Matrix(weight, inputs=InputStats.of(rows))
+        ours, gptq = weights.sweep(matrix, [EntropyCoded(5), Gptq(5)]).to_dict("records")
+        assert 4.9 < ours["bits_per_weight"] <= 5
+        assert max(ours["output_error"], gptq["output_error"]) < 0.06
+
+
+def test_a_huge_outlier_survives():
+    weight = torch.randn(64, 64)
+    weight[3, 5] = 1e7
+    decoded = weights.round_trip(Matrix(weight), EntropyCoded(6, data_free=True)).decoded
+    assert decoded[3, 5] == pytest.approx(1e7, rel=1e-3)
+    assert (decoded - weight)[4:].abs().max() < 0.1
+
+
+def test_sensitivities_predict_the_kl_of_small_noise(model):
+    text, name = models.default_texts()[0], model.find("layers.2.mlp.down_proj").name
+    stats = weights.calibrate(model, name, text=text, windows=8, sensitivity=True).inputs[name]
+    noise = torch.randn(model.find(name).shape) * 0.1 * model.matrix(name).std()
+    predicted = (stats.sensitivity * ((noise @ stats.covariance) * noise).sum(1)).sum() / 2
+    noisy = model.with_matrices({name: model.matrix(name) + noise})
+    measured = models.evaluate(noisy, model, text=text, windows=8, prompts=()).scores.kl[0]
+    assert measured == pytest.approx(float(predicted), rel=0.3)
+
+
+@dataclass(frozen=True)
+class Counting(Rounding):
+    def encode(self, matrix):
+        if matrix.name in FAIL_AT:
+            raise KeyboardInterrupt
+        ENCODED.append(matrix.name)
+        return super().encode(matrix)
+
+
+FAIL_AT, ENCODED = set(), []
+
+
+def test_an_interrupted_sweep_resumes_and_notices_changed_weights(tmp_path):
+    matrices = [Matrix(torch.randn(8, 32), name) for name in "abc"]
+    FAIL_AT.add("c")
+    with pytest.raises(KeyboardInterrupt):
+        weights.sweep(matrices, Counting(3), journal=tmp_path)
+    FAIL_AT.clear()
+    matrices[0] = Matrix(torch.randn(8, 32), "a")
+    with ThreadPoolExecutor(1) as pool:
+        resumed = weights.sweep(matrices, Counting(3), journal=tmp_path, executor=pool)
+    assert ENCODED == ["a", "b", "a", "c"]
+    pd.testing.assert_frame_equal(resumed, weights.sweep(matrices, Rounding(3)))
+
+
+def test_calibrated_codecs_say_what_they_need():
+    for codec in (Gptq(), EntropyCoded()):
+        with pytest.raises(InputError, match="pass a calibration"):
+            weights.round_trip(Matrix(torch.eye(8)), codec)
+    with pytest.raises(InputError, match="matrix: 2 bytes is too small"):
+        weights.round_trip(Matrix(torch.eye(2)), EntropyCoded(data_free=True))

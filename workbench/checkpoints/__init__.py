@@ -1,0 +1,1 @@
+"""Tensors on disk, by name. Knows no forward pass and no encoder."""

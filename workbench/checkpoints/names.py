@@ -1,0 +1,60 @@
+"""What a tensor's name says about it, and choosing names by pattern."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from workbench.core.errors import InputError, no_match
+
+Patterns = str | Sequence[str]
+
+# The first match wins.
+_KINDS = {
+    "embedding": r"embed_tokens|(^|\.)(wte|wpe|\w+_embd|embed_in|embed_positions"
+    r"|(\w+_)?embeddings?|shared)\.weight$",
+    "head": r"(^|\.)(lm_head|embed_out)\.weight$|^output\.weight$",
+    "router": r"router|ffn_gate_inp|(mlp|moe)\.gate\.weight$",
+    "attention": r"attn|[aA]ttention",
+    "feed-forward": r"mlp|ffn|feed_forward|moe|expert|\.fc\d\.|\.intermediate\.|\.output\.dense\.",
+}
+
+
+def kind_of(name: str) -> str:
+    """
+    >>> [kind_of(name) for name in ("wte.weight", "blk.0.attn_output.weight", "w")]
+    ['embedding', 'attention', 'other']
+    """
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name)), "other")
+
+
+def layer_and_role(name: str) -> tuple[int | None, str]:
+    """
+    >>> layer_and_role("model.layers.12.mlp.up_proj.weight")
+    (12, 'mlp.up_proj')
+    """
+    numbered = re.search(r"(?:^|\.)([0-9]{1,6})\.(.+)", name)
+    layer, rest = (int(numbered[1]), numbered[2]) if numbered else (None, name)
+    return layer, rest.replace(".weight", "")
+
+
+def natural_order(name: str) -> list[str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def match(names: Sequence[str], patterns: Patterns, source: str) -> list[str]:
+    """The names that hold any pattern as a run of whole dotted parts. Wildcards are the shell's.
+
+    >>> match(["h.1.mlp.weight", "h.10.mlp.weight", "h.1.attn.weight"], "h.1", "a model")
+    ['h.1.mlp.weight', 'h.1.attn.weight']
+    """
+    if not patterns:
+        raise InputError(f"{source}: the selection is empty")
+    chosen: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        glob = f"*.{pattern.strip('.')}.*"
+        found = [name for name in names if name == pattern or fnmatchcase(f".{name}.", glob)]
+        if not found:
+            raise no_match(names, pattern, source)
+        chosen.update(found)
+    return [name for name in names if name in chosen]

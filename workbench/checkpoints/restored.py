@@ -1,0 +1,82 @@
+"""Writing a checkpoint folder from a compressed file, one tensor at a time."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints import shards
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.shards import Pending
+from workbench.core import display
+from workbench.core.errors import check_choice
+from workbench.core.files import StrPath, atomic_folder
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True, repr=False)
+class Restored:
+    """What was written: `matrices` from the file and `other_tensors`; and what is `missing`."""
+
+    folder: Path
+    matrices: int
+    other_tensors: int
+    shards: int
+    nbytes: int
+    missing: str
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.folder.name}: {self.matrices:,} rebuilt matrices and {self.other_tensors:,} "
+            f"other tensors, {self.nbytes:,} bytes in {self.shards} shard{'s' * (self.shards > 1)}"
+        )
+
+    def _repr_html_(self) -> str:
+        return display.paragraph(repr(self))
+
+
+def check_dtype(dtype: str | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    check_choice("dtype", dtype, DTYPES)
+    return DTYPES[dtype]
+
+
+def pending_tensors(
+    source: Checkpoint, cast: torch.dtype | None, make: Callable[[str, torch.dtype], Tensor]
+) -> list[Pending]:
+    tensors = []
+    for name, stored_as in source.tensors.items():
+        own = shards.DTYPES[stored_as.dtype]
+        dtype = cast if cast and own.is_floating_point else own
+        tensors.append(Pending(name, stored_as.shape, dtype, partial(make, name, dtype)))
+    return tensors
+
+
+def write_folder(
+    folder: StrPath,
+    plan: Mapping[str, Sequence[Pending]],
+    beside: Checkpoint | None,
+    dtype: str | None,
+    *,
+    index: bool = True,
+) -> int:
+    """Write the shards, and the config and tokenizer of `beside`. Returns the bytes written."""
+    needed = sum(tensor.nbytes for shard in plan.values() for tensor in shard)
+    with atomic_folder(folder, needs_bytes=needed) as staging:
+        for name, shard in plan.items():
+            shards.write_shard(staging / name, shard)
+        if index:
+            shards.write_index(staging, plan)
+        if beside:
+            beside.copy_side_files(staging)
+        if beside and beside.config and dtype:  # transformers takes its dtype from the config
+            config = {key: value for key, value in beside.config.items() if key != "torch_dtype"}
+            text = json.dumps(config | {"dtype": dtype}, indent=2)
+            (staging / "config.json").write_text(text, encoding="utf-8")
+        return sum(written.stat().st_size for written in staging.iterdir())

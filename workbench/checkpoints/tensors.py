@@ -1,0 +1,179 @@
+"""Named tensors seen as matrices: what a checkpoint on disk and a live model have in common."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from workbench.checkpoints import names as naming
+from workbench.checkpoints.names import Patterns
+from workbench.core.errors import InputError, first_line, no_match
+
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_TRANSPOSED_EXPERT_MODELS = ("gpt_oss", "llama4", "llama4_text")
+_BLOCK_KINDS = ("attention", "feed-forward", "other")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor as it is stored. `dtype` is safetensors' or GGUF's name: BF16, F32, Q4_0."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class MatrixInfo:
+    """A 2-D tensor, or one expert of a stack. `shape` is always (outputs, inputs)."""
+
+    name: str
+    shape: tuple[int, int]
+    kind: str
+    tensor: str
+    expert: int | None
+    transposed: bool
+    nbytes: int
+
+    def view(self, tensor: Tensor) -> Tensor:
+        """This matrix within its stored tensor, as [outputs, inputs]."""
+        matrix = tensor if self.expert is None else tensor[self.expert]
+        return matrix.T if self.transposed else matrix
+
+
+def check_finite(tensor: Tensor, what: str) -> None:
+    # The extremes carry any NaN or infinity, and finding them copies nothing.
+    if tensor.numel() and not torch.stack(torch.aminmax(tensor)).isfinite().all():
+        raise InputError(f"{what} holds {int((~tensor.isfinite()).sum()):,} NaN or infinite values")
+
+
+def check_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device {device!r} cannot be used: {first_line(error)}") from None
+
+
+class TensorSource(ABC):
+    """Tensors by name. A tied tensor is listed once; `aliases` maps its other name to it."""
+
+    def __init__(
+        self,
+        name: str,
+        tensors: Mapping[str, TensorInfo],
+        config: Mapping[str, Any],
+        aliases: Mapping[str, str],
+    ) -> None:
+        self.name, self.tensors, self.config, self.aliases = name, tensors, config, aliases
+
+    @abstractmethod
+    def _read(self, name: str, expert: int | None) -> Tensor:
+        """A fresh copy of a tensor, or of one slice along its first axis."""
+
+    def tensor(self, name: str) -> Tensor:
+        """One tensor in its stored layout and dtype; quantized types come as float32."""
+        name = self.aliases.get(name, name)
+        if name not in self.tensors:
+            raise no_match(list(self.tensors), name, self.name)
+        return self._read(name, None)
+
+    def matrix(self, name: str) -> Tensor:
+        """One matrix as float32 [outputs, inputs], by name or by a pattern that fits only it."""
+        info = self.find(name)
+        stored = self._read(info.tensor, info.expert)
+        check_finite(stored, f"{self.name}: {info.name}")
+        return (stored.T if info.transposed else stored).float().contiguous()
+
+    def find(self, name: str) -> MatrixInfo:
+        """The one matrix with this name, or that this pattern fits."""
+        if name in self.matrices:
+            return self.matrices[name]
+        found = self.select(name)
+        if len(found) > 1:
+            raise InputError(
+                f"{self.name}: {name!r} fits {len(found)} matrices, such as {found[0]} and "
+                f"{found[1]}; name one"
+            )
+        return self.matrices[found[0]]
+
+    def select(self, patterns: Patterns | None = None) -> list[str]:
+        """Names of the matrices that fit. By default all but embeddings, head and routers."""
+        if patterns is None:
+            names = [name for name, info in self.matrices.items() if info.kind in _BLOCK_KINDS]
+            if not names:
+                raise InputError(f"{self.name}: holds no attention or feed-forward matrices")
+            return names
+        found = naming.match([*self.matrices, *self.aliases], patterns, self.name)
+        return list(dict.fromkeys(self.aliases.get(name, name) for name in found))
+
+    @cached_property
+    def matrices(self) -> Mapping[str, MatrixInfo]:
+        """Every matrix, in layer order. Expert 3 of a stack `x` is named `x.expert_3`."""
+        return {
+            matrix.name: matrix
+            for name in sorted(self.tensors, key=naming.natural_order)
+            for matrix in self._matrices_of(self.tensors[name])
+        }
+
+    def _matrices_of(self, info: TensorInfo) -> Iterator[MatrixInfo]:
+        name, shape = info.name, info.shape
+        is_integer = re.fullmatch(r"[IU]\d+|BOOL", info.dtype)
+        stacked = len(shape) == 3 and bool(re.search("expert|exps|moe", name))
+        if is_integer or 0 in shape or name.endswith("bias") or not (stacked or len(shape) == 2):
+            return
+        kind = "embedding" if name in self.aliases.values() else naming.kind_of(name)
+        if stacked:
+            transposed = self.config.get("model_type") in _TRANSPOSED_EXPERT_MODELS
+        else:
+            transposed = self._uses_conv1d and bool(re.search(r"\b(c_\w+|q_attn)\.weight$", name))
+        size = (shape[-1], shape[-2]) if transposed else (shape[-2], shape[-1])
+        if not stacked:
+            yield MatrixInfo(name, size, kind, name, None, transposed, info.nbytes)
+            return
+        nbytes = info.nbytes // shape[0]
+        for expert in range(shape[0]):
+            yield MatrixInfo(
+                f"{name}.expert_{expert}", size, kind, name, expert, transposed, nbytes
+            )
+
+    @cached_property
+    def _uses_conv1d(self) -> bool:
+        """GPT-2's Conv1D stores [inputs, outputs]. Its fused qkv shows that without a config."""
+        return self.config.get("model_type") in _CONV1D_MODELS or any(
+            name.endswith("c_attn.weight") and info.shape[1:] == (3 * info.shape[0],)
+            for name, info in self.tensors.items()
+            if info.shape
+        )
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(info.shape) for info in self.tensors.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(info.nbytes for info in self.tensors.values())
+
+    @property
+    def bits_per_weight(self) -> float:
+        """As stored, over all matrices."""
+        infos = self.matrices.values()
+        return 8 * sum(i.nbytes for i in infos) / sum(math.prod(i.shape) for i in infos)
+
+    def table(self) -> pd.DataFrame:
+        """Name, shape, dtype and bytes of every tensor. Reads no weights."""
+        names = sorted(self.tensors, key=naming.natural_order)
+        return pd.DataFrame([self.tensors[name] for name in names])
+
+    def __repr__(self) -> str:
+        return (
+            f"<{self.name}: {len(self.tensors):,} tensors, "
+            f"{self.parameters:,} values, {self.nbytes / 1e6:,.1f} MB as stored>"
+        )

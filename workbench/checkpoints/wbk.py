@@ -1,0 +1,160 @@
+"""A `.wbk` file as a checkpoint, whose tensors are decoded on demand."""
+
+import math
+import shutil
+import tempfile
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import torch
+from torch import Tensor
+
+from workbench import tokenizer
+from workbench.checkpoints import shards
+from workbench.checkpoints import wbk_layout as layout
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.names import layer_and_role, natural_order
+from workbench.checkpoints.restored import Restored, check_dtype, pending_tensors, write_folder
+from workbench.checkpoints.shards import DTYPES
+from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_finite
+from workbench.checkpoints.wbk_layout import Contents, Piece, Place
+from workbench.core import display
+from workbench.core.errors import InputError, naming
+from workbench.core.files import StrPath, atomic_file, reading
+from workbench.tokenizer.source import Files, json_object
+
+_WORKING_BYTES = 20  # per value, while it is decoded
+
+
+class WbkFile(Checkpoint):
+    """A checkpoint like any other, but `nbytes` and `bits_per_weight` are of the whole file."""
+
+    def __init__(self, path: StrPath, name: str | None = None) -> None:
+        self.path, name = Path(path).absolute(), name or Path(path).name
+        self.files = [self.path]
+        with reading(path) as reader, naming(path):
+            self._contents, self._places = layout.scan(reader)
+            self._start, self._size = reader.position, reader.size
+            config = json_object(self._contents.settings.get("config.json", "{}"), "its config")
+        self._entries = {entry.name: entry for entry in self._contents.entries}
+        tensors = {n: TensorInfo(n, e.shape, e.dtype, e.nbytes) for n, e in self._entries.items()}
+        super().__init__(name, tensors, config, self._contents.aliases)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self._unpacked.name)
+
+    @cached_property
+    def _unpacked(self) -> "tempfile.TemporaryDirectory[str]":
+        capsule, settings = self._contents.tokenizer, self._contents.settings
+        with naming(self.name):
+            texts = {name: text.encode() for name, text in settings.items()}
+            files = Files({**(tokenizer.unpack(capsule) if capsule else {}), **texts})
+        folder = tempfile.TemporaryDirectory()
+        files.save(folder.name)
+        return folder
+
+    def copy_side_files(self, folder: Path) -> None:
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        super().copy_side_files(folder)
+
+    def _piece(self, place: Place) -> Piece:
+        with reading(self.path, self._start + place.start) as reader:
+            parts = tuple(reader.take(size, "a tensor") for size in place.sizes)
+        if zlib.crc32(b"".join(parts)) != place.crc:
+            raise InputError("corrupt: it fails its checksum")
+        return Piece(parts, place.ranks)
+
+    def _pieces(self) -> dict[str, list[Piece]]:
+        with naming(self.name):
+            return {name: list(map(self._piece, places)) for name, places in self._places.items()}
+
+    def _read(self, name: str, expert: int | None) -> Tensor:
+        entry, places = self._entries[name], self._places[name]
+        with naming(f"{self.name}: {name}"):
+            if math.prod(entry.shape) * _WORKING_BYTES > psutil.virtual_memory().total:
+                raise InputError(f"its shape {entry.shape} is too large for this machine's memory")
+            if entry.coding == "exact":
+                tensor = layout.unpack_exact(self._piece(places[0]).parts[0], entry)
+                return tensor if expert is None else tensor[expert]
+            wanted = places if expert is None else [places[expert]]
+            stack = torch.empty(len(wanted), *entry.shape[-2:], dtype=DTYPES[entry.dtype])
+            for place, slot in zip(wanted, stack, strict=True):
+                matrix = self._piece(place).matrix(entry.matrix_shape)
+                check_finite(matrix, "it")
+                if stack.dtype == torch.float16:  # rounding may step past the largest value
+                    matrix.clamp_(-65504, 65504)
+                slot.copy_(matrix.T if entry.coding == "transposed" else matrix)
+            return stack.view(entry.shape) if expert is None else stack[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self._size
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self._size / weight_count(self)
+
+    def table(self) -> pd.DataFrame:
+        """Each tensor's share of the file; the last rows are the tokenizer and the manifest."""
+        rows = [
+            {
+                "name": name,
+                **dict(zip(("layer", "role"), layer_and_role(name), strict=True)),
+                "coding": "exact" if entry.coding == "exact" else "rounded",
+                "weights": math.prod(entry.shape),
+                "bytes": sum(sum(place.sizes) for place in self._places[name]),
+            }
+            for name, entry in sorted(self._entries.items(), key=lambda i: natural_order(i[0]))
+        ]
+        capsule = len(self._contents.tokenizer)
+        for name, size in (("tokenizer", capsule), ("manifest", self._start - capsule)):
+            rows.append({"name": name, "role": name, "coding": "exact", "bytes": size})
+        table = pd.DataFrame(rows)
+        return table.assign(bits_per_weight=8 * table["bytes"] / table["weights"])
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.path.name}: {weight_count(self):,} weights in {self.nbytes:,} bytes, "
+            f"{self.bits_per_weight:.2f} bits per weight"
+        )
+
+    def _repr_html_(self) -> str:
+        return display.paragraph(repr(self))
+
+
+def weight_count(source: TensorSource) -> int:
+    """Every stored value but the attention masks that older checkpoints carry."""
+    infos = source.tensors.values()
+    weights = (i for i in infos if not (len(i.shape) == 4 and i.name.endswith("bias")))
+    return sum(math.prod(info.shape) for info in weights) or 1
+
+
+def read(path: StrPath) -> WbkFile:
+    """Open a file and check its structure. Each tensor is checked when it is read."""
+    return WbkFile(path)
+
+
+def write(path: StrPath, contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> WbkFile:
+    with atomic_file(path) as file:
+        file.writelines(layout.assemble(contents, pieces))
+    return read(path)
+
+
+def restore(
+    path: StrPath, folder: StrPath, *, dtype: str | None = None, shard_bytes: int = 2_000_000_000
+) -> Restored:
+    """Write a checkpoint folder, by default in the dtypes of the original."""
+    file, cast = read(path), check_dtype(dtype)
+    tensors = pending_tensors(file, cast, lambda name, _: file.tensor(name))
+    plan = shards.split_by_size(tensors, shard_bytes)
+    nbytes = write_folder(folder, plan, file, dtype)
+    coded = [entry for entry in file._entries.values() if entry.coding != "exact"]
+    matrices = sum(len(file._places[entry.name]) for entry in coded)
+    missing = "" if file.config else "config.json, which the original lacked too"
+    others = len(file.tensors) - len(coded)
+    return Restored(Path(folder), matrices, others, len(plan), nbytes, missing)

@@ -1,0 +1,160 @@
+"""Bounded reads and atomic writes."""
+
+import json
+import os
+import secrets
+import shutil
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from workbench.core.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+MAX_TEXT_BYTES = 100_000_000
+_MOST_SYNCED_ALONE = 1000  # past this, one flush of all disks beats a wait for each file
+
+
+def bundled(*parts: str) -> Path:
+    """A file that ships with the project: inside an installed package, or beside a checkout's."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "_bundled"
+    return (installed if installed.is_dir() else package.parent).joinpath(*parts)
+
+
+@contextmanager
+def _naming(path: StrPath, action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot {action} it: {error.strerror or error}") from error
+
+
+def read_text(path: StrPath) -> str:
+    """UTF-8 text, without its BOM and with every line ending as a newline."""
+    with _naming(path, "read"):
+        if Path(path).stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES:,} bytes for text")
+        try:
+            return Path(path).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
+def read_bytes(path: StrPath, limit: int) -> bytes:
+    with reading(path) as reader:
+        if reader.size > limit or len(data := reader.file.read()) > limit:
+            raise reader.error(f"larger than the limit of {limit:,} bytes")
+        return data
+
+
+def read_json_object(path: StrPath) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: expected a JSON object, found a {type(value).__name__}")
+    return value
+
+
+class Reader:
+    """Reads a binary file, checking each size against what is left before allocating it."""
+
+    def __init__(self, file: BinaryIO, path: StrPath) -> None:
+        self.file, self.path = file, path
+        self.size = os.fstat(file.fileno()).st_size
+
+    @property
+    def position(self) -> int:
+        return self.file.tell()
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.path}: {cause}")
+
+    def require(self, count: int, what: str) -> None:
+        missing = self.position + count - self.size
+        if missing > 0:
+            raise self.error(f"cut short or corrupt: {what} needs {missing:,} more bytes")
+
+    def skip(self, count: int, what: str) -> None:
+        self.require(count, what)
+        self.file.seek(count, os.SEEK_CUR)
+
+    def take(self, count: int, what: str) -> bytes:
+        self.require(count, what)
+        return self.file.read(count)
+
+    def unpack(self, layout: str, what: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.take(struct.calcsize(layout), what))
+
+    def text(self, count: int, what: str) -> str:
+        try:
+            return self.take(count, what).decode()
+        except UnicodeDecodeError:
+            raise self.error(f"corrupt: {what} is not UTF-8") from None
+
+
+@contextmanager
+def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
+    with _naming(path, "read"), Path(path).open("rb") as file:
+        if offset:  # a pipe cannot seek
+            file.seek(offset)
+        yield Reader(file, path)
+
+
+@contextmanager
+def _staged(path: StrPath) -> Iterator[Path]:
+    """A temporary name beside `path`, renamed to it on success and removed on failure."""
+    with _naming(path, "write"):
+        target = Path(path).resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staging = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+        try:
+            yield staging
+            _sync([p for p in staging.rglob("*") if p.is_file()] if staging.is_dir() else [staging])
+            if target.is_file():
+                shutil.copymode(target, staging)
+            staging.replace(target)
+        finally:
+            if staging.is_dir():
+                shutil.rmtree(staging)
+            else:
+                staging.unlink(missing_ok=True)
+
+
+def _sync(paths: list[Path]) -> None:
+    if len(paths) > _MOST_SYNCED_ALONE and hasattr(os, "sync"):
+        os.sync()
+        return
+    for path in paths:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    if Path(path).is_dir():
+        raise InputError(f"{path}: is a folder; name a file")
+    with _staged(path) as staging, staging.open("xb") as file:
+        yield file
+
+
+@contextmanager
+def atomic_folder(path: StrPath, *, needs_bytes: int = 0) -> Iterator[Path]:
+    """Fill a folder that appears whole or not at all. It never replaces existing files."""
+    target = Path(path)
+    with _staged(path) as staging:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{path}: already exists and is not an empty folder; choose another")
+        if target.resolve() == Path.cwd():
+            raise InputError(f"{path}: is the current folder; name a new folder inside it")
+        staging.mkdir()
+        free = shutil.disk_usage(staging).free
+        if needs_bytes > free:
+            raise InputError(f"{path}: needs {needs_bytes:,} bytes, but the disk has {free:,} free")
+        yield staging

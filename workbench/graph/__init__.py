@@ -1,0 +1,1 @@
+"""The Step35 reference graph. Start with `step35.py`."""

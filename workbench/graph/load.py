@@ -1,0 +1,185 @@
+"""From a hub id, a folder or a GGUF file to the graph, its config, or one of its layers."""
+
+import math
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.safetensors import open_shards, read_index
+from workbench.checkpoints.shards import INDEX
+from workbench.checkpoints.tensors import check_device, check_finite
+from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
+from workbench.core.errors import InputError, check_choice, check_count, naming
+from workbench.core.files import StrPath, read_json_object
+from workbench.core.hub import display_name, locate, sample_model
+from workbench.core.progress import progress
+from workbench.graph.architectures.llama import granite_plan, llama_plan
+from workbench.graph.architectures.plan import Plan, Recipe, Settings
+from workbench.graph.architectures.step3p5 import step3p5_plan
+from workbench.graph.architectures.step35 import gguf_plan
+from workbench.graph.block import Block
+from workbench.graph.config import Config, Shapes
+from workbench.graph.origin import Origin
+from workbench.graph.step35 import Step35, check_shapes
+
+Source = StrPath | Checkpoint
+Device = str | torch.device
+
+MODEL_TYPES = ("step3p5", "llama", "granitemoe")
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float64": torch.float64}
+
+
+def load(
+    source: Source | None = None,
+    *,
+    device: Device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    context: int | None = None,
+) -> Step35:
+    """A Step35, Llama or GraniteMoE checkpoint on the graph; by default the bundled model.
+
+    `context` matters only with longrope, where it picks the factors as llama.cpp's `-c` does.
+    """
+    source, cast = sample_model() if source is None else source, _dtype(dtype)
+    # Before any weight is downloaded.
+    _check_memory(_name(source), load_config(source, context=context).shapes(), cast, device)
+    checkpoint = open_checkpoint(source)
+    with naming(checkpoint.name):
+        plan = checked_plan(checkpoint, context)
+        graph = Step35(plan.config, _read(checkpoint, plan, plan.config.shapes(), cast, device))
+    names = {name: recipe.source for name, recipe in plan.recipes.items() if recipe.source}
+    graph.origin = Origin(
+        checkpoint.name,
+        names if checkpoint.is_step35 else {},
+        checkpoint.bits_per_weight,
+        partial(load_tokenizer, checkpoint) if has_tokenizer(checkpoint) else None,
+    )
+    return graph
+
+
+def load_config(source: Source | None = None, *, context: int | None = None) -> Config:
+    """The model's shape and parameter counts. Reads and downloads no weights."""
+    return _survey(sample_model() if source is None else source, context)[0].config
+
+
+def load_layer(
+    source: Source,
+    layer: int,
+    *,
+    device: Device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    context: int | None = None,
+) -> Block:
+    """One layer of a model of any size. Only the shards that hold it need be there."""
+    (plan, shard_of), name, cast = _survey(source, context), _name(source), _dtype(dtype)
+    with naming(name):
+        shapes = plan.config.layer_shapes(layer)
+    _check_memory(f"{name}: layer {layer}", shapes, cast, device)
+    sources = {plan.recipes[tensor].source for tensor in shapes}
+    needed = {tensor: shard for tensor, shard in shard_of.items() if tensor in sources}
+    if needed and not isinstance(source, Checkpoint):
+        source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
+    with naming(name):
+        return Block(plan.config, layer, _read(open_checkpoint(source), plan, shapes, cast, device))
+
+
+def _name(source: Source) -> str:
+    return source.name if isinstance(source, Checkpoint) else display_name(source)
+
+
+def _survey(source: Source, context: int | None) -> tuple[Plan, dict[str, str]]:
+    """The plan, and the shard of each tensor if there is an index, without opening any shard."""
+    if context is not None:
+        check_count("context", context)
+    if not isinstance(source, Checkpoint):
+        folder: Path = locate(source, ["config.json", INDEX])
+        if folder.is_dir() and not (folder / "model.safetensors").exists():
+            shard_of = read_index(folder) if (folder / INDEX).exists() else {}
+            config = read_json_object(folder / "config.json")
+            with naming(_name(source)):
+                return _hub_plan(config, shard_of or None), shard_of
+    checkpoint = open_checkpoint(source)
+    with naming(checkpoint.name):
+        return _plan(checkpoint, context), {}
+
+
+def checked_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
+    """A plan that accounts for every stored tensor."""
+    plan = _plan(checkpoint, context)
+    used = {checkpoint.aliases.get(r.source, r.source) for r in plan.recipes.values() if r.source}
+    for name in checkpoint.tensors:
+        if name not in used and not plan.ignores(name):
+            raise InputError(f"tensor {name} is not implemented: the graph has no place for it")
+    if missing := used - checkpoint.tensors.keys():
+        raise InputError(f"{min(missing)} is missing")
+    return plan
+
+
+def _plan(checkpoint: Checkpoint, context: int | None) -> Plan:
+    if checkpoint.is_gguf:
+        return gguf_plan(checkpoint, context)
+    return _hub_plan(checkpoint.config, checkpoint.tensors)
+
+
+def _hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> Plan:
+    settings = Settings(config)
+    match config.get("model_type"):
+        case "step3p5":
+            return step3p5_plan(settings, stored)
+        case "llama":
+            return llama_plan(settings)
+        case "granitemoe":
+            return granite_plan(settings)
+        case None:
+            raise InputError("cannot run without a config.json naming its model_type")
+        case other:
+            raise InputError(
+                f"model_type {other!r} is not implemented, only {', '.join(MODEL_TYPES)}"
+            )
+
+
+def _dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    check_choice("dtype", name, DTYPES)
+    return DTYPES[name]
+
+
+def _check_memory(what: str, shapes: Shapes, dtype: torch.dtype, device: Device) -> None:
+    where = check_device(device)
+    on_gpu = where.type == "cuda"
+    free = torch.cuda.mem_get_info(where)[0] if on_gpu else psutil.virtual_memory().available
+    parameters = sum(map(math.prod, shapes.values()))
+    if parameters * dtype.itemsize > free:
+        raise InputError(
+            f"{what}: its {parameters:,} parameters need {parameters * dtype.itemsize / 1e9:,.1f} "
+            f"GB as {str(dtype).removeprefix('torch.')}, and {free / 1e9:,.1f} GB is free; "
+            "step35.load_config and step35.load_layer open parts of it"
+        )
+
+
+def _read(
+    checkpoint: Checkpoint, plan: Plan, shapes: Shapes, dtype: torch.dtype, device: Device
+) -> dict[str, Tensor]:
+    # Norms and routers stay precise: rounding them would change the choice of experts.
+    precise, tensors = torch.promote_types(dtype, torch.float32), {}
+    for name, shape in progress(shapes.items(), "loading"):
+        tensor = read_tensor(checkpoint, plan.recipes[name], shape)
+        keep_precise = len(shape) == 1 or "ffn_gate_inp" in name
+        tensors[name] = tensor.to(device, precise if keep_precise else dtype).contiguous()
+    return tensors
+
+
+def read_tensor(checkpoint: Checkpoint, recipe: Recipe, shape: tuple[int, ...]) -> Tensor:
+    if recipe.source is None:
+        return torch.zeros(shape)
+    tensor = recipe.convert(checkpoint.tensor(recipe.source).float())
+    check_shapes({recipe.source: shape}, {recipe.source: tuple(tensor.shape)})
+    check_finite(tensor, recipe.source)
+    return tensor

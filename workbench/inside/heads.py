@@ -1,0 +1,85 @@
+"""What each attention head looked at, and how much of it its gate let through."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from workbench.core import display
+from workbench.core.errors import InputError
+from workbench.graph.config import Config
+from workbench.inside.passages import Passage, encode
+from workbench.models.load import ModelSource, as_graph
+
+NEARLY_SHUT, NEARLY_OPEN = 0.1, 0.9
+MAX_ATTENTION_BYTES = 4_000_000_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Heads:
+    """By layer: `gates` as [tokens, heads], and `attention` as [heads, tokens, tokens read]."""
+
+    config: Config
+    tokens: list[str]
+    gates: Mapping[int, NDArray[np.float32]]
+    attention: Mapping[int, NDArray[np.float32]]
+
+    def window(self, layer: int) -> int | None:
+        """The sliding window, if it hides anything in this passage."""
+        hides = self.config.layer(layer).sliding and self.config.window < len(self.tokens)
+        return self.config.window if hides else None
+
+    def table(self) -> pd.DataFrame:
+        """One row per head.
+
+        `first_token` is the mean attention on the first token, from the later tokens that can
+        see it. `first_token_chance` is what even attention would give.
+        """
+        frames = []
+        for layer, attention in self.attention.items():
+            reach = self.window(layer) or len(self.tokens)
+            gates = self.gates.get(layer, np.full((1, len(attention)), math.nan))
+            columns = {
+                "layer": layer,
+                "head": range(len(attention)),
+                "sliding": self.config.layers[layer].sliding,
+                "gate_mean": gates.mean(0),
+                "gate_std": gates.std(0),
+                "nearly_shut": (gates < NEARLY_SHUT).mean(0) if layer in self.gates else math.nan,
+                "nearly_open": (gates > NEARLY_OPEN).mean(0) if layer in self.gates else math.nan,
+                "first_token": pd.DataFrame(attention[:, 1:reach, 0]).mean(axis=1),
+                "first_token_chance": pd.Series(1 / np.arange(2, reach + 1)).mean(),
+            }
+            frames.append(pd.DataFrame(columns))
+        return pd.concat(frames, ignore_index=True)
+
+    def __repr__(self) -> str:
+        return f"Attention in {len(self.attention)} layers on {len(self.tokens)} tokens"
+
+    def _repr_html_(self) -> str:
+        by_layer = self.table().drop(columns="head").groupby(["layer", "sliding"]).mean()
+        heading = display.paragraph(f"{self!r}; means over each layer's heads")
+        return heading + display.table(by_layer.dropna(axis=1, how="all").reset_index())
+
+
+def read_heads(model: ModelSource, passage: Passage) -> Heads:
+    """Run the passage once, keeping every gate and attention map."""
+    graph = as_graph(model)
+    ids, spell = encode(graph, passage)
+    layers = graph.config.layers
+    nbytes = 4 * sum(layer.heads for layer in layers) * ids.numel() ** 2
+    if nbytes > MAX_ATTENTION_BYTES:
+        raise InputError(
+            f"attention maps of {ids.numel():,} tokens take {nbytes / 1e9:,.1f} GB, past the limit "
+            f"of {MAX_ATTENTION_BYTES / 1e9:g}; shorten the passage, or trace one kq_soft_max-N"
+        )
+    points = ["kq_soft_max"] + ["attn_gate_sigmoid"] * any(layer.gated for layer in layers)
+    trace = graph.trace(ids, *points)
+    gates, attention = (
+        {layer: value[0].float().cpu().numpy() for layer, value in trace.layers(point).items()}
+        for point in ("attn_gate_sigmoid", "kq_soft_max")
+    )
+    return Heads(graph.config, spell(ids[0]), gates, attention)

@@ -1,0 +1,88 @@
+"""What a change does to a model's predictions on a passage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.checkpoints.tensors import check_finite
+from workbench.core import display
+from workbench.core.errors import InputError
+from workbench.graph.step35 import Step35
+from workbench.inside.changes import Change
+from workbench.inside.passages import Passage, encode
+from workbench.models.evaluation import score_tokens
+from workbench.models.load import ModelSource, as_graph
+
+_TOP_TOKENS = 5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Effect:
+    """The changed `model`; a row of `tokens` per predicted token; the likeliest `next_tokens`."""
+
+    label: str
+    model: Step35
+    tokens: pd.DataFrame
+    next_tokens: pd.DataFrame
+
+    def row(self) -> dict[str, Any]:
+        """Means per token, in nats."""
+        tokens = self.tokens
+        return {
+            "change": self.label,
+            **{key: float(tokens[key].mean()) for key in ("loss_before", "loss_after", "kl")},
+            "loss_change": float((tokens["loss_after"] - tokens["loss_before"]).mean()),
+            "top1_agreement": float(tokens["agrees"].mean()),
+        }
+
+    def summary(self) -> str:
+        return (
+            "loss {loss_before:.3f} to {loss_after:.3f} nats per token ({loss_change:+.3f}), KL "
+            "{kl:.3f}, same top token {top1_agreement:.0%} of the time".format(**self.row())
+        )
+
+    def _shown_next_tokens(self) -> pd.DataFrame:
+        return self.next_tokens.assign(next_token=self.next_tokens["next_token"].map(repr))
+
+    def __repr__(self) -> str:
+        table = self._shown_next_tokens().to_string(index=False, float_format=display.number)
+        return f"{self.label}: {self.summary()}\n{table}"
+
+    def _repr_html_(self) -> str:
+        heading = f"{self.label}, on {len(self.tokens)} tokens: {self.summary()}"
+        return display.paragraph(heading) + display.table(self._shown_next_tokens())
+
+
+@torch.no_grad()
+def what_if(model: ModelSource, passage: Passage, *changes: Change) -> Effect:
+    """Make the changes, in order, to a copy of the model, and score both on the passage."""
+    original = changed = as_graph(model)
+    for change in changes:
+        if not isinstance(change, Change):
+            raise InputError(f"need a Change, such as TopK(1); got {change!r}")
+        changed = change.apply(changed)
+    ids, spell = encode(original, passage, least=2)
+    before, after = (graph(ids)[0].float().cpu() for graph in (original, changed))
+    check_finite(after, "the changed model's output")
+    scores = score_tokens(ids[0, 1:], after[:-1], before[:-1])
+    tokens = pd.DataFrame(
+        {
+            "token": spell(ids[0, 1:]),
+            "loss_before": scores["reference_loss"],
+            "loss_after": scores["loss"],
+            "kl": scores["kl"],
+            "top_before": spell(before[:-1].argmax(-1)),
+            "top_after": spell(after[:-1].argmax(-1)),
+            "agrees": scores["agrees"].astype(bool),
+        }
+    )
+    odds = torch.stack([before[-1], after[-1]]).softmax(-1)
+    top = odds.topk(min(_TOP_TOKENS, odds.shape[1])).indices.unique()
+    top = top[odds[0, top].argsort(descending=True)]
+    next_tokens = pd.DataFrame(
+        {"next_token": spell(top), "before": odds[0, top].numpy(), "after": odds[1, top].numpy()}
+    )
+    label = " + ".join(map(repr, changes)) or "no change"
+    return Effect(label, changed, tokens, next_tokens)

@@ -1,0 +1,57 @@
+"""The Step35 reference graph: load it, trace it, change it, and read its gates and routes."""
+
+from workbench.graph.block import Block, Cache
+from workbench.graph.config import Config, Layer, Rope
+from workbench.graph.load import load, load_config, load_layer
+from workbench.graph.step35 import Step35
+from workbench.graph.trace import Trace
+from workbench.inside.adapters import Lora, Steer, control_vectors
+from workbench.inside.changes import (
+    Change,
+    Clamp,
+    DropExpert,
+    Edit,
+    ForceGate,
+    TopK,
+    Window,
+    ZeroRouterBias,
+)
+from workbench.inside.drift import Drift, drift
+from workbench.inside.heads import Heads, read_heads
+from workbench.inside.read_routes import domain_texts, read_routes, survey_routes
+from workbench.inside.routes import Routes
+from workbench.inside.what_if import Effect, what_if
+
+__all__ = [
+    "Block",
+    "Cache",
+    "Change",
+    "Clamp",
+    "Config",
+    "Drift",
+    "DropExpert",
+    "Edit",
+    "Effect",
+    "ForceGate",
+    "Heads",
+    "Layer",
+    "Lora",
+    "Rope",
+    "Routes",
+    "Steer",
+    "Step35",
+    "TopK",
+    "Trace",
+    "Window",
+    "ZeroRouterBias",
+    "control_vectors",
+    "domain_texts",
+    "drift",
+    "load",
+    "load_config",
+    "load_layer",
+    "read_heads",
+    "read_routes",
+    "survey_routes",
+    "what_if",
+]

@@ -1,0 +1,1 @@
+"""What flows into each matrix, and how much its outputs matter."""

@@ -1,0 +1,55 @@
+"""What flows into a matrix, kept as the mean of x·xᵀ: all that its output error depends on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from workbench.checkpoints.tensors import check_finite
+from workbench.core.errors import InputError, warn
+
+# A little of each channel's own variance makes collinear channels invertible without drowning
+# weak ones beside an outlier; a far smaller share of the mean covers channels that are all zero.
+_OWN_DAMPING, _MEAN_DAMPING = 1e-3, 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class InputStats:
+    """The uncentred `covariance` of `tokens` input vectors.
+
+    With a `sensitivity`, a change δ to row i adds about ½·sensitivity[i]·δ·covariance·δ to the
+    model's KL, and the covariance leans towards the tokens that matter most.
+    """
+
+    covariance: Tensor = field(repr=False)
+    tokens: int
+    sensitivity: Tensor | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, rows: Tensor | ArrayLike) -> "InputStats":
+        """Statistics of input vectors, given as [..., inputs]."""
+        values = torch.atleast_2d(torch.as_tensor(rows)).detach().cpu().flatten(0, -2).double()
+        check_finite(values, "the input rows")
+        return cls(values.T @ values / max(len(values), 1), len(values))
+
+    @property
+    def is_empty(self) -> bool:
+        """True for an expert that no token reached, and for inputs that were all zero."""
+        return not self.covariance.diagonal().any()
+
+    def root(self) -> Tensor:
+        """Lower-triangular float64 L: L·Lᵀ is the damped covariance, scaled to a mean of 1."""
+        covariance = self.covariance.double() / self.covariance.diagonal().double().mean()
+        covariance.diagonal().mul_(1 + _OWN_DAMPING).add_(_MEAN_DAMPING)
+        root: Tensor
+        root, failed = torch.linalg.cholesky_ex(covariance)
+        if failed:
+            raise InputError("the input covariance is not positive semi-definite")
+        return root
+
+
+def warn_if_idle(names: Sequence[str]) -> None:
+    if names:
+        warn(f"{len(names)} matrices, such as {names[0]}, saw no token and were fitted data-free")

@@ -1,0 +1,139 @@
+"""The codec interface: a matrix to real bytes, and back."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workbench.checkpoints.tensors import check_finite
+from workbench.core import display
+from workbench.core.errors import InputError, warn
+from workbench.weights.matrix import Matrix
+
+Shape = tuple[int, int]
+
+
+class Codec(ABC):
+    """Subclass this with `encode` and `decode`, and every table and plot takes it.
+
+    The decoder gets the bytes, the shape and the codec's settings, so all that depends on the
+    weights must be in the bytes. They are for measuring; they are not a file format.
+    """
+
+    @abstractmethod
+    def encode(self, matrix: Matrix) -> bytes:
+        """Read `matrix.weight`, [outputs, inputs], and if need be `matrix.inputs`."""
+
+    @abstractmethod
+    def decode(self, data: bytes, shape: Shape) -> Tensor | NDArray[Any]:
+        """The approximate weights, of this shape."""
+
+    @property
+    def method(self) -> str:
+        """The name of the curve that this codec's results lie on."""
+        return type(self).__name__
+
+    @property
+    def setting(self) -> str:
+        """What tells this codec from others of its method."""
+        return ", ".join(f"{key} {value}" for key, value in vars(self).items() if key[0] != "_")
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, [self.method, self.setting]))
+
+    @property
+    def uses_inputs(self) -> bool:
+        return False
+
+    def floor(self, matrix: Matrix) -> float:
+        """A weight error that this codec provably cannot go below, if one is known."""
+        return math.nan
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RoundTrip:
+    """A matrix after a codec: the bytes `data`, and the weights `decoded` from them."""
+
+    matrix: Matrix
+    codec: Codec
+    data: bytes
+    decoded: Tensor
+
+    def row(self) -> dict[str, Any]:
+        return measure(self.matrix, self.codec, len(self.data), self.matrix.weight - self.decoded)
+
+    def __repr__(self) -> str:
+        return pd.Series(self.row()).to_string()
+
+    def _repr_html_(self) -> str:
+        return display.table(pd.DataFrame([self.row()]).replace("", math.nan).dropna(axis=1))
+
+
+def round_trip(matrix: Matrix, codec: Codec) -> RoundTrip:
+    """Encode and decode one matrix. Warns if the bytes are no fewer than the original's."""
+    trip = run_codec(matrix, codec)
+    warn_if_no_saving(f"{matrix.name} as {codec.label}", len(trip.data), matrix.nbytes)
+    return trip
+
+
+def warn_if_no_saving(what: str, nbytes: int, original: int) -> None:
+    if nbytes >= original:
+        warn(f"{what} saves nothing: {nbytes:,} bytes against the original {original:,}")
+
+
+def check_codec(codec: object) -> None:
+    if not isinstance(codec, Codec):
+        raise InputError(f"need an instance of a Codec, such as Rounding(4); got {codec!r}")
+
+
+def run_codec(matrix: Matrix, codec: Codec) -> RoundTrip:
+    check_codec(codec)
+    # torch counts in-place edits, which would silently spoil every later measurement.
+    edits = matrix.weight._version
+    data = codec.encode(matrix)
+    if matrix.weight._version != edits:
+        raise InputError(f"{codec.method}.encode changed {matrix.name} in place; load it again")
+    if not isinstance(data, bytes):
+        raise InputError(f"{codec.method}.encode must return bytes, not {type(data).__name__}")
+    decoded = decode_checked(codec, data, matrix.shape)
+    check_finite(decoded, f"{matrix.name} as {codec.label}")
+    return RoundTrip(matrix, codec, data, decoded)
+
+
+def decode_checked(codec: Codec, data: bytes, shape: Shape) -> Tensor:
+    values = codec.decode(data, shape)
+    decoded = values.float() if isinstance(values, Tensor) else torch.tensor(values).float()
+    if decoded.shape != shape:
+        raise InputError(f"{codec.method}.decode gave shape {tuple(decoded.shape)}, not {shape}")
+    return decoded
+
+
+def check_length(codec: Codec, data: bytes, expected: int) -> None:
+    if len(data) != expected:
+        raise InputError(f"{codec.label}: this shape takes {expected:,} bytes, not {len(data):,}")
+
+
+def measure(matrix: Matrix, codec: Codec, nbytes: int, difference: Tensor) -> dict[str, Any]:
+    """One row of every per-matrix table."""
+    idle = codec.uses_inputs and matrix.require_inputs().is_empty
+    rank = getattr(codec, "rank", None)
+    return {
+        "matrix": matrix.name,
+        "method": codec.method,
+        "setting": codec.setting,
+        "rank": math.nan if rank is None else min(rank, *matrix.shape),
+        "bits": getattr(codec, "bits", math.nan),
+        "bytes": nbytes,
+        "bits_per_weight": matrix.bits_per_weight(nbytes),
+        "compression": matrix.nbytes / nbytes if nbytes else math.inf,
+        "weight_error": matrix.weight_error(difference),
+        "output_error": matrix.output_error(difference),
+        "scored_on": matrix.scored_on,
+        "note": "no calibration tokens: fitted data-free" if idle else "",
+    }

@@ -1,0 +1,175 @@
+"""From a checkpoint to a `.genesis` file, one matrix at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from workbench.checkpoints import genesis as layout
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.genesis import Block, GenesisFile, Header, Record
+from workbench.checkpoints.names import Patterns
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.tensors import MatrixInfo
+from workbench.core.errors import InputError, check_count, warn
+from workbench.core.files import StrPath
+from workbench.core.progress import progress
+from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.stats import InputStats, warn_if_idle
+from workbench.weights.codecs.codec import warn_if_no_saving
+from workbench.weights.svd import Factors, break_even_rank, factorize, rank_for_energy
+
+FEED_FORWARD_RANK, OTHER_RANK = 128, 64
+
+_ENERGY_SLOTS = {"attention": 0, "feed-forward": 1, "head": 2}
+_CONFIG_KEYS = {
+    "hidden": ("hidden_size", "n_embd"),
+    "heads": ("num_attention_heads", "n_head"),
+    "kv_heads": ("num_key_value_heads", "num_attention_groups", "num_attention_heads", "n_head"),
+    "ffn": ("intermediate_size", "n_inner"),
+    "blocks": ("num_hidden_layers", "n_layer"),
+    "vocab": ("vocab_size",),
+}
+
+
+def compress(
+    source: StrPath | Checkpoint,
+    path: StrPath,
+    *,
+    rank: int | None = None,
+    energy: float | Sequence[float] | None = None,
+    bits: float | None = None,
+    size: int | None = None,
+    residual_rank: int = 0,
+    select: Patterns | None = None,
+    calibration: Calibration | None = None,
+    fast: bool = False,
+) -> GenesisFile:
+    """Store every matrix but the embeddings, or the selected ones, as int8 factors.
+
+    Give at most one of: `rank`; `energy`, the share to keep (one number, or four for attention,
+    feed-forward, head and other); `bits` per weight; `size` of the file in bytes. With none, ranks
+    are the original encoder's: 128 for feed-forward matrices and 64 for the rest.
+    A `calibration` whitens the factoring, and `fast` approximates it.
+    """
+    rules = {"rank": rank, "energy": energy, "bits": bits, "size": size}
+    if len(given := [name for name, value in rules.items() if value is not None]) > 1:
+        raise InputError(f"give one of rank, energy, bits and size, not {' and '.join(given)}")
+    check_count("residual_rank", residual_rank, 0)
+    targets = None if energy is None else _energy_targets(energy)
+    checkpoint = open_checkpoint(source)
+    if Path(path).resolve() in [file.resolve() for file in checkpoint.files]:
+        raise InputError(f"{path}: is the checkpoint being read; write somewhere else")
+    infos = _choose(checkpoint, select)
+    if bits is not None:
+        if not 0 < bits < math.inf:
+            raise InputError(f"bits must be a positive number; got {bits}")
+        size = math.floor(bits * sum(math.prod(info.shape) for info in infos) / 8)
+    ranks = _fixed_ranks(infos, rank) if size is None else _ranks_within(infos, size, residual_rank)
+    inputs = {i.name: calibration.inputs[calibration.key(i.name)] for i in infos if calibration}
+
+    def records() -> Iterator[Record]:
+        for info, fixed in progress(zip(infos, ranks, strict=True), "factoring", len(infos)):
+            share = targets[_ENERGY_SLOTS.get(info.kind, 3)] if targets else None
+            encoder = _Encoder(info, inputs.get(info.name), fast)
+            yield encoder.record(checkpoint.matrix(info.name), fixed, share, residual_rank)
+
+    written = layout.write(path, _header(checkpoint, targets), records())
+    _warn_of_waste(written, infos)
+    warn_if_idle([name for name, stats in inputs.items() if stats.is_empty])
+    return written
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    info: MatrixInfo
+    inputs: InputStats | None
+    fast: bool
+
+    def record(self, weight: Tensor, rank: int, energy: float | None, residual_rank: int) -> Record:
+        main = self._block(weight, rank, energy)
+        if not residual_rank:
+            return Record(self.info.name, main)
+        u, v = main.scaled()
+        (weight.T if self.info.transposed else weight).addmm_(u, v.T, alpha=-1)
+        return Record(self.info.name, main, self._block(weight, residual_rank, None))
+
+    def _block(self, weight: Tensor, rank: int, energy: float | None) -> Block:
+        factors = factorize(weight, None if energy else rank, inputs=self.inputs, fast=self.fast)
+        if self.info.transposed:
+            factors = Factors(factors.right, factors.left, factors.singular_values)
+        return Block.of(
+            factors, rank_for_energy(factors.singular_values, energy) if energy else rank
+        )
+
+
+def _energy_targets(energy: float | Sequence[float]) -> tuple[float, ...]:
+    targets = tuple(energy) if isinstance(energy, Sequence) else (energy,) * 4
+    if len(targets) != 4 or not all(0 < target <= 1 for target in targets):
+        raise InputError(f"energy must be one or four shares, above 0 and at most 1; got {energy}")
+    return targets
+
+
+def _choose(checkpoint: Checkpoint, select: Patterns | None) -> list[MatrixInfo]:
+    """In the original encoder's order: shard by shard, and by name within a shard."""
+    if select is None:
+        infos = [info for info in checkpoint.matrices.values() if info.kind != "embedding"]
+    else:
+        infos = [checkpoint.matrices[name] for name in checkpoint.select(select)]
+    if not infos:
+        raise InputError(f"{checkpoint.name}: holds no matrix other than embeddings")
+    position = {name: number for number, name in enumerate(checkpoint.tensors)}
+    return sorted(infos, key=lambda info: position[info.tensor])
+
+
+def _fixed_ranks(infos: Sequence[MatrixInfo], rank: int | None) -> list[int]:
+    if rank is not None:
+        check_count("rank", rank)
+    return [rank or (FEED_FORWARD_RANK if i.kind == "feed-forward" else OTHER_RANK) for i in infos]
+
+
+def _ranks_within(infos: Sequence[MatrixInfo], size: int, residual_rank: int) -> list[int]:
+    """Near-equal bits per weight for all matrices, in a file of at most `size` bytes."""
+    ranks = [1] * len(infos)
+    least = layout.HEADER_BYTES
+    for info in infos:
+        residual = [min(residual_rank, *info.shape)] if residual_rank else []
+        least += layout.record_bytes(info.name, info.shape, [1, *residual])
+    if size < least:
+        raise InputError(f"{size:,} bytes is too small: even rank 1 takes {least:,}")
+    # Grant one more rank at a time, to the matrix that it leaves with the fewest bits per weight.
+    steps = sorted(
+        (rank / break_even_rank(info.shape), number)
+        for number, info in enumerate(infos)
+        for rank in range(2, min(info.shape) + 1)
+    )
+    spare = size - least
+    for _, number in steps:
+        if (cost := sum(infos[number].shape)) <= spare:
+            ranks[number] += 1
+            spare -= cost
+    return ranks
+
+
+def _header(checkpoint: Checkpoint, targets: tuple[float, ...] | None) -> Header:
+    nested = checkpoint.config.get("text_config")
+    config = nested if isinstance(nested, dict) else checkpoint.config
+    fields: dict[str, Any] = {
+        field: next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+        for field, keys in _CONFIG_KEYS.items()
+    }
+    return Header(**fields, energy=targets or Header().energy)
+
+
+def _warn_of_waste(written: GenesisFile, infos: Sequence[MatrixInfo]) -> None:
+    warn_if_no_saving(written.path.name, written.nbytes, sum(info.nbytes for info in infos))
+    entries = written.entries.values()
+    if past := [e for e in entries if e.rank + e.residual_rank >= break_even_rank(e.shape)]:
+        warn(
+            f"{len(past)} of {len(entries)} matrices are at or past their break-even rank, where "
+            f"factoring saves nothing over plain int8: {past[0].name} takes {past[0].nbytes:,} "
+            f"bytes for {math.prod(past[0].shape):,} weights"
+        )

@@ -1,0 +1,203 @@
+"""Winning back some of what compression lost, with a low-rank adapter stored in the same file."""
+
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from workbench.checkpoints import wbk as reading
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.wbk_layout import Piece
+from workbench.core import display
+from workbench.core.errors import InputError, check_count, warn
+from workbench.core.files import StrPath
+from workbench.core.progress import progress
+from workbench.models import evaluation
+from workbench.models.load import ModelSource, load_model
+from workbench.models.model import Model
+from workbench.models.texts import Texts, as_texts
+from workbench.models.windows import Window, cut_windows, window_length
+from workbench.weights import genesis
+from workbench.weights.calibration.hooks import Products
+from workbench.weights.matching import live_places
+from workbench.weights.quantize.steps import Rounder
+from workbench.weights.svd import factorize
+
+Adapter = tuple[Tensor, Tensor]  # [outputs, rank] and [inputs, rank]
+
+_LEFT_RATE, _RIGHT_RATE = 2e-3, 3e-2
+_HELD_BACK = 4
+_FACTOR_COARSENESS = -2.0  # about five bits
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Healed:
+    """The new file, and a `table` of sizes and scores before and after, on held-back windows."""
+
+    path: Path
+    table: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return self.table.to_string(index=False, float_format=display.number)
+
+    def _repr_html_(self) -> str:
+        return display.table(self.table)
+
+
+def heal(
+    path: StrPath,
+    out: StrPath,
+    *,
+    teacher: ModelSource | None = None,
+    text: Texts | None = None,
+    base: StrPath | Checkpoint | None = None,
+    rank: int = 2,
+    steps: int = 100,
+    device: str | torch.device | None = None,
+) -> Healed:
+    """Train a LoRA adapter on a .wbk or .genesis file, and write both to `out`.
+
+    It learns the `teacher`'s predictions on the text or, with no teacher, the text itself.
+    A .genesis file needs a `base`, which is the teacher unless given.
+    """
+    check_count("rank", rank)
+    check_count("steps", steps)
+    texts, is_genesis = as_texts(text, "calibration"), Path(path).suffix.lower() == ".genesis"
+    if Path(out).suffix.lower() != Path(path).suffix.lower():
+        raise InputError(f"{out}: must end in {Path(path).suffix}, like the file that it heals")
+    if is_genesis:
+        base = base or (teacher if isinstance(teacher, str | Path | Checkpoint) else None)
+        if base is None:
+            raise InputError(f"{path}: is not a whole model; give its base")
+    elif base is not None:
+        raise InputError(f"{path}: is a whole model, and takes no base")
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def opened(file: StrPath, label: str) -> Checkpoint:
+            if not is_genesis:
+                return reading.read(file)
+            return open_checkpoint(genesis.restore(file, Path(scratch, label), base=base).folder)
+
+        stored = opened(path, "before")
+        student = load_model(stored).on(device)
+        guide = None if teacher is None else load_model(teacher).on(device)
+        if guide:
+            evaluation.check_same_tokens(student, guide, texts)
+        length = window_length(student, None)
+        windows = [w for item in texts for w in cut_windows(student, item, length, steps + 4)]
+        if len(windows) < 2:
+            raise InputError(f"{texts[0].name}: too short: healing needs two windows of {length}")
+        luck = torch.Generator().manual_seed(0)
+        windows = [windows[i] for i in torch.randperm(len(windows), generator=luck)]
+        held_back = min(_HELD_BACK, max(1, len(windows) // 5))
+        names = genesis.read(path).entries if is_genesis else _rounded(reading.read(path))
+        places = live_places(stored, [name for name in stored.select() if name in names], student)
+        if not places:
+            raise InputError(f"{path}: holds no attention or feed-forward matrix to heal")
+        live = dict.fromkeys(name for name, _ in places.values())
+        trained = _train(student, guide, list(live), windows[held_back:], rank, steps, luck)
+        adapters = {
+            name: (trained[key][0][rows], trained[key][1]) for name, (key, rows) in places.items()
+        }
+        rows = [_scored("before", path, student, guide, windows[:held_back])]
+        (_write_genesis if is_genesis else _write_wbk)(path, out, stored, adapters)
+        healed = load_model(opened(out, "after")).on(device)
+        rows.append(_scored("after", out, healed, guide, windows[:held_back]))
+    table, score = pd.DataFrame(rows), "kl" if guide else "perplexity"
+    if table[score][1] >= table[score][0]:
+        warn(f"{out}: healing did not help on held-back text; keep the original")
+    return Healed(Path(out), table)
+
+
+def _rounded(file: reading.WbkFile) -> list[str]:
+    return [n for n, info in file.matrices.items() if file._entries[info.tensor].coding != "exact"]
+
+
+def _scored(
+    label: str, path: StrPath, model: Model, guide: Model | None, windows: Sequence[Window]
+) -> dict[str, object]:
+    reference = (evaluation.predictions(guide, window) for window in windows) if guide else None
+    scores = evaluation.score(model, windows, reference)
+    kept = {k: v for k, v in scores.items() if k in ("perplexity", "kl", "top1_agreement")}
+    return {"healing": label, "bytes": Path(path).stat().st_size, **kept}
+
+
+def _train(
+    student: Model,
+    guide: Model | None,
+    names: Sequence[str],
+    windows: Sequence[Window],
+    rank: int,
+    steps: int,
+    luck: torch.Generator,
+) -> dict[str, Adapter]:
+    device, lefts, rights, scales = student.module.device, {}, {}, {}
+    for name in names:
+        outputs, inputs = student.matrices[name].shape
+        width = min(rank, outputs, inputs)
+        # In units of the matrix's own weights, so that one learning rate suits every model.
+        scales[name] = float(student.matrix(name).square().mean().sqrt()) / math.sqrt(width)
+        lefts[name] = torch.zeros(outputs, width, device=device, requires_grad=True)
+        rights[name] = torch.randn(inputs, width, generator=luck).to(device).requires_grad_()
+
+    def adapted(name: str, rows: Tensor, output: Tensor) -> Tensor:
+        return output + (rows @ rights[name] * scales[name]) @ lefts[name].T
+
+    rates = ((lefts, _LEFT_RATE), (rights, _RIGHT_RATE))
+    adam = torch.optim.Adam([{"params": list(side.values()), "lr": lr} for side, lr in rates])
+    schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: min((n + 1) / 10, 1 - n / steps))
+    for step in progress(range(steps), "healing"):
+        tokens = windows[step % len(windows)].tokens
+        wanted = guide.logits(tokens)[:-1].softmax(-1) if guide else tokens[1:]
+        with student.running(), torch.enable_grad():
+            with Products(student, names, adapted):
+                logits = student._forward(tokens[None].to(device))[0, :-1]
+            loss = functional.cross_entropy(logits, wanted.to(device))
+        adam.zero_grad()
+        loss.backward(inputs=[*lefts.values(), *rights.values()])
+        adam.step()
+        schedule.step()
+    return {n: (lefts[n].detach().cpu() * scales[n], rights[n].detach().cpu()) for n in names}
+
+
+def _write_wbk(
+    path: StrPath, out: StrPath, stored: Checkpoint, adapters: Mapping[str, Adapter]
+) -> None:
+    file = reading.read(path)
+    pieces = file._pieces()
+    for name, sides in adapters.items():
+        info = stored.matrices[name]
+        if sides[0].any():  # an idle expert has learnt nothing
+            old = pieces[info.tensor][info.expert or 0]
+            coded = [Rounder.data_free(side).encode(side, _FACTOR_COARSENESS) for side in sides]
+            new = Piece((*old.parts, *coded), (*old.ranks, sides[0].shape[1]))
+            pieces[info.tensor][info.expert or 0] = new
+    reading.write(out, file._contents, pieces)
+
+
+def _write_genesis(
+    path: StrPath, out: StrPath, stored: Checkpoint, adapters: Mapping[str, Adapter]
+) -> None:
+    """The adapter becomes the record's residual block, or joins the one that is there."""
+
+    def healed(record: genesis.Record) -> genesis.Record:
+        if record.name not in adapters:
+            return record
+        left, right = adapters[record.name]
+        if stored.matrices[record.name].transposed:
+            left, right = right, left
+        if record.residual:
+            u, v = record.residual.scaled()
+            left, right = torch.cat([u, left], 1), torch.cat([v, right], 1)
+        factors = factorize(left @ right.T, left.shape[1], fast=True)
+        return genesis.Record(record.name, record.main, genesis.Block.of(factors))
+
+    file = genesis.read(path)
+    genesis.write(out, file.header, map(healed, file))

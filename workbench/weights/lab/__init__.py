@@ -1,0 +1,1 @@
+"""Studies: spectra, sweeps, what-ifs and error budgets."""

@@ -1,0 +1,1 @@
+"""The maths of rounding: steps, error feedback and rate control."""
