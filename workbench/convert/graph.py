@@ -33,7 +33,7 @@ def checkpoint_contents(checkpoint: Checkpoint) -> Contents:
     tokenizer = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
 
     def read(name: str) -> Tensor:
-        return read_tensor(checkpoint, plan.recipes[name], shapes[name])
+        return read_tensor(checkpoint, plan.sources.get(name), shapes[name])
 
     return _contents(checkpoint.name, plan.config, read, tokenizer)
 

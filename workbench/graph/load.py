@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,13 @@ from workbench.core.errors import InputError, check_choice, check_count, naming
 from workbench.core.files import StrPath, read_json_object
 from workbench.core.hub import display_name, locate, sample_model
 from workbench.core.progress import progress
+from workbench.graph import origin
 from workbench.graph.architectures.llama import granite_plan, llama_plan
-from workbench.graph.architectures.plan import Plan, Recipe, Settings
+from workbench.graph.architectures.plan import Plan, Settings
 from workbench.graph.architectures.step3p5 import step3p5_plan
 from workbench.graph.architectures.step35 import gguf_plan
 from workbench.graph.block import Block
 from workbench.graph.config import Config, Shapes
-from workbench.graph.origin import Origin
 from workbench.graph.step35 import Step35, check_shapes
 
 Source = StrPath | Checkpoint
@@ -54,10 +55,10 @@ def load(
     with naming(checkpoint.name):
         plan = checked_plan(checkpoint, context)
         graph = Step35(plan.config, _read(checkpoint, plan, plan.config.shapes(), cast, device))
-    names = {name: recipe.source for name, recipe in plan.recipes.items() if recipe.source}
-    graph.origin = Origin(
+    graph.origin = origin.Origin(
         checkpoint.name,
-        names if checkpoint.is_step35 else {},
+        plan.sources,
+        checkpoint.tensors,
         checkpoint.bits_per_weight,
         partial(load_tokenizer, checkpoint) if has_tokenizer(checkpoint) else None,
     )
@@ -82,7 +83,7 @@ def load_layer(
     with naming(name):
         shapes = plan.config.layer_shapes(layer)
     _check_memory(f"{name}: layer {layer}", shapes, cast, device)
-    sources = {plan.recipes[tensor].source for tensor in shapes}
+    sources = {plan.sources[tensor].name for tensor in shapes if tensor in plan.sources}
     needed = {tensor: shard for tensor, shard in shard_of.items() if tensor in sources}
     if needed and not isinstance(source, Checkpoint):
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
@@ -113,13 +114,17 @@ def _survey(source: Source, context: int | None) -> tuple[Plan, dict[str, str]]:
 def checked_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
     """A plan that accounts for every stored tensor."""
     plan = _plan(checkpoint, context)
-    used = {checkpoint.aliases.get(r.source, r.source) for r in plan.recipes.values() if r.source}
+    sources = {
+        name: replace(source, name=checkpoint.aliases.get(source.name, source.name))
+        for name, source in plan.sources.items()
+    }
+    used = {source.name for source in sources.values()}
     for name in checkpoint.tensors:
         if name not in used and not plan.ignores(name):
             raise InputError(f"tensor {name} is not implemented: the graph has no place for it")
     if missing := used - checkpoint.tensors.keys():
         raise InputError(f"{min(missing)} is missing")
-    return plan
+    return replace(plan, sources=sources)
 
 
 def _plan(checkpoint: Checkpoint, context: int | None) -> Plan:
@@ -170,16 +175,18 @@ def _read(
     # Norms and routers stay precise: rounding them would change the choice of experts.
     precise, tensors = torch.promote_types(dtype, torch.float32), {}
     for name, shape in progress(shapes.items(), "loading"):
-        tensor = read_tensor(checkpoint, plan.recipes[name], shape)
+        tensor = read_tensor(checkpoint, plan.sources.get(name), shape)
         keep_precise = len(shape) == 1 or "ffn_gate_inp" in name
         tensors[name] = tensor.to(device, precise if keep_precise else dtype).contiguous()
     return tensors
 
 
-def read_tensor(checkpoint: Checkpoint, recipe: Recipe, shape: tuple[int, ...]) -> Tensor:
-    if recipe.source is None:
+def read_tensor(
+    checkpoint: Checkpoint, source: origin.Source | None, shape: tuple[int, ...]
+) -> Tensor:
+    if source is None:
         return torch.zeros(shape)
-    tensor = recipe.convert(checkpoint.tensor(recipe.source).float())
-    check_shapes({recipe.source: shape}, {recipe.source: tuple(tensor.shape)})
-    check_finite(tensor, recipe.source)
+    tensor = source.convert(checkpoint.tensor(source.name).float())
+    check_shapes({source.name: shape}, {source.name: tuple(tensor.shape)})
+    check_finite(tensor, source.name)
     return tensor

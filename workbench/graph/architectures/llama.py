@@ -4,14 +4,15 @@ import math
 from dataclasses import replace
 
 from workbench.core.errors import InputError, check_count
-from workbench.graph.architectures.plan import Plan, Recipe, Settings
+from workbench.graph.architectures.plan import Plan, Settings
 from workbench.graph.architectures.step3p5 import hub_name
 from workbench.graph.config import Config, Layer, Rope
+from workbench.graph.origin import Source
 
 
 def llama_plan(settings: Settings) -> Plan:
     config = _config(settings, moe=False)
-    return Plan(config, {name: Recipe(hub_name(name)) for name in config.shapes()}, _is_rope_table)
+    return Plan(config, {name: Source(hub_name(name)) for name in config.shapes()}, _is_rope_table)
 
 
 def granite_plan(settings: Settings) -> Plan:
@@ -28,23 +29,23 @@ def granite_plan(settings: Settings) -> Plan:
     }
     hidden = config.expert_width
 
-    def recipe(name: str) -> Recipe:
+    def source(name: str) -> Source:
         *block, part, _ = name.split(".")
         moe = f"model.layers.{block[1]}.block_sparse_moe" if block else ""
         match part:
             case "ffn_gate_inp":
-                return Recipe(f"{moe}.router.layer.weight")
+                return Source(f"{moe}.router.layer.weight")
             case "ffn_gate_exps":
-                return Recipe(f"{moe}.input_linear.weight", lambda both: both[:, :hidden])
+                return Source(f"{moe}.input_linear.weight", slice(hidden))
             case "ffn_up_exps":
-                return Recipe(f"{moe}.input_linear.weight", lambda both: both[:, hidden:])
+                return Source(f"{moe}.input_linear.weight", slice(hidden, None))
             case "ffn_down_exps":
-                return Recipe(f"{moe}.output_linear.weight", lambda down: down * residual)
-            case _ if part.endswith("_shexp"):
-                return Recipe(None)  # Granite has no shared expert, and Step35 must have one
-        return Recipe(hub_name(name), lambda tensor: tensor * multipliers.get(part, 1.0))
+                return Source(f"{moe}.output_linear.weight", scale=residual)
+        return Source(hub_name(name), scale=multipliers.get(part, 1.0))
 
-    return Plan(config, {name: recipe(name) for name in config.shapes()}, _is_rope_table)
+    # Granite has no shared expert, and Step35 must have one: with no source, it is all zeros.
+    sources = {name: source(name) for name in config.shapes() if "_shexp" not in name}
+    return Plan(config, sources, _is_rope_table)
 
 
 def _is_rope_table(name: str) -> bool:

@@ -5,21 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from workbench.core.errors import InputError
 from workbench.graph.config import MAX_LAYERS, Config
+from workbench.graph.origin import Source
 
 _REQUIRED: Any = object()
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """One graph tensor: `convert` of the float32 tensor named `source`; with no source, zeros."""
-
-    source: str | None
-    convert: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
 @dataclass(frozen=True)
@@ -27,7 +18,7 @@ class Plan:
     """`ignores` tells the stored tensors that rightly take no part in the forward pass."""
 
     config: Config
-    recipes: Mapping[str, Recipe]
+    sources: Mapping[str, Source]
     ignores: Callable[[str], bool]
 
 

@@ -4,9 +4,10 @@ import re
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.core.errors import InputError, check_choice, check_count
-from workbench.graph.architectures.plan import Plan, Recipe, Settings
+from workbench.graph.architectures.plan import Plan, Settings
 from workbench.graph.block import LEAST_CLAMP
 from workbench.graph.config import Config, Layer, Rope
+from workbench.graph.origin import Source
 
 GATING_CODES = {0: "sigmoid", 1: "softmax", 2: "sigmoid", 3: "softmax after selection"}
 _CONTEXT_STEP = 256
@@ -35,7 +36,7 @@ def gguf_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
         block = re.match(r"blk\.(\d{1,9})\.", name)
         return bool(re.fullmatch(_IGNORED, name) or (block and count <= int(block[1]) < blocks))
 
-    return Plan(config, {name: Recipe(name) for name in config.shapes()}, ignores)
+    return Plan(config, {name: Source(name) for name in config.shapes()}, ignores)
 
 
 def _layers(checkpoint: Checkpoint, keys: Settings, count: int) -> tuple[Layer, ...]:

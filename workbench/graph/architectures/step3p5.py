@@ -6,8 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 from workbench.core.errors import InputError, check_count
-from workbench.graph.architectures.plan import Plan, Recipe, Settings
+from workbench.graph.architectures.plan import Plan, Settings
 from workbench.graph.config import Config, Layer, Rope
+from workbench.graph.origin import Source
 
 _HUB_PARTS = {
     "token_embd": "model.embed_tokens",
@@ -70,20 +71,15 @@ def step3p5_plan(settings: Settings, stored: Collection[str] | None) -> Plan:
         normalize=settings.get("norm_expert_weight", bool, True),
         route_scale=settings.get("moe_router_scaling_factor", float, 1.0),
     )
-    recipes = {
-        # The hub stores each norm's weight less one.
-        name: Recipe(hub_name(name), lambda tensor: tensor + 1)
-        if name.endswith("norm.weight")
-        else Recipe(hub_name(name))
-        for name in config.shapes()
-    }
+    # The hub stores each norm's weight less one.
+    sources = {n: Source(hub_name(n), offset=1.0 * ("_norm." in n)) for n in config.shapes()}
     with_drafts = count + settings.get("num_nextn_predict_layers", int, 0)
 
     def in_draft_layer(name: str) -> bool:
         layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
         return bool(layer and count <= int(layer[1]) < with_drafts)
 
-    return Plan(config, recipes, in_draft_layer)
+    return Plan(config, sources, in_draft_layer)
 
 
 def _layers(settings: Settings, count: int, stored: Collection[str] | None) -> tuple[Layer, ...]:
