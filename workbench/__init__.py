@@ -3,29 +3,16 @@
 The work is done by the subpackages, each loaded on first use.
 """
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 from workbench.core.errors import InputError, OfflineError, WorkbenchError, WorkbenchWarning
 
 __all__ = ["InputError", "OfflineError", "WorkbenchError", "WorkbenchWarning"]
 __version__ = "0.1.0"
-_PARTS = (
-    "convert",
-    "ggufio",
-    "link",
-    "models",
-    "plots",
-    "reports",
-    "results",
-    "step35",
-    "tokenizer",
-    "weights",
-    "widgets",
-)
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in _PARTS:
+    if name.isalnum() and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

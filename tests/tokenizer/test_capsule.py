@@ -12,10 +12,11 @@ from tokenizer_builders import KINDS, files_of, trained
 
 from workbench import InputError, tokenizer, widgets
 from workbench.cli import main
-from workbench.tokenizer import binary, container
-from workbench.tokenizer.rangecoder import Coder, Numbers, Weights
+from workbench.tokenizer import binary
 from workbench.tokenizer.table import Table
-from workbench.tokenizer.table_coding import decode_table, encode_table
+from workbench.tokenizer.v1 import container
+from workbench.tokenizer.v1.rangecoder import Coder, Numbers, Weights
+from workbench.tokenizer.v1.table_coding import decode_table, encode_table
 
 SOURCE = FIXTURES / "capsule/source"
 GOLDEN = FIXTURES / "capsule-v1"
@@ -195,7 +196,7 @@ def test_what_inflates_past_the_limit_is_refused(packed, monkeypatch):
     sections, deflater = container.Sections.read(packed), zlib.compressobj(1, wbits=-15)
     zeros = b"".join([*(deflater.compress(bytes(10**6)) for _ in range(257)), deflater.flush()])
     with monkeypatch.context() as patch:
-        patch.setattr("workbench.tokenizer.table_coding.check_size", lambda *_: None)
+        patch.setattr("workbench.tokenizer.v1.table_coding.check_size", lambda *_: None)
         doubling = [("a" * 2**n,) * 2 for n in range(27)]
         plain, numbers, merges = encode_table(Table([(0, "a")], doubling))
     growing = replace(sections, spelled=binary.squeeze(plain, b""), numbers=numbers, merges=merges)
@@ -207,7 +208,7 @@ def test_what_inflates_past_the_limit_is_refused(packed, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"tokenizer.json": b'{"model": '}, "tokenizer.json is not valid JSON"),
+        ({"tokenizer.json": b'{"model": '}, "tokenizer.json: not valid JSON"),
         ({"tokenizer.json": "{}".encode("utf-16")}, "not UTF-8"),
         ({"config.json": b"{}"}, "config.json is not a tokenizer"),
         (files_of({"vocab": {"a": -1}}), "gives 'a' the id -1"),

@@ -30,7 +30,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
         file = open_gguf(path)
         file.check()
-        self.keys, self._stored, self.files = file.keys, file._tensors, file.paths
+        self.keys, self._stored, self.files = file.keys, file.tensors, file.paths
         tensors = {}
         for key, stored in self._stored.items():
             if stored.nbytes is None:

@@ -1,10 +1,13 @@
 """Bounded reads and atomic writes."""
 
+import io
 import json
+import lzma
 import os
 import secrets
 import shutil
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,22 +29,24 @@ def bundled(*parts: str) -> Path:
 
 
 @contextmanager
-def _naming(path: StrPath, action: str) -> Iterator[None]:
+def _os_errors(path: StrPath, action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise InputError(f"{path}: cannot {action} it: {error.strerror or error}") from error
 
 
+def decode_text(data: bytes, what: object) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{what}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+
+
 def read_text(path: StrPath) -> str:
     """UTF-8 text, without its BOM and with every line ending as a newline."""
-    with _naming(path, "read"):
-        if Path(path).stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES:,} bytes for text")
-        try:
-            return Path(path).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise InputError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
+    text = decode_text(read_bytes(path, MAX_TEXT_BYTES), path)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_bytes(path: StrPath, limit: int) -> bytes:
@@ -51,40 +56,60 @@ def read_bytes(path: StrPath, limit: int) -> bytes:
         return data
 
 
-def read_json_object(path: StrPath) -> dict[str, Any]:
+def json_object(text: str, what: object) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON: {error}") from None
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what}: not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise InputError(f"{path}: expected a JSON object, found a {type(value).__name__}")
+        raise InputError(f"{what}: expected a JSON object, found a {type(value).__name__}")
     return value
 
 
-class Reader:
-    """Reads a binary file, checking each size against what is left before allocating it."""
+def read_json_object(path: StrPath) -> dict[str, Any]:
+    return json_object(read_text(path), path)
 
-    def __init__(self, file: BinaryIO, path: StrPath) -> None:
-        self.file, self.path = file, path
-        self.size = os.fstat(file.fileno()).st_size
+
+def inflate(inflater: Any, data: bytes, limit: int) -> bytes:
+    """The whole stream, through a decompressor object of zlib, lzma or bz2."""
+    try:
+        content: bytes = inflater.decompress(data, limit + 1)
+    except (zlib.error, lzma.LZMAError, OSError) as error:
+        raise InputError(f"corrupt, or of another format: {error}") from None
+    if len(content) > limit:
+        raise InputError(f"corrupt: it inflates past the limit of {limit:,} bytes")
+    if not inflater.eof:
+        raise InputError("cut short or corrupt: its compressed stream does not end")
+    return content
+
+
+class Reader:
+    """Reads a binary file or bytes, checking each size against what is left before allocating."""
+
+    def __init__(self, source: BinaryIO | bytes, path: StrPath = "") -> None:
+        self.file, self.path = io.BytesIO(source) if isinstance(source, bytes) else source, path
+        self.size = len(source) if isinstance(source, bytes) else os.fstat(source.fileno()).st_size
 
     @property
     def position(self) -> int:
         return self.file.tell()
 
+    @property
+    def left(self) -> int:
+        return self.size - self.file.tell()
+
     def error(self, cause: str) -> InputError:
-        return InputError(f"{self.path}: {cause}")
+        return InputError(f"{self.path}: {cause}" if self.path else cause)
 
     def require(self, count: int, what: str) -> None:
-        missing = self.position + count - self.size
-        if missing > 0:
+        if (missing := count - self.left) > 0:
             raise self.error(f"cut short or corrupt: {what} needs {missing:,} more bytes")
 
     def skip(self, count: int, what: str) -> None:
         self.require(count, what)
         self.file.seek(count, os.SEEK_CUR)
 
-    def take(self, count: int, what: str) -> bytes:
+    def take(self, count: int, what: str = "it") -> bytes:
         self.require(count, what)
         return self.file.read(count)
 
@@ -97,10 +122,25 @@ class Reader:
         except UnicodeDecodeError:
             raise self.error(f"corrupt: {what} is not UTF-8") from None
 
+    def integer(self, nbytes: int) -> int:
+        return int.from_bytes(self.take(nbytes))
+
+    def varint(self) -> int:
+        value = 0
+        for shift in range(0, 63, 7):
+            byte = self.integer(1)
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+        raise self.error("corrupt: a number never ends")
+
+    def sized(self) -> bytes:
+        return self.take(self.varint())
+
 
 @contextmanager
 def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
-    with _naming(path, "read"), Path(path).open("rb") as file:
+    with _os_errors(path, "read"), Path(path).open("rb") as file:
         if offset:  # a pipe cannot seek
             file.seek(offset)
         yield Reader(file, path)
@@ -109,7 +149,7 @@ def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
 @contextmanager
 def _staged(path: StrPath) -> Iterator[Path]:
     """A temporary name beside `path`, renamed to it on success and removed on failure."""
-    with _naming(path, "write"):
+    with _os_errors(path, "write"):
         target = Path(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         staging = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")

@@ -10,7 +10,31 @@ from workbench.core.files import StrPath, bundled
 from workbench.core.progress import Bar
 
 _FILE_SUFFIX = r".*\.(safetensors|gguf|wbk|genesis|capsule|bin|pt|json|txt)"
-_HUB_FILES = ("model*.safetensors", "*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja")
+# A tokenizer has at least one of the first. A delta capsule pins the hash of all that these find.
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "sentencepiece*.model",
+    "spiece.model",
+    "spm.model",
+)
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.*",
+    "merges.txt",
+    "normalizer.json",
+    "special_tokens_map.json",
+    "tokenizer*.json",
+)
+_HUB_FILES = ("model*.safetensors", "*.json", *TOKENIZER_FILES)
+
+
+def tokenizer_paths(folder: Path, patterns: Sequence[str] = TOKENIZER_FILES) -> set[Path]:
+    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
 def sample_model() -> Path:

@@ -11,7 +11,7 @@ from workbench.core.files import StrPath, atomic_file, reading
 from workbench.core.progress import Bar
 from workbench.ggufio import values
 from workbench.ggufio.file import GgufFile, open_gguf, part_paths
-from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC, Header, read_header
+from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC, GgufHeader, read_header
 
 MASK_KEY, DRAFT_MASK_KEY = "tokenizer.ggml.mask_token_id", "dflash.mask_token_id"
 _CHUNK = 1 << 20
@@ -28,7 +28,7 @@ def set_key(
         kind = type or (file.keys.type(key) if key in file.keys else values.infer_type(value))
         record = values.encode_key(key, values.parse_type(kind), value)
         if key != "general.alignment" or record != values.encode_key(
-            key, "u32", file._parts[0].alignment
+            key, "u32", file.parts[0].alignment
         ):
             _check_editable(key)
     return _rewrite(file, key, record, out)
@@ -84,7 +84,7 @@ def _check_editable(key: str) -> None:
 def _rewrite(file: GgufFile, key: str, record: bytes, out: StrPath | None) -> GgufFile:
     """Put `record` in the place of the key, or after the last one."""
     file.check()
-    first, *others = file._parts
+    first, *others = file.parts
     targets = (
         file.paths
         if out is None
@@ -122,8 +122,8 @@ def _copy(path: Path, start: int, target: BinaryIO) -> None:
     target.flush()
 
 
-def _read_back(written: BinaryIO, header: bytes, original: Header) -> None:
-    def layout(part: Header) -> object:
+def _read_back(written: BinaryIO, header: bytes, original: GgufHeader) -> None:
+    def layout(part: GgufHeader) -> object:
         offsets = [(t.name, t.shape, t.type, t.start - part.data_start) for t in part.tensors]
         return offsets, max(part.size - part.data_start, 0)
 

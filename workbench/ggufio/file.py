@@ -16,7 +16,7 @@ from workbench.core import display
 from workbench.core.errors import InputError, printable
 from workbench.core.files import StrPath, reading
 from workbench.core.progress import progress
-from workbench.ggufio.header import Array, Header, Key, StoredTensor, read_header
+from workbench.ggufio.header import GgufHeader, Key, StoredArray, StoredTensor, read_header
 
 MAX_PARTS = 99_999
 _PREVIEW_ENTRIES, _PREVIEW_CHARACTERS = 6, 80
@@ -31,7 +31,7 @@ class Keys(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = self._keys[name].value
-        return value.read() if isinstance(value, Array) else value
+        return value.read() if isinstance(value, StoredArray) else value
 
     def __contains__(self, name: object) -> bool:
         return name in self._keys
@@ -48,11 +48,13 @@ class Keys(Mapping[str, Any]):
     def length(self, name: str) -> int | None:
         """An array's length, without reading it; None if there is no such array."""
         key = self._keys.get(name)
-        return key.value.count if key and isinstance(key.value, Array) else None
+        return key.value.count if key and isinstance(key.value, StoredArray) else None
 
     def preview(self, name: str) -> str:
         key = self._keys[name]
-        value = key.value.read(_PREVIEW_ENTRIES) if isinstance(key.value, Array) else key.value
+        value = (
+            key.value.read(_PREVIEW_ENTRIES) if isinstance(key.value, StoredArray) else key.value
+        )
         text = f"{value:.7g}" if key.type == "f32" else repr(value)
         if len(text) > _PREVIEW_CHARACTERS or (self.length(name) or 0) > _PREVIEW_ENTRIES:
             size = (
@@ -68,24 +70,24 @@ class Keys(Mapping[str, Any]):
 class GgufFile:
     """The headers of a model. `keys` are those of its first part, as in llama.cpp."""
 
-    _parts: tuple[Header, ...]
+    parts: tuple[GgufHeader, ...]
 
     @property
     def paths(self) -> list[Path]:
-        return [part.path for part in self._parts]
+        return [part.path for part in self.parts]
 
     @cached_property
     def keys(self) -> Keys:
-        return Keys(self._parts[0].keys)
+        return Keys(self.parts[0].keys)
 
     @cached_property
-    def _tensors(self) -> dict[str, StoredTensor]:
-        return {tensor.name: tensor for part in self._parts for tensor in part.tensors}
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {tensor.name: tensor for part in self.parts for tensor in part.tensors}
 
     @property
     def damage(self) -> str | None:
         """What is missing from its tensor data, if anything."""
-        return next(filter(None, (part.damage() for part in self._parts)), None)
+        return next(filter(None, (part.damage() for part in self.parts)), None)
 
     def check(self) -> None:
         if self.damage:
@@ -99,7 +101,7 @@ class GgufFile:
         """Shapes are in numpy's order; `start` counts from the first byte of the tensor's part."""
         rows = [
             (t.name, t.shape, t.type, t.nbytes, number, t.start)
-            for number, part in enumerate(self._parts, 1)
+            for number, part in enumerate(self.parts, 1)
             for t in part.tensors
         ]
         return pd.DataFrame(
@@ -108,15 +110,15 @@ class GgufFile:
 
     def byte_map(self) -> pd.DataFrame:
         """Every byte of every part, in spans of one `kind`."""
-        rows = [(n, *span) for n, part in enumerate(self._parts, 1) for span in _spans(part)]
+        rows = [(n, *span) for n, part in enumerate(self.parts, 1) for span in _spans(part)]
         return pd.DataFrame(rows, columns=["part", "kind", "name", "start", "bytes"])
 
     def to_json(self) -> str:
         """Everything in the headers, arrays in full. NaN and infinity become text."""
         record = {
             "files": list(map(str, self.paths)),
-            "version": self._parts[0].version,
-            "alignment": self._parts[0].alignment,
+            "version": self.parts[0].version,
+            "alignment": self.parts[0].alignment,
             "damage": self.damage,
             "keys": {
                 k: {"type": self.keys.type(k), "value": _finite(v)} for k, v in self.keys.items()
@@ -126,12 +128,12 @@ class GgufFile:
         return json.dumps(record, indent=1)
 
     def summary(self) -> str:
-        parameters = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
-        parts = f" in {len(self._parts)} parts" * (len(self._parts) > 1)
+        parameters = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+        parts = f" in {len(self.parts)} parts" * (len(self.parts) > 1)
         return (
-            f"{self.paths[0].name}: GGUF {self._parts[0].version}, "
-            f"{sum(part.size for part in self._parts):,} bytes{parts}, {len(self.keys):,} keys, "
-            f"{len(self._tensors):,} tensors, {parameters:,} values"
+            f"{self.paths[0].name}: GGUF {self.parts[0].version}, "
+            f"{sum(part.size for part in self.parts):,} bytes{parts}, {len(self.keys):,} keys, "
+            f"{len(self.tensors):,} tensors, {parameters:,} values"
         ) + " (cut short)" * bool(self.damage)
 
     def __repr__(self) -> str:
@@ -151,7 +153,7 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _spans(part: Header) -> Iterator[tuple[str, str, int, int]]:
+def _spans(part: GgufHeader) -> Iterator[tuple[str, str, int, int]]:
     yield "preamble", "", 0, _PREAMBLE_BYTES
     yield from (("key", name, key.start, key.stop - key.start) for name, key in part.keys.items())
     yield "tensor table", "", part.table_start, part.table_stop - part.table_start
@@ -165,7 +167,7 @@ def _spans(part: Header) -> Iterator[tuple[str, str, int, int]]:
         yield "padding", "", at, part.size - at
 
 
-def _extents(part: Header) -> Iterator[tuple[StoredTensor, int, int]]:
+def _extents(part: GgufHeader) -> Iterator[tuple[StoredTensor, int, int]]:
     """The bytes present of each tensor. One of unknown type reaches to the next."""
     ordered = sorted(part.tensors, key=lambda tensor: tensor.start)
     for tensor, following in zip(
@@ -197,7 +199,7 @@ def open_gguf(path: StrPath | GgufFile) -> GgufFile:
             if Keys(part.keys).get("split.no", number) != number:
                 raise InputError(f"{part.path}: its split.no says that it is another part")
     opened, stored = GgufFile(tuple(parts)), sum(len(part.tensors) for part in parts)
-    if len(opened._tensors) < stored:
+    if len(opened.tensors) < stored:
         raise InputError(f"{path}: corrupt: two tensors have the same name")
     if count > 1 and opened.keys.get("split.tensors.count", stored) != stored:
         raise InputError(
@@ -233,7 +235,7 @@ def diff(
 
 def _fingerprints(file: GgufFile, data: bool) -> dict[tuple[str, str], tuple[str, str]]:
     """What to compare, and what to show, of each key and tensor."""
-    first = file._parts[0]
+    first = file.parts[0]
     found = {
         ("key", name): (
             _sha256(first.path, key.start, key.stop),
@@ -242,7 +244,7 @@ def _fingerprints(file: GgufFile, data: bool) -> dict[tuple[str, str], tuple[str
         for name, key in first.keys.items()
         if not name.startswith("split.")
     }
-    extents = [extent for part in file._parts for extent in _extents(part)]
+    extents = [extent for part in file.parts for extent in _extents(part)]
     for tensor, start, stop in progress(extents, "comparing"):
         text = f"{tensor.type} {tensor.shape}"
         text += f" sha256 {_sha256(tensor.path, start, stop)[:16]}" if data else ""

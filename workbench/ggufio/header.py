@@ -14,7 +14,7 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from workbench.core.files import Reader, reading
-from workbench.ggufio.values import LAYOUTS, MAX_NESTING, TYPES
+from workbench.ggufio.values import LAYOUTS, MAX_NESTING, VALUE_TYPES
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32
@@ -26,7 +26,7 @@ MAX_ALIGNMENT = 1 << 24
 
 
 @dataclass(frozen=True)
-class Array:
+class StoredArray:
     key: str
     type: str
     count: int
@@ -45,7 +45,7 @@ class Array:
 
 @dataclass(frozen=True)
 class Key:
-    """`value` is an `Array` for arrays. The whole key lies at bytes [start, stop)."""
+    """`value` is an `StoredArray` for arrays. The whole key lies at bytes [start, stop)."""
 
     type: str
     value: Any
@@ -66,7 +66,7 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     """Keys come first, then the tensor table at [table_start, table_stop), then the data."""
 
     path: Path
@@ -87,7 +87,7 @@ class Header:
         return f"{self.path}: cut short: it needs {missing:,} more bytes, from {cut[0][1]} on"
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     with reading(path) as reader:
         if reader.size < 4 or reader.take(4, "the magic") != MAGIC:
             raise reader.error("not a GGUF file")
@@ -117,7 +117,7 @@ def read_header(path: Path) -> Header:
         stop = reader.position
         data_start = stop + -stop % alignment
         tensors = [_locate(reader, data_start, *entry) for entry in entries]
-    return Header(
+    return GgufHeader(
         path, reader.size, version, keys, tensors, table_start, stop, alignment, data_start
     )
 
@@ -147,9 +147,9 @@ def _string(reader: Reader, key: str) -> str:
 
 def _type(reader: Reader, key: str) -> str:
     (code,) = reader.unpack("<I", key)
-    if code >= len(TYPES):
+    if code >= len(VALUE_TYPES):
         raise reader.error(f"{key} has unknown value type {code}")
-    return TYPES[int(code)]
+    return VALUE_TYPES[int(code)]
 
 
 def _value(reader: Reader, key: str) -> tuple[str, Any]:
@@ -161,7 +161,7 @@ def _value(reader: Reader, key: str) -> tuple[str, Any]:
     )[0]
 
 
-def _array(reader: Reader, key: str, depth: int = 1) -> Array:
+def _array(reader: Reader, key: str, depth: int = 1) -> StoredArray:
     element, count = _type(reader, key), _count(reader, f"entries in {key}", MAX_ENTRIES)
     start = reader.position
     if element in LAYOUTS:
@@ -173,7 +173,7 @@ def _array(reader: Reader, key: str, depth: int = 1) -> Array:
     else:
         inner = {_array(reader, key, depth + 1).type for _ in range(count)}
         element = inner.pop() if len(inner) == 1 else "array"
-    return Array(key, f"[{element}]", count, Path(reader.path), start)
+    return StoredArray(key, f"[{element}]", count, Path(reader.path), start)
 
 
 def _skip_strings(reader: Reader, count: int, key: str) -> None:

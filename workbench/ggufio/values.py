@@ -10,7 +10,7 @@ import numpy as np
 from workbench.core.errors import InputError
 
 # In the order of their codes.
-TYPES = (
+VALUE_TYPES = (
     "u8",
     "i8",
     "u16",
@@ -25,7 +25,9 @@ TYPES = (
     "i64",
     "f64",
 )
-LAYOUTS = {name: code for name, code in zip(TYPES, "BbHhIif?..Qqd", strict=True) if code != "."}
+LAYOUTS = {
+    name: code for name, code in zip(VALUE_TYPES, "BbHhIif?..Qqd", strict=True) if code != "."
+}
 MAX_NESTING = 8
 
 _INTEGERS = {"u32": (0, 2**32), "i32": (-(2**31), 2**31), "i64": (-(2**63), 2**63)}
@@ -106,7 +108,7 @@ def encode_key(name: str, kind: str, value: Any) -> bytes:
 
 
 def _code(kind: str) -> bytes:
-    return struct.pack("<I", TYPES.index("array" if kind.startswith("[") else kind))
+    return struct.pack("<I", VALUE_TYPES.index("array" if kind.startswith("[") else kind))
 
 
 def _encode(kind: str, value: Any) -> bytes:

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from workbench.core.errors import InputError, warn
+from workbench.core.files import inflate
 from workbench.link.receiving import IncompleteTransfer
 
 __all__ = ["CAPACITY", "join", "manifest", "split"]
 
 PACKETS, PACKET_SIZE, _MARK, _HEADER = 28, 255, 0xBB, 3
 CAPACITY = (PACKETS - 1) * (PACKET_SIZE - _HEADER)
+_MOST_INFLATED = 1032 * CAPACITY  # all that deflate can reach
 MANIFEST = "manifest_tokenizer.json"
 
 _FILLER = b"ip zymatica.space "
@@ -45,13 +47,12 @@ def _packets(payload: bytes) -> list[bytes]:
 
 
 def _inflated(data: bytes) -> tuple[bytes, int | None]:
-    """What a leading zlib stream holds, and where it ends. From 6,804 bytes that is under 8 MB."""
+    """What a leading zlib stream holds, and where it ends."""
     inflater = zlib.decompressobj()
     try:
-        content = inflater.decompress(data)
-    except zlib.error:
+        return inflate(inflater, data, _MOST_INFLATED), len(data) - len(inflater.unused_data)
+    except InputError:
         return b"", None
-    return content, len(data) - len(inflater.unused_data) if inflater.eof else None
 
 
 def manifest(payload: bytes) -> dict[str, Any]:

@@ -13,11 +13,14 @@ DEFAULT_WINDOW = 512
 
 
 @dataclass(frozen=True)
-class Window:
+class TokenWindow:
     """`tokens[first_scored:]` are predicted; those before are context."""
 
     tokens: Tensor
     first_scored: int
+
+
+Window = TokenWindow
 
 
 def window_length(model: Model, window: int | None) -> int:
@@ -31,7 +34,7 @@ def window_length(model: Model, window: int | None) -> int:
 
 def cut_windows(
     model: Model, text: Text, length: int, count: int | None, stride: int | None = None
-) -> list[Window]:
+) -> list[TokenWindow]:
     """Windows of `length` tokens, of which a BOS token, if the model wants one, is the first."""
     tokens, start_tokens = model.tokenize(text.content), model.start_tokens
     length -= len(start_tokens)
@@ -48,6 +51,8 @@ def cut_windows(
         )
     spans = window_spans(len(tokens), length, count, stride, bos=len(start_tokens) > 0)
     return [
-        Window(torch.cat([start_tokens, tokens[start:stop]]), first - start + len(start_tokens))
+        TokenWindow(
+            torch.cat([start_tokens, tokens[start:stop]]), first - start + len(start_tokens)
+        )
         for start, first, stop in spans
     ]

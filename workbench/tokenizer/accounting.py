@@ -6,9 +6,9 @@ from workbench.core.errors import InputError
 from workbench.core.hub import is_hub_id
 from workbench.tokenizer import levels
 from workbench.tokenizer.capsule import pack
-from workbench.tokenizer.source import Source, read_files
+from workbench.tokenizer.source import TokenizerSource, read_files
 from workbench.tokenizer.table import read_table
-from workbench.tokenizer.table_coding import merge_bits
+from workbench.tokenizer.v1.table_coding import merge_bits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SOME_NAME = "example/tokenizer"
 
 
-def level_table(source: Source) -> "pd.DataFrame":
+def level_table(source: TokenizerSource) -> "pd.DataFrame":
     """Real bytes after each level, by component, on both paths; each ends with the new capsule.
 
     By reference, a tokenizer that is not on the hub goes by a made-up name, and its base is itself.
@@ -45,7 +45,7 @@ def level_table(source: Source) -> "pd.DataFrame":
     return pd.DataFrame(rows).convert_dtypes()
 
 
-def merge_table(source: Source) -> "pd.DataFrame":
+def merge_table(source: TokenizerSource) -> "pd.DataFrame":
     """One row per merge, with the `bits` by which it lengthens the new capsule."""
     import pandas as pd
 

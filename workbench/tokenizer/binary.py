@@ -1,11 +1,11 @@
-"""Varints, a checked cursor over bytes, and inflating within a limit."""
+"""What both capsule formats are made of: limits, varints, text and stock compressors."""
 
 import bz2
 import lzma
 import zlib
-from typing import Any
 
 from workbench.core.errors import InputError
+from workbench.core.files import Reader, inflate
 
 MAX_BYTES = 256_000_000
 MAX_ENTRIES = 4_000_000
@@ -44,47 +44,6 @@ def text_of(data: bytes) -> str:
         raise InputError("corrupt: a name or token is not UTF-8") from None
 
 
-class Cursor:
-    def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
-
-    @property
-    def left(self) -> int:
-        return len(self._data) - self._at
-
-    def take(self, count: int) -> bytes:
-        if count > self.left:
-            raise InputError(f"cut short or corrupt: it needs {count - self.left:,} more bytes")
-        self._at += count
-        return self._data[self._at - count : self._at]
-
-    def integer(self, nbytes: int) -> int:
-        return int.from_bytes(self.take(nbytes))
-
-    def varint(self) -> int:
-        value = 0
-        for shift in range(0, 63, 7):
-            byte = self.integer(1)
-            value |= (byte & 127) << shift
-            if byte < 128:
-                return value
-        raise InputError("corrupt: a number never ends")
-
-    def sized(self) -> bytes:
-        return self.take(self.varint())
-
-
-def inflate(inflater: Any, data: bytes) -> bytes:
-    try:
-        content: bytes = inflater.decompress(data, MAX_BYTES + 1)
-    except (zlib.error, lzma.LZMAError, OSError) as error:
-        raise InputError(f"corrupt, or not a capsule: {error}") from None
-    check_size(len(content))
-    if not inflater.eof:
-        raise InputError("cut short: its compressed stream does not end")
-    return content
-
-
 _DEFLATE, _LZMA, _BZIP2 = range(3)
 _LZMA_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 23, "pb": 0}]
 
@@ -106,6 +65,6 @@ def unsqueeze(data: bytes, familiar: bytes) -> bytes:
         _LZMA: lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=_LZMA_FILTERS),
         _BZIP2: bz2.BZ2Decompressor(),
     }
-    if (method := Cursor(data).integer(1)) not in inflaters:
+    if (method := Reader(data).integer(1)) not in inflaters:
         raise InputError(f"corrupt: unknown compressor {method}")
-    return inflate(inflaters[method], data[1:])
+    return inflate(inflaters[method], data[1:], MAX_BYTES)

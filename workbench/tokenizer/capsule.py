@@ -6,10 +6,11 @@ from pathlib import Path
 from workbench.core import hub
 from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, atomic_file, read_bytes
-from workbench.tokenizer import container, levels
+from workbench.tokenizer import levels
 from workbench.tokenizer.binary import MAX_BYTES, text_of
-from workbench.tokenizer.container import Sections
-from workbench.tokenizer.source import PATTERNS, Files, Source, read_files
+from workbench.tokenizer.source import Files, TokenizerSource, read_files
+from workbench.tokenizer.v1 import container
+from workbench.tokenizer.v1.container import Sections
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +33,9 @@ class Capsule:
         return f"{self.source_bytes:,} bytes of files in a capsule of {len(self.data):,} ({sizes})"
 
 
-def pack(source: Source, *, base: Source | None = None, legacy: bool = False) -> Capsule:
+def pack(
+    source: TokenizerSource, *, base: TokenizerSource | None = None, legacy: bool = False
+) -> Capsule:
     """A capsule that has been unpacked again and compared, byte for byte, with its source.
 
     With a `base` it holds only the difference. `legacy` gives the original layout, which keeps
@@ -54,7 +57,7 @@ def pack(source: Source, *, base: Source | None = None, legacy: bool = False) ->
     return Capsule(data, sizes, files.nbytes, files.paths | (known or files).paths)
 
 
-def _original(files: Files, base: Source | None) -> levels.Level:
+def _original(files: Files, base: TokenizerSource | None) -> levels.Level:
     first = levels.raw_files(files)
     if base is not None:
         named = levels.deflate(levels.refer(first, str(base)))
@@ -66,7 +69,7 @@ def _original(files: Files, base: Source | None) -> levels.Level:
 
 
 def unpack(
-    capsule: Capsule | bytes | StrPath, *, base: Source | None = None, fetch: bool = False
+    capsule: Capsule | bytes | StrPath, *, base: TokenizerSource | None = None, fetch: bool = False
 ) -> Files:
     """The files of a new or an original capsule. One made against a `base` needs that base.
 
@@ -87,13 +90,13 @@ def unpack(
         return levels.files_of(levels.restore_settings(second))
 
 
-def _referred(hub_id: str, base: Source | None, fetch: bool) -> Files:
+def _referred(hub_id: str, base: TokenizerSource | None, fetch: bool) -> Files:
     if base is None and not (fetch and hub.is_hub_id(hub_id)):
         raise InputError(
             f"holds only the name {hub_id!r:.200}; give that tokenizer as the base, or allow its "
             "download with --fetch"
         )
     # Straight to the hub: a name from a file must not pick out a folder on this machine.
-    files = read_files(hub.download(hub_id, PATTERNS) if base is None else base)
+    files = read_files(hub.download(hub_id, hub.TOKENIZER_FILES) if base is None else base)
     warn(f"the capsule names {hub_id!r:.200} with no hash, so these files cannot be checked")
     return files

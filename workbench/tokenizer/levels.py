@@ -13,11 +13,13 @@ from os.path import commonprefix
 from typing import Any
 
 from workbench.core.errors import InputError, naming, warn
+from workbench.core.files import Reader, json_object
+from workbench.core.files import inflate as inflate_within
 from workbench.core.hub import is_hub_id
 from workbench.link import chirp28
 from workbench.tokenizer import binary
-from workbench.tokenizer.binary import MAX_ENTRIES, Cursor, check_size, text_of, utf8, varint
-from workbench.tokenizer.source import Files, Source, json_object, read_files
+from workbench.tokenizer.binary import MAX_ENTRIES, check_size, text_of, utf8, varint
+from workbench.tokenizer.source import Files, TokenizerSource, read_files
 from workbench.tokenizer.table import main_file, read_merges, read_table
 
 __all__ = [
@@ -93,11 +95,15 @@ def _json(value: object, indent: int | None = None) -> bytes:
     return utf8(json.dumps(value, ensure_ascii=False, indent=indent))
 
 
-def _object(data: bytes, what: str) -> dict[str, Any]:
-    return json_object(text_of(data), what)
+def _vocabulary(level: Level) -> dict[str, Any]:
+    return json_object(text_of(level.parts["vocabulary"]), "its vocabulary")
 
 
-def raw_files(source: Source) -> Level:
+def _unzipped(data: bytes) -> bytes:
+    return inflate_within(zlib.decompressobj(), data, binary.MAX_BYTES)
+
+
+def raw_files(source: TokenizerSource) -> Level:
     """L1: the files as they are."""
     return Level(1, read_files(source))
 
@@ -170,8 +176,8 @@ def _merge_lines(level: Level) -> list[str]:
 def restore_settings(level: Level) -> Level:
     """The four files, as the original decoder writes them."""
     _expect(level, 2)
-    settings = _object(level.parts["settings"], "its settings")
-    vocabulary = _object(level.parts["vocabulary"], "its vocabulary")
+    settings = json_object(text_of(level.parts["settings"]), "its settings")
+    vocabulary = _vocabulary(level)
     model = {key: settings.get(f"model_{key}") for key in _MODEL_KEYS.split()}
     flags = {key: settings.get(f"model_{key}") for key in _MODEL_FLAGS.split()}
     model |= {key: value for key, value in flags.items() if value is not None}
@@ -189,23 +195,20 @@ def restore_settings(level: Level) -> Level:
 def pair_merges(level: Level) -> Level:
     """L3: each merge as two ids of three bytes."""
     _expect(level, 2)
-    ids, lines = _object(level.parts["vocabulary"], "its vocabulary"), _merge_lines(level)
+    ids, lines = _vocabulary(level), _merge_lines(level)
     pairs = b"".join(ids[token].to_bytes(3) for line in lines for token in line.split(" "))
     return Level(3, {**level.parts, "merges": len(lines).to_bytes(4) + pairs})
 
 
 def spell_merges(level: Level) -> Level:
     _expect(level, 3)
-    tokens, cursor = (
-        list(_object(level.parts["vocabulary"], "its vocabulary")),
-        Cursor(level.parts["merges"]),
-    )
+    tokens, reader = list(_vocabulary(level)), Reader(level.parts["merges"])
     # The original encoder counts the lines that it skips, so fewer pairs may follow.
-    claimed, (count, spare) = cursor.integer(4), divmod(cursor.left, 6)
+    claimed, (count, spare) = reader.integer(4), divmod(reader.left, 6)
     if spare or count > claimed:
-        raise InputError(f"corrupt: {cursor.left:,} bytes are not {claimed:,} merges")
+        raise InputError(f"corrupt: {reader.left:,} bytes are not {claimed:,} merges")
     check_size(count, MAX_ENTRIES, "merges")
-    ids = [cursor.integer(3) for _ in range(2 * count)]
+    ids = [reader.integer(3) for _ in range(2 * count)]
     if max(ids, default=-1) >= len(tokens):
         raise InputError(f"a merge uses id {max(ids):,}, but there are {len(tokens):,} tokens")
     check_size(sum(len(tokens[number]) for number in ids))
@@ -218,7 +221,7 @@ def spell_merges(level: Level) -> Level:
 def front_code(level: Level) -> Level:
     """L4: each token as the count of bytes that it shares with the one before, and the rest."""
     _expect(level, 3)
-    tokens = [utf8(token) for token in _object(level.parts["vocabulary"], "its vocabulary")]
+    tokens = [utf8(token) for token in _vocabulary(level)]
     shared = (len(commonprefix(pair)) for pair in pairwise([b"", *tokens]))  # noqa: RUF071
     block = b"".join(varint(n) + binary.sized(t[n:]) for t, n in zip(tokens, shared, strict=True))
     vocabulary = len(tokens).to_bytes(4) + len(block).to_bytes(4) + block
@@ -227,17 +230,17 @@ def front_code(level: Level) -> Level:
 
 def expand_vocabulary(level: Level) -> Level:
     _expect(level, 4)
-    cursor = Cursor(level.parts["vocabulary"])
-    count, _ = cursor.integer(4), cursor.integer(4)
+    reader = Reader(level.parts["vocabulary"])
+    count, _ = reader.integer(4), reader.integer(4)
     check_size(count, MAX_ENTRIES, "tokens")
     ids, token, total = {}, b"", 0
     for number in range(count):
-        if (shared := cursor.varint()) > len(token):
+        if (shared := reader.varint()) > len(token):
             raise InputError(f"corrupt: token {number:,} shares more bytes than the one before has")
-        token = token[:shared] + cursor.sized()
+        token = token[:shared] + reader.sized()
         check_size(total := total + len(token))
         ids[text_of(token)] = number
-    if len(ids) < count or cursor.left:
+    if len(ids) < count or reader.left:
         raise InputError(f"corrupt: its vocabulary is not {count:,} different tokens")
     return Level(3, {**level.parts, "vocabulary": _json(ids)})
 
@@ -250,7 +253,7 @@ def refer(level: Level, hub_id: str) -> Level:
     return Level(5, {"name": hub_id.encode()})
 
 
-def resolve(level: Level, base: Source) -> Level:
+def resolve(level: Level, base: TokenizerSource) -> Level:
     """The receiver's own copy, `base`. Nothing can check that it is the one that was meant."""
     _expect(level, 5)
     return raw_files(base)
@@ -273,18 +276,18 @@ def deflate(level: Level) -> Level:
 def inflate(level: Level) -> Level:
     """L4 from an absolute capsule, or L5 from a reference."""
     _expect(level, 6)
-    cursor = Cursor(binary.inflate(zlib.decompressobj(), level.data))
-    if cursor.left < 4 or cursor.take(3) != _MAGIC:
+    reader = Reader(_unzipped(level.data))
+    if reader.left < 4 or reader.take(3) != _MAGIC:
         raise InputError("not a capsule")
-    if (mode := cursor.integer(1)) == _REFERENCE:
-        return Level(5, {"name": cursor.take(cursor.integer(2))})
+    if (mode := reader.integer(1)) == _REFERENCE:
+        return Level(5, {"name": reader.take(reader.integer(2))})
     if mode != _ABSOLUTE:
         raise InputError(f"original capsule mode {mode} is not supported, only 1 and 2")
-    settings = binary.inflate(zlib.decompressobj(), cursor.take(cursor.integer(4)))
-    counts = cursor.take(8)
-    vocabulary = counts + cursor.take(int.from_bytes(counts[4:]))
+    settings = _unzipped(reader.take(reader.integer(4)))
+    counts = reader.take(8)
+    vocabulary = counts + reader.take(int.from_bytes(counts[4:]))
     return Level(
-        4, {"settings": settings, "vocabulary": vocabulary, "merges": cursor.take(cursor.left)}
+        4, {"settings": settings, "vocabulary": vocabulary, "merges": reader.take(reader.left)}
     )
 
 

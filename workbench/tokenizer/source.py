@@ -1,33 +1,18 @@
 """A tokenizer as the files that it comes in."""
 
 import hashlib
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError, first_line, naming
-from workbench.core.files import StrPath, atomic_folder, read_bytes
-from workbench.core.hub import display_name, locate
+from workbench.core.files import StrPath, atomic_folder, decode_text, read_bytes
+from workbench.core.files import json_object as json_object
+from workbench.core.hub import TOKENIZER_FILES, display_name, locate, tokenizer_paths
 from workbench.tokenizer.binary import MAX_BYTES, check_size, sized
 
 MAX_FILES = 1000
-PATTERNS = (
-    "added_tokens.json",
-    "additional_chat_templates/*.jinja",
-    "chat_template.*",
-    "merges.txt",
-    "normalizer.json",
-    "sentencepiece*.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "spm.model",
-    "tokenizer*.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-)
 # No part may be empty, start with a dot or hold what some system reads as a path.
 _PART = r'[^.\\/:*?"<>|\x00-\x1f\x7f\ud800-\udfff][^\\/:*?"<>|\x00-\x1f\x7f\ud800-\udfff]{0,200}'
 
@@ -66,10 +51,7 @@ class Files(Mapping[str, bytes]):
         return hashlib.sha256(b"".join(listed)).hexdigest()
 
     def text(self, name: str) -> str:
-        try:
-            return self[name].decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise InputError(f"{name} is not UTF-8 at byte {error.start}") from None
+        return decode_text(self[name], name)
 
     def json(self, name: str) -> dict[str, Any]:
         return json_object(self.text(name), name)
@@ -97,26 +79,17 @@ class Files(Mapping[str, bytes]):
         return f"{self.name}: {self.nbytes:,} bytes in {listed}"
 
 
-Source = StrPath | Mapping[str, bytes]
+TokenizerSource = StrPath | Mapping[str, bytes]
+Source = TokenizerSource
 
 
-def json_object(text: str, what: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{what} is not a JSON object")
-    return value
-
-
-def read_files(source: Source) -> Files:
+def read_files(source: TokenizerSource) -> Files:
     """The tokenizer files of a hub id or folder, or one file; vocab.json brings merges.txt."""
     if isinstance(source, Mapping):
         return source if isinstance(source, Files) else Files(source)
-    path = locate(source, PATTERNS)
+    path = locate(source, TOKENIZER_FILES)
     if path.is_dir():
-        folder, paths = path, {p for pattern in PATTERNS for p in path.glob(pattern) if p.is_file()}
+        folder, paths = path, tokenizer_paths(path)
     else:
         folder, pair = path.parent, ("vocab.json", "merges.txt")
         paths = {folder / name for name in pair} if path.name in pair else {path}

@@ -10,7 +10,7 @@ from math import isqrt
 
 import numpy as np
 
-from workbench.tokenizer.rangecoder import Coder, Symbols, Weights
+from workbench.tokenizer.v1.rangecoder import Coder, Symbols, Weights
 
 # A context gives up a discount per entry, and a fixed strength, to the next shorter one. The pairs
 # are for contexts of 0 to 3 characters, in 256ths of a count.

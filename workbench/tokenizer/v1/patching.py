@@ -1,7 +1,8 @@
 """A file as plain bytes and copies from a source that the reader can rebuild."""
 
 from workbench.core.errors import InputError
-from workbench.tokenizer.binary import Cursor, check_size, sized, varint
+from workbench.core.files import Reader
+from workbench.tokenizer.binary import check_size, sized, varint
 
 _BLOCK = 40
 
@@ -39,15 +40,15 @@ def _shared(a: bytes, a_start: int, b: bytes, b_start: int) -> int:
     return length
 
 
-def apply_patch(cursor: Cursor, source: bytes, written: int) -> bytes:
+def apply_patch(reader: Reader, source: bytes, written: int) -> bytes:
     """`written` bytes of earlier files count towards the limit."""
-    data, copied_to = bytearray(cursor.sized()), 0
-    while length := cursor.varint():
-        jump = cursor.varint()
+    data, copied_to = bytearray(reader.sized()), 0
+    while length := reader.varint():
+        jump = reader.varint()
         origin = copied_to + (-(jump + 1) // 2 if jump % 2 else jump // 2)
         copied_to = origin + length
         if origin < 0 or copied_to > len(source) or length < _BLOCK:
             raise InputError("corrupt: it copies from outside its source")
         check_size(written + len(data) + length)
-        data += source[origin:copied_to] + cursor.sized()
+        data += source[origin:copied_to] + reader.sized()
     return bytes(data)

@@ -4,13 +4,14 @@ import zlib
 from dataclasses import dataclass
 
 from workbench.core.errors import InputError
+from workbench.core.files import Reader
 from workbench.tokenizer import binary
-from workbench.tokenizer.binary import Cursor, check_size, sized, squeeze, unsqueeze, varint
-from workbench.tokenizer.patching import Patcher, apply_patch
-from workbench.tokenizer.renderings import Rendering, find_renderings
+from workbench.tokenizer.binary import check_size, sized, squeeze, unsqueeze, varint
 from workbench.tokenizer.source import MAX_FILES, Files
 from workbench.tokenizer.table import Table, read_table
-from workbench.tokenizer.table_coding import decode_table, encode_table
+from workbench.tokenizer.v1.patching import Patcher, apply_patch
+from workbench.tokenizer.v1.renderings import Rendering, find_renderings
+from workbench.tokenizer.v1.table_coding import decode_table, encode_table
 
 MAGIC, VERSION = b"\x89WBT", 1
 _WHOLE, _DELTA = 0, 1
@@ -54,14 +55,14 @@ class Sections:
 
     @classmethod
     def read(cls, data: bytes) -> "Sections":
-        cursor = Cursor(data[len(MAGIC) :])
-        if (version := cursor.integer(1)) != VERSION:
+        reader = Reader(data[len(MAGIC) :])
+        if (version := reader.integer(1)) != VERSION:
             raise InputError(f"capsule version {version} is not supported, only {VERSION}")
-        mode, digest = cursor.integer(1), cursor.take(_DIGEST_BYTES)
-        pin = cursor.take(_PIN_BYTES * (mode == _DELTA))
-        coded = [cursor.sized() for _ in range(1 if pin else 4)]
-        crc = cursor.integer(_CRC_BYTES)
-        if cursor.left or mode > _DELTA or crc != zlib.crc32(data[:-_CRC_BYTES]):
+        mode, digest = reader.integer(1), reader.take(_DIGEST_BYTES)
+        pin = reader.take(_PIN_BYTES * (mode == _DELTA))
+        coded = [reader.sized() for _ in range(1 if pin else 4)]
+        crc = reader.integer(_CRC_BYTES)
+        if reader.left or mode > _DELTA or crc != zlib.crc32(data[:-_CRC_BYTES]):
             raise InputError("corrupt: its checksum does not match")
         return cls(digest, pin, *coded)
 
@@ -108,20 +109,20 @@ def check_base(sections: Sections, base: Files | None) -> None:
 def read(sections: Sections, base: Files | None) -> Files:
     if sections.pin:
         check_base(sections, base)
-    cursor = Cursor(unsqueeze(sections.layout, _familiar(base)))
-    check_size(count := cursor.varint(), _MOST_RENDERINGS, "renderings")
-    renderings = [Rendering.read(cursor) for _ in range(count)]
+    reader = Reader(unsqueeze(sections.layout, _familiar(base)))
+    check_size(count := reader.varint(), _MOST_RENDERINGS, "renderings")
+    renderings = [Rendering.read(reader) for _ in range(count)]
     if base is None:
         spelled = unsqueeze(sections.spelled, _FAMILIAR)
         table = decode_table(spelled, sections.numbers, sections.merges)
     else:
         table = read_table(base)
     source = _source(table, renderings, base)
-    check_size(count := cursor.varint(), MAX_FILES, "files")
+    check_size(count := reader.varint(), MAX_FILES, "files")
     contents: dict[str, bytes] = {}
     for _ in range(count):
-        name = binary.text_of(cursor.sized())
-        contents[name] = apply_patch(cursor, source, sum(map(len, contents.values())))
+        name = binary.text_of(reader.sized())
+        contents[name] = apply_patch(reader, source, sum(map(len, contents.values())))
     files = Files(contents)
     if _hash(files, _DIGEST_BYTES) != sections.digest:
         raise InputError("corrupt: its files do not match their hash")

@@ -14,7 +14,8 @@ from json.encoder import encode_basestring, encode_basestring_ascii
 import numpy as np
 
 from workbench.core.errors import InputError
-from workbench.tokenizer.binary import Cursor, check_size, sized, utf8, varint
+from workbench.core.files import Reader
+from workbench.tokenizer.binary import check_size, sized, utf8, varint
 from workbench.tokenizer.table import Table
 
 IDS, SORTED_IDS, TOKENS, MERGES, SCORES, PIECES, CHARSMAP, CHARSMAP_BASE64 = range(8)
@@ -41,8 +42,8 @@ class Rendering:
         return bytes([self.view, self.escape]) + sized(self.inside) + sized(self.between)
 
     @classmethod
-    def read(cls, cursor: Cursor) -> "Rendering":
-        found = cls(cursor.integer(1), cursor.integer(1), cursor.sized(), cursor.sized())
+    def read(cls, reader: Reader) -> "Rendering":
+        found = cls(reader.integer(1), reader.integer(1), reader.sized(), reader.sized())
         if found.view > CHARSMAP_BASE64 or found.escape >= len(_ESCAPES):
             raise InputError("corrupt: it prints its table in an unknown way")
         return found

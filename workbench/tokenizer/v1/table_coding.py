@@ -4,11 +4,12 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from workbench.core.errors import InputError
+from workbench.core.files import Reader
 from workbench.core.progress import progress
-from workbench.tokenizer.binary import MAX_ENTRIES, Cursor, check_size, sized, text_of, utf8, varint
-from workbench.tokenizer.merge_model import MergeModel
-from workbench.tokenizer.rangecoder import Coder, Numbers, Symbols
+from workbench.tokenizer.binary import MAX_ENTRIES, check_size, sized, text_of, utf8, varint
 from workbench.tokenizer.table import Table
+from workbench.tokenizer.v1.merge_model import MergeModel
+from workbench.tokenizer.v1.rangecoder import Coder, Numbers, Symbols
 
 _SEPARATOR = b"\xff"  # never in UTF-8
 _NO_ID = -1
@@ -84,9 +85,9 @@ def encode_table(table: Table) -> tuple[bytes, bytes, bytes]:
 
 
 def decode_table(plain: bytes, coded_numbers: bytes, coded_merges: bytes) -> Table:
-    cursor = Cursor(plain)
-    count, scored, prefix = cursor.varint(), cursor.varint(), text_of(cursor.sized())
-    charsmap, listed = cursor.sized(), cursor.take(cursor.left)
+    reader = Reader(plain)
+    count, scored, prefix = reader.varint(), reader.varint(), text_of(reader.sized())
+    charsmap, listed = reader.sized(), reader.take(reader.left)
     check_size(max(count, listed.count(_SEPARATOR) // 3), MAX_ENTRIES, "tokens or merges")
     tokens, merges = [text_of(token) for token in listed.split(_SEPARATOR)[:-1]], []
     if count:
