@@ -8,7 +8,6 @@ import torch
 from builders import STEP35, TINY_LLAMA, save_with_tokenizer
 
 from workbench import InputError, step35
-from workbench.graph import linear
 
 GGUF_FIXTURES = ["flash-like", "bare-softmax-longrope", "q8-mixed"]
 
@@ -32,9 +31,8 @@ def test_logits_and_every_trace_point_equal_llama_cpps(name):
     for point in points:
         close(trace[point][0], expected[point])
     close(trace["result_output"][0], expected["logits"])
-    for gradients in (True, False):  # the experts run differently without them
-        with torch.set_grad_enabled(gradients):
-            close(model(tokens)[0], expected["logits"])
+    # One path: neither tracing nor gradients change a bit.
+    assert torch.equal(model(tokens), trace["result_output"])
 
 
 def test_longrope_follows_the_allocated_context():
@@ -79,13 +77,10 @@ def test_granite_runs_on_the_graph(tmp_path):
 
 @pytest.mark.parametrize("name", GGUF_FIXTURES)
 @pytest.mark.parametrize("pieces", [[1] * 20, [3, 9, 1, 7]])
-@pytest.mark.parametrize("keep", [(), ("kq_soft_max",)])
-def test_cached_batched_and_plain_runs_agree(name, pieces, keep):
+def test_cached_batched_and_plain_runs_agree(name, pieces):
     model, cache = step35.load(STEP35 / f"{name}.gguf"), step35.Cache()
     tokens = torch.randint(80, (3, 20))
-    cached = [
-        model(part, cache=cache, trace=step35.Trace(*keep)) for part in tokens.split(pieces, 1)
-    ]
+    cached = [model(part, cache=cache) for part in tokens.split(pieces, 1)]
     close(torch.cat(cached, 1), torch.cat([model(row[None]) for row in tokens]))
 
 
@@ -187,15 +182,3 @@ def test_bad_tokens_are_refused(flash, tokens, message):
 def test_an_unknown_trace_point_lists_near_names(flash):
     with pytest.raises(InputError, match=r"'attn_gate_sigmod-1'; near names: attn_gate_sigmoid-1"):
         flash.trace(torch.tensor([[0]]), "attn_gate_sigmod-1")
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_a_large_product_is_the_same_by_either_library(monkeypatch):
-    monkeypatch.setattr(linear, "_ONEDNN_WINS", True)
-    torch.manual_seed(0)
-    x, weight = torch.randn(2, 512, 100).mT, torch.randn(400, 512, requires_grad=True)
-    exact = x.double() @ weight.double().T
-    with torch.no_grad():
-        assert (linear.linear(x, weight) - exact).abs().max() < 1e-3
-    linear.linear(x, weight).sum().backward()
-    assert torch.allclose(weight.grad, x.sum((0, 1)).expand(400, -1), atol=1e-3)

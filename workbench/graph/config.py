@@ -1,6 +1,7 @@
 """The shape of a Step35 model: its sizes, and the tensors and trace points that they imply."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -46,7 +47,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Config:
-    """`context` is the trained length. `max_tokens` is set where longrope's short factors end."""
+    """`context` is the trained length. `max_tokens` is set where longrope's short factors end.
+
+    With `tied`, the head is the embedding table, and has no tensor of its own.
+    """
 
     vocabulary: int
     width: int
@@ -67,6 +71,7 @@ class Config:
     normalize: bool = False
     route_scale: float = 1.0
     max_tokens: int | None = None
+    tied: bool = False
 
     def __post_init__(self) -> None:
         sizes = ["vocabulary", "width", "context", "key_width", "value_width", "window"]
@@ -154,7 +159,8 @@ class Config:
         shapes: Shapes = {"token_embd.weight": table}
         for number in range(len(self.layers)):
             shapes |= self.layer_shapes(number)
-        return shapes | {"output_norm.weight": (self.width,), "output.weight": table}
+        shapes["output_norm.weight"] = (self.width,)
+        return shapes if self.tied else shapes | {"output.weight": table}
 
     @property
     def parameters(self) -> int:
@@ -220,3 +226,15 @@ class Config:
 
     def _repr_html_(self) -> str:
         return display.paragraph(self.summary()) + display.table(self.table())
+
+
+def check_shapes(wanted: Shapes, found: Mapping[str, tuple[int, ...]]) -> None:
+    for name in {**wanted, **found}:
+        if name not in wanted:
+            raise InputError(f"the graph has no place for {name}")
+        if name not in found:
+            raise InputError(f"{name} is missing")
+        if found[name] != wanted[name]:
+            raise InputError(
+                f"{name} has shape {found[name]}, but the config implies {wanted[name]}"
+            )

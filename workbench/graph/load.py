@@ -26,9 +26,8 @@ from workbench.graph.architectures.llama import granite_plan, llama_plan
 from workbench.graph.architectures.plan import Plan, Settings
 from workbench.graph.architectures.step3p5 import step3p5_plan
 from workbench.graph.architectures.step35 import gguf_plan
-from workbench.graph.block import Block
-from workbench.graph.config import Config, Shapes
-from workbench.graph.step35 import Step35, check_shapes
+from workbench.graph.config import Config, Shapes, check_shapes
+from workbench.graph.step35 import Block, Step35
 
 Source = StrPath | Checkpoint
 Device = str | torch.device

@@ -1,6 +1,6 @@
 """Keeping and editing named values during a run. The names are llama.cpp's."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -66,9 +66,10 @@ class Tap:
     keep: frozenset[str]
     kept: dict[str, Tensor]
     suffix: str = ""
+    layer: int = 0
 
     @classmethod
-    def of(cls, config: Config, trace: Trace | None, edits: Iterable[tuple[str, Editor]]) -> "Tap":
+    def of(cls, config: Config, trace: Trace | None, edits: Edits = ()) -> "Tap":
         trace = Trace() if trace is None else trace
         trace._values.clear()
         editors: dict[str, list[Editor]] = {}
@@ -79,7 +80,7 @@ class Tap:
         return cls(editors, frozenset(keep), trace._values)
 
     def at(self, layer: int) -> "Tap":
-        return Tap(self.editors, self.keep, self.kept, f"-{layer}")
+        return Tap(self.editors, self.keep, self.kept, f"-{layer}", layer)
 
     def wants(self, point: str) -> bool:
         return point + self.suffix in self.keep or point + self.suffix in self.editors

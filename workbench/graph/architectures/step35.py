@@ -5,9 +5,9 @@ import re
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.core.errors import InputError, check_choice, check_count
 from workbench.graph.architectures.plan import Plan, Settings
-from workbench.graph.block import LEAST_CLAMP
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.origin import Source
+from workbench.graph.step35 import LEAST_CLAMP
 
 GATING_CODES = {0: "sigmoid", 1: "softmax", 2: "sigmoid", 3: "softmax after selection"}
 _CONTEXT_STEP = 256
