@@ -27,7 +27,8 @@ def parameters(function):
     except (TypeError, ValueError):
         return []
     return [
-        f"{p.kind.name.lower()} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
+        f"{p.kind.name.lower()} {p.name.lstrip('_')}"  # a private one may become public
+        + ("" if p.default is p.empty else f"={p.default!r}")
         for p in found
         if p.name != "self"
     ]
