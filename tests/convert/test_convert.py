@@ -154,7 +154,7 @@ def replace_norm(value):
         ({"indexer_types": ["full"] * 3}, drop("1.self_attn.indexer"), "layer 1 is declared full"),
         ({"indexer_types": ["full"]}, None, "for each of 3 layers"),
         ({}, drop("lm_head"), r"lm_head\.weight is missing"),
-        ({}, lambda t: t.update(extra=torch.ones(1)), "tensor extra is unknown"),
+        ({}, lambda t: t.update(extra=torch.ones(1)), "tensor extra is not implemented"),
         ({}, replace_norm(torch.ones(64).to(torch.float8_e4m3fn)), "FP8"),
         ({}, replace_norm(torch.full((64,), torch.nan)), "64 NaN"),
         ({}, lambda t: t["lm_head.weight"].fill_(7e4), "too large for f16"),
@@ -214,9 +214,17 @@ def test_the_row_transforms_follow_their_index_formulas():
 )
 def test_a_step35_gguf_gives_the_same_logits_from_a_checkpoint_and_from_a_graph(source, out):
     graph, tokens = step35.load(source), torch.randint(80, (1, 30))
-    streamed = convert.to_gguf(source, out, "f32")
+    streamed = convert.to_gguf(source, out, "f32", architecture="step35")
     assert ggufio.diff(streamed, convert.to_gguf(graph, out.with_stem("live"))).empty
     torch.testing.assert_close(step35.load(out)(tokens), graph(tokens), atol=1e-5, rtol=0)
+
+
+def test_a_tied_embedding_is_loaded_counted_and_written_once(out):
+    checkpoint, file = models.open_checkpoint(TINY_LLAMA), convert.to_gguf(TINY_LLAMA, out)
+    assert file.keys["general.architecture"] == "llama"
+    assert len(file.tensor_table()) == len(checkpoint.tensors)
+    assert step35.load_config(TINY_LLAMA).parameters == checkpoint.parameters
+    assert sum(p.numel() for p in step35.load(TINY_LLAMA).parameters()) == checkpoint.parameters
 
 
 def test_a_changed_model_converts_unless_its_change_is_an_edit(bundled, out):
@@ -253,6 +261,7 @@ def test_llama_cpp_runs_shared_and_draft_layers(glm, out):
     "source",
     [
         pytest.param(SAMPLE, marks=pytest.mark.peer, id="bundled"),
+        pytest.param(TINY_LLAMA, marks=pytest.mark.peer, id="llama"),
         pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.hub),
     ],
 )

@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +31,18 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 @dataclass(frozen=True)
 class Pending:
-    """A tensor whose size is known, and which is made only when its turn comes."""
+    """A tensor whose size is known, and which is made only when its turn comes.
+
+    `make` may yield it in pieces along the first axis, so that the whole is never in memory.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    make: Callable[[], Tensor]
+    make: Callable[[], Tensor | Iterable[Tensor]]
+
+    def pieces(self) -> Iterable[Tensor]:
+        return [made] if isinstance(made := self.make(), Tensor) else made
 
     @property
     def nbytes(self) -> int:
@@ -87,11 +93,11 @@ def write_shard(path: Path, tensors: Sequence[Pending]) -> None:
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         for tensor in progress(tensors, path.name):
-            file.write(_convert(tensor).reshape(-1).view(torch.uint8).numpy().data)
+            for piece in tensor.pieces():
+                file.write(_convert(tensor, piece).reshape(-1).view(torch.uint8).numpy().data)
 
 
-def _convert(tensor: Pending) -> Tensor:
-    values = tensor.make()
+def _convert(tensor: Pending, values: Tensor) -> Tensor:
     converted = values.to(tensor.dtype).contiguous()
     narrower_range = tensor.dtype == torch.float16 and values.dtype != torch.float16
     if narrower_range and (converted.isinf() & values.isfinite()).any():

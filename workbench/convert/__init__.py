@@ -1,14 +1,14 @@
 """Checkpoints to GGUF files that llama.cpp runs."""
 
 from workbench.convert.converting import to_gguf
-from workbench.convert.glm import indexer_table
 from workbench.convert.transforms import (
     alternating_rows,
     contiguous_rows,
     negative_exp,
-    rope_permutation,
     split_kv_b,
 )
+from workbench.graph.architectures.glm import indexer_table
+from workbench.graph.origin import rope_permutation
 
 __all__ = [
     "alternating_rows",

@@ -24,19 +24,6 @@ def contiguous_rows(matrix: Tensor, start: int, count: int) -> Tensor:
     return matrix[start : start + count].clone()
 
 
-def rope_permutation(weight: Tensor, heads: int) -> Tensor:
-    """Interleave the two halves of each head, for graphs that rotate neighbours. Biases too.
-
-    >>> import torch
-    >>> rope_permutation(torch.arange(8), heads=1).tolist()
-    [0, 4, 1, 5, 2, 6, 3, 7]
-    """
-    check_count("heads", heads)
-    if not weight.ndim or not weight.numel() or len(weight) % (2 * heads):
-        raise InputError(f"need a multiple of {2 * heads} rows; got {tuple(weight.shape)}")
-    return weight.reshape(heads, 2, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 2).clone()
-
-
 def negative_exp(values: Tensor) -> Tensor:
     """-exp(x) in float32: Mamba stores the logarithm of its decay rates."""
     return -values.float().exp()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,19 +13,20 @@ from torch import Tensor
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.safetensors import open_shards, read_index
+from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.shards import INDEX
-from workbench.checkpoints.tensors import check_device, check_finite
+from workbench.checkpoints.tensors import check_device
 from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
 from workbench.core.errors import InputError, check_choice, check_count, naming
 from workbench.core.files import StrPath, read_json_object
 from workbench.core.hub import display_name, locate, sample_model
 from workbench.core.progress import progress
-from workbench.graph import origin
-from workbench.graph.architectures.llama import granite_plan, llama_plan
-from workbench.graph.architectures.plan import Plan, Settings
+from workbench.graph.architectures.llama import GRANITE_MOE, LLAMA, on_graph
+from workbench.graph.architectures.plan import Plan
 from workbench.graph.architectures.step3p5 import step3p5_plan
 from workbench.graph.architectures.step35 import gguf_plan
-from workbench.graph.config import Config, Shapes, check_shapes
+from workbench.graph.config import Config, Shapes
+from workbench.graph.origin import Origin
 from workbench.graph.step35 import Block, Step35
 
 Source = StrPath | Checkpoint
@@ -52,9 +52,10 @@ def load(
     _check_memory(_name(source), load_config(source, context=context).shapes(), cast, device)
     checkpoint = open_checkpoint(source)
     with naming(checkpoint.name):
-        plan = checked_plan(checkpoint, context)
-        graph = Step35(plan.config, _read(checkpoint, plan, plan.config.shapes(), cast, device))
-    graph.origin = origin.Origin(
+        config, plan = graph_plan(checkpoint, context)
+        plan = plan.checked(checkpoint)
+        graph = Step35(config, _read(checkpoint, plan, cast, device))
+    graph.origin = Origin(
         checkpoint.name,
         plan.sources,
         checkpoint.tensors,
@@ -66,7 +67,7 @@ def load(
 
 def load_config(source: Source | None = None, *, context: int | None = None) -> Config:
     """The model's shape and parameter counts. Reads and downloads no weights."""
-    return _survey(sample_model() if source is None else source, context)[0].config
+    return _survey(sample_model() if source is None else source, context)[0]
 
 
 def load_layer(
@@ -78,23 +79,24 @@ def load_layer(
     context: int | None = None,
 ) -> Block:
     """One layer of a model of any size. Only the shards that hold it need be there."""
-    (plan, shard_of), name, cast = _survey(source, context), _name(source), _dtype(dtype)
+    (config, plan, shard_of), name, cast = _survey(source, context), _name(source), _dtype(dtype)
     with naming(name):
-        shapes = plan.config.layer_shapes(layer)
+        shapes = config.layer_shapes(layer)
     _check_memory(f"{name}: layer {layer}", shapes, cast, device)
-    sources = {plan.sources[tensor].name for tensor in shapes if tensor in plan.sources}
-    needed = {tensor: shard for tensor, shard in shard_of.items() if tensor in sources}
+    plan = Plan(shapes, {n: s for n, s in plan.sources.items() if n in shapes}, lambda name: True)
+    needed = {tensor: shard_of[tensor] for tensor, _ in plan.stored_shapes() if tensor in shard_of}
     if needed and not isinstance(source, Checkpoint):
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
     with naming(name):
-        return Block(plan.config, layer, _read(open_checkpoint(source), plan, shapes, cast, device))
+        checkpoint = open_checkpoint(source)
+        return Block(config, layer, _read(checkpoint, plan.checked(checkpoint), cast, device))
 
 
 def _name(source: Source) -> str:
     return source.name if isinstance(source, Checkpoint) else display_name(source)
 
 
-def _survey(source: Source, context: int | None) -> tuple[Plan, dict[str, str]]:
+def _survey(source: Source, context: int | None) -> tuple[Config, Plan, dict[str, str]]:
     """The plan, and the shard of each tensor if there is an index, without opening any shard."""
     if context is not None:
         check_count("context", context)
@@ -104,43 +106,27 @@ def _survey(source: Source, context: int | None) -> tuple[Plan, dict[str, str]]:
             shard_of = read_index(folder) if (folder / INDEX).exists() else {}
             config = read_json_object(folder / "config.json")
             with naming(_name(source)):
-                return _hub_plan(config, shard_of or None), shard_of
+                return *_hub_plan(config, shard_of or None), shard_of
     checkpoint = open_checkpoint(source)
     with naming(checkpoint.name):
-        return _plan(checkpoint, context), {}
+        return *graph_plan(checkpoint, context), {}
 
 
-def checked_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
-    """A plan that accounts for every stored tensor."""
-    plan = _plan(checkpoint, context)
-    sources = {
-        name: replace(source, name=checkpoint.aliases.get(source.name, source.name))
-        for name, source in plan.sources.items()
-    }
-    used = {source.name for source in sources.values()}
-    for name in checkpoint.tensors:
-        if name not in used and not plan.ignores(name):
-            raise InputError(f"tensor {name} is not implemented: the graph has no place for it")
-    if missing := used - checkpoint.tensors.keys():
-        raise InputError(f"{min(missing)} is missing")
-    return replace(plan, sources=sources)
-
-
-def _plan(checkpoint: Checkpoint, context: int | None) -> Plan:
+def graph_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan]:
     if checkpoint.is_gguf:
         return gguf_plan(checkpoint, context)
     return _hub_plan(checkpoint.config, checkpoint.tensors)
 
 
-def _hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> Plan:
+def _hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> tuple[Config, Plan]:
     settings = Settings(config)
     match config.get("model_type"):
         case "step3p5":
             return step3p5_plan(settings, stored)
         case "llama":
-            return llama_plan(settings)
+            return on_graph(LLAMA.plan(settings, stored))
         case "granitemoe":
-            return granite_plan(settings)
+            return on_graph(GRANITE_MOE.plan(settings, stored))
         case None:
             raise InputError("cannot run without a config.json naming its model_type")
         case other:
@@ -169,23 +155,12 @@ def _check_memory(what: str, shapes: Shapes, dtype: torch.dtype, device: Device)
 
 
 def _read(
-    checkpoint: Checkpoint, plan: Plan, shapes: Shapes, dtype: torch.dtype, device: Device
+    checkpoint: Checkpoint, plan: Plan, dtype: torch.dtype, device: Device
 ) -> dict[str, Tensor]:
     # Norms and routers stay precise: rounding them would change the choice of experts.
     precise, tensors = torch.promote_types(dtype, torch.float32), {}
-    for name, shape in progress(shapes.items(), "loading"):
-        tensor = read_tensor(checkpoint, plan.sources.get(name), shape)
+    for name, shape in progress(plan.shapes.items(), "loading"):
+        (tensor,) = plan.pieces(name, checkpoint.tensor)
         keep_precise = len(shape) == 1 or "ffn_gate_inp" in name
         tensors[name] = tensor.to(device, precise if keep_precise else dtype).contiguous()
     return tensors
-
-
-def read_tensor(
-    checkpoint: Checkpoint, source: origin.Source | None, shape: tuple[int, ...]
-) -> Tensor:
-    if source is None:
-        return torch.zeros(shape)
-    tensor = source.convert(checkpoint.tensor(source.name).float())
-    check_shapes({source.name: shape}, {source.name: tuple(tensor.shape)})
-    check_finite(tensor, source.name)
-    return tensor

@@ -1,6 +1,6 @@
 """Where a graph's weights came from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,21 +8,56 @@ from typing import Any
 from torch import Tensor
 
 from workbench.checkpoints.tensors import TensorInfo
-from workbench.core.errors import InputError
+from workbench.core.errors import InputError, check_count
+
+
+def rope_permutation(weight: Tensor, heads: int) -> Tensor:
+    """Interleave the two halves of each head, for graphs that rotate neighbours. Biases too.
+
+    >>> import torch
+    >>> rope_permutation(torch.arange(8), heads=1).tolist()
+    [0, 4, 1, 5, 2, 6, 3, 7]
+    """
+    check_count("heads", heads)
+    if not weight.ndim or not weight.numel() or len(weight) % (2 * heads):
+        raise InputError(f"need a multiple of {2 * heads} rows; got {tuple(weight.shape)}")
+    return weight.reshape(heads, 2, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 2).clone()
 
 
 @dataclass(frozen=True)
 class Source:
-    """A tensor under its GGUF name is `checkpoint[name][..., rows, :] * scale + offset`."""
+    """A tensor under its GGUF name is `checkpoint[name][..., rows, :] * scale + offset`.
+
+    The other fields are never set for the graph's own tensors. With `experts`, that many tensors,
+    numbered at the `{}` in `name`, are stacked. With `groups`, `rows` are taken from each of that
+    many runs of rows. With `interleaved`, that many heads go through `rope_permutation`.
+    """
 
     name: str
     rows: slice = field(default_factory=lambda: slice(None))
     scale: float = 1.0
     offset: float = 0.0
+    experts: int = 0
+    groups: int = 0
+    transposed: bool = False
+    interleaved: int = 0
+
+    def names(self) -> Iterator[str]:
+        return map(self.name.format, range(self.experts)) if self.experts else iter([self.name])
 
     def convert(self, stored: Tensor) -> Tensor:
-        chosen = stored if self.rows == slice(None) else stored[..., self.rows, :]
-        return chosen if (self.scale, self.offset) == (1, 0) else chosen * self.scale + self.offset
+        x = stored.unflatten(0, (self.groups, -1)) if self.groups else stored
+        x = x if self.rows == slice(None) else x[..., self.rows, :]
+        x = x.mT if self.transposed else x
+        x = rope_permutation(x, self.interleaved) if self.interleaved else x
+        return x if (self.scale, self.offset) == (1, 0) else x.float() * self.scale + self.offset
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The least that each stored tensor must be, for a result of this shape."""
+        shape = shape[1:] if self.experts else shape
+        shape = (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
+        shape = (*shape[:-2], self.rows.stop, shape[-1]) if self.rows.stop else shape
+        return (shape[0] * shape[1], *shape[2:]) if self.groups else shape
 
 
 @dataclass

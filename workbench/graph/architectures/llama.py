@@ -1,88 +1,148 @@
-"""Llama and GraniteMoE are special cases of Step35, exact up to float rounding."""
+"""Llama, and the families that differ from it by a few tensors."""
 
 import math
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from workbench.core.errors import InputError, check_count
-from workbench.graph.architectures.plan import Plan, Settings
-from workbench.graph.architectures.step3p5 import hub_name
+from workbench.checkpoints.settings import Settings
+from workbench.core.errors import InputError
+from workbench.graph.architectures.plan import Experts, Plan, Table, ends, swiglu
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.origin import Source
 
+# Each GGUF key, and its name in the config.
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+}
+_ROUTING = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
+_EPSILON = "attention.layer_norm_rms_epsilon"
 
-def llama_plan(settings: Settings) -> Plan:
-    config = _config(settings, moe=False)
-    return Plan(config, {name: Source(hub_name(name)) for name in config.shapes()}, _is_rope_table)
 
+@dataclass(frozen=True)
+class Family:
+    """`multipliers` are further keys, which default to 1."""
 
-def granite_plan(settings: Settings) -> Plan:
-    """Granite's four multipliers are folded into the weights beside them."""
-    config = _config(settings, moe=True)
-    residual = settings.get("residual_multiplier", float, 1.0)
-    if not (logits_scaling := settings.get("logits_scaling", float, 1.0)):
-        raise InputError("logits_scaling is 0")
-    multipliers = {
-        "token_embd": settings.get("embedding_multiplier", float, 1.0),
-        "output": 1 / logits_scaling,
-        "attn_q": settings.get("attention_multiplier", float, 1.0) * math.sqrt(config.key_width),
-        "attn_output": residual,
-    }
-    hidden = config.expert_width
+    architecture: str
+    experts: Experts | None = None
+    multipliers: Mapping[str, str] = field(default_factory=dict)
 
-    def source(name: str) -> Source:
-        *block, part, _ = name.split(".")
-        moe = f"model.layers.{block[1]}.block_sparse_moe" if block else ""
-        match part:
-            case "ffn_gate_inp":
-                return Source(f"{moe}.router.layer.weight")
-            case "ffn_gate_exps":
-                return Source(f"{moe}.input_linear.weight", slice(hidden))
-            case "ffn_up_exps":
-                return Source(f"{moe}.input_linear.weight", slice(hidden, None))
-            case "ffn_down_exps":
-                return Source(f"{moe}.output_linear.weight", scale=residual)
-        return Source(hub_name(name), scale=multipliers.get(part, 1.0))
+    def plan(self, settings: Settings, stored: Collection[str] | None) -> Plan:
+        keys = self._keys(settings)
+        plan = Plan(ignores=_is_rope_table, architecture=self.architecture, keys=keys)
+        plan.add(ends(settings, stored))
+        for block in range(keys["block_count"]):
+            plan.add(self._block(keys), block, f"model.layers.{block}.")
+        return plan
 
-    # Granite has no shared expert, and Step35 must have one: with no source, it is all zeros.
-    sources = {name: source(name) for name in config.shapes() if "_shexp" not in name}
-    return Plan(config, sources, _is_rope_table)
+    def _keys(self, settings: Settings) -> dict[str, Any]:
+        settings.refuse_unless("hidden_act", "silu")
+        for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
+            settings.refuse_unless(key, False)
+        sizes = _SIZES | (_ROUTING if self.experts else {})
+        keys: dict[str, Any] = {key: settings.size(name) for key, name in sizes.items()}
+        heads = keys["attention.head_count"]
+        head_width = settings.size("head_dim", keys["embedding_length"] // heads)
+        return keys | {
+            "block_count": settings.layer_count("num_hidden_layers"),
+            "attention.head_count_kv": settings.size("num_key_value_heads", heads),
+            "attention.key_length": head_width,
+            "attention.value_length": head_width,
+            "rope.dimension_count": head_width,
+            "rope.freq_base": settings.unscaled_rope().get("rope_theta", float, 10000.0),
+            _EPSILON: settings.get("rms_norm_eps", float, 1e-6),
+            **{key: settings.get(name, float, 1.0) for key, name in self.multipliers.items()},
+        }
+
+    def _block(self, keys: Mapping[str, Any]) -> Table:
+        width, hidden = keys["embedding_length"], keys["feed_forward_length"]
+        heads, kv_heads = keys["attention.head_count"], keys["attention.head_count_kv"]
+        q, kv = (count * keys["attention.key_length"] for count in (heads, kv_heads))
+        table: Table = {
+            "attn_norm": ("input_layernorm", (width,)),
+            "attn_q": (Source("self_attn.q_proj.weight", interleaved=heads), (q, width)),
+            "attn_k": (Source("self_attn.k_proj.weight", interleaved=kv_heads), (kv, width)),
+            "attn_v": ("self_attn.v_proj", (kv, width)),
+            "attn_output": ("self_attn.o_proj", (width, q)),
+            "ffn_norm": ("post_attention_layernorm", (width,)),
+        }
+        if self.experts:
+            return table | self.experts.table(keys["expert_count"], hidden, width)
+        return table | swiglu("mlp", hidden, width)
 
 
 def _is_rope_table(name: str) -> bool:
     return name.endswith("rotary_emb.inv_freq")
 
 
-def _config(settings: Settings, *, moe: bool) -> Config:
-    settings.refuse_unless("hidden_act", "silu")
-    for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
-        settings.refuse_unless(key, False)
-    rope = settings.unscaled_rope()
-    width, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
-    check_count("num_attention_heads", heads)
-    key_width = settings.get("head_dim", int, width // heads)
-    turn = Rope(key_width, rope.get("rope_theta", float, 10000.0))
-    context, hidden = (
-        settings.get(k, int) for k in ("max_position_embeddings", "intermediate_size")
-    )
+LLAMA = Family("llama")
+GRANITE_MOE = Family(
+    "granitemoe",
+    Experts(
+        "block_sparse_moe.router.layer",
+        "block_sparse_moe.input_linear.weight",
+        None,
+        "block_sparse_moe.output_linear.weight",
+    ),
+    {
+        "embedding_scale": "embedding_multiplier",
+        "attention.scale": "attention_multiplier",
+        "residual_scale": "residual_multiplier",
+        "logit_scale": "logits_scaling",
+    },
+)
+
+
+def on_graph(plan: Plan) -> tuple[Config, Plan]:
+    """Llama and GraniteMoE are special cases of Step35, exact up to float rounding.
+
+    Granite's multipliers are folded into the weights beside them, and its shared expert is zeros.
+    """
+    keys, config = plan.keys, _config(plan)
+    embedding, logits = keys.get("embedding_scale", 1.0), keys.get("logit_scale", 1.0)
+    if not embedding * logits:
+        raise InputError("embedding_multiplier or logits_scaling is 0")
+    scales = {
+        "token_embd": embedding,
+        "output": 1 / logits,
+        "output_norm": 1 / (embedding * logits) if config.tied else 1.0,
+        **dict.fromkeys(["attn_output", "ffn_down_exps"], keys.get("residual_scale", 1.0)),
+    }
+    if "attention.scale" in keys:
+        scales["attn_q"] = keys["attention.scale"] * math.sqrt(config.key_width)
+    sources = {
+        name: replace(source, interleaved=0, scale=scales.get(name.split(".")[-2], 1.0))
+        for name, source in plan.sources.items()
+    }
+    return config, Plan(config.shapes(), sources, plan.ignores)
+
+
+def _config(plan: Plan) -> Config:
+    keys, moe = plan.keys, "expert_count" in plan.keys
+    rope = Rope(keys["rope.dimension_count"], keys["rope.freq_base"])
     # llama.cpp needs a layer of each kind, and a window as long as the context hides nothing.
-    first = Layer(heads, settings.get("num_key_value_heads", int, heads), sliding=False, moe=moe)
-    later = (replace(first, sliding=True),) * (settings.layer_count("num_hidden_layers") - 1)
+    first = Layer(keys["attention.head_count"], keys["attention.head_count_kv"], False, moe)
     return Config(
-        vocabulary=settings.get("vocab_size", int),
-        width=width,
-        context=context,
-        layers=(first, *later),
-        key_width=key_width,
-        value_width=key_width,
-        window=context,
-        full_rope=turn,
-        sliding_rope=turn,
-        dense_width=hidden,
-        epsilon=settings.get("rms_norm_eps", float, 1e-6),
-        experts=settings.get("num_local_experts", int) if moe else 0,
-        top_k=settings.get("num_experts_per_tok", int) if moe else 0,
-        expert_width=hidden if moe else 0,
-        shared_width=1 if moe else 0,
+        vocabulary=keys["vocab_size"],
+        width=keys["embedding_length"],
+        context=keys["context_length"],
+        layers=(first, *[replace(first, sliding=True)] * (keys["block_count"] - 1)),
+        key_width=rope.width,
+        value_width=rope.width,
+        window=keys["context_length"],
+        full_rope=rope,
+        sliding_rope=rope,
+        dense_width=keys["feed_forward_length"],
+        epsilon=keys[_EPSILON],
+        experts=keys.get("expert_count", 0),
+        top_k=keys.get("expert_used_count", 0),
+        expert_width=keys["feed_forward_length"] * moe,
+        shared_width=int(moe),
         gating="softmax",
         normalize=moe,
+        tied="output.weight" not in plan.shapes,
     )

@@ -1,79 +1,134 @@
-"""How a checkpoint's settings and tensors map onto the graph."""
+"""The map from a checkpoint's tensors to GGUF's names, which the graph uses too."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.settings import Settings as Settings
+from workbench.checkpoints.tensors import TensorSource, check_finite
 from workbench.core.errors import InputError
-from workbench.graph.config import MAX_LAYERS, Config
 from workbench.graph.origin import Source
 
-_REQUIRED: Any = object()
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+Shape = tuple[int, ...]
+# By GGUF name: where it is stored, and its shape in the file. `.weight` is left unsaid.
+Table = dict[str, tuple[str | Source, Shape]]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`ignores` tells the stored tensors that rightly take no part in the forward pass."""
+    """A tensor with no source holds its `constants`, or zeros. `keys` lack their prefix.
 
-    config: Config
-    sources: Mapping[str, Source]
-    ignores: Callable[[str], bool]
+    `ignores` tells the stored tensors that rightly take no part.
+    """
+
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    ignores: Callable[[str], bool] = lambda name: False
+    architecture: str = "step35"
+    keys: dict[str, Any] = field(default_factory=dict)
+    constants: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+    def add(self, table: Table, block: int | None = None, prefix: str = "") -> None:
+        for part, (stored, shape) in table.items():
+            suffix = "" if part.endswith(".bias") else ".weight"
+            source = Source(stored + suffix) if isinstance(stored, str) else stored
+            name = f"blk.{block}." * (block is not None) + part + suffix
+            self.shapes[name] = shape
+            self.sources[name] = replace(source, name=prefix + source.name)
+
+    def stored_shapes(self) -> Iterator[tuple[str, Shape]]:
+        # Where several tensors are cut from one, the last of them reaches its end.
+        for name, source in {s.name: (name, s) for name, s in self.sources.items()}.values():
+            yield from ((one, source.stored_shape(self.shapes[name])) for one in source.names())
+
+    def checked(self, checkpoint: TensorSource) -> "Plan":
+        """This plan with tied names resolved, if it accounts for every stored tensor."""
+        sources = {
+            name: replace(source, name=checkpoint.aliases.get(source.name, source.name))
+            for name, source in self.sources.items()
+        }
+        plan, used = replace(self, sources=sources), set()
+        for name, shape in plan.stored_shapes():
+            if (info := checkpoint.tensors.get(name)) is None:
+                raise InputError(f"{name} is missing")
+            if info.shape != shape:
+                raise InputError(f"{name} has shape {info.shape}, but the config implies {shape}")
+            if re.fullmatch(r"[IU]\d+|BOOL", info.dtype):
+                raise InputError(f"{name} has dtype {info.dtype}, which is not supported")
+            used.add(name)
+        for name in checkpoint.tensors:
+            if name not in used and not self.ignores(name):
+                raise InputError(
+                    f"tensor {name} is not implemented: the config has no place for it"
+                )
+        return plan
+
+    def pieces(self, name: str, read: Callable[[str], Tensor]) -> Iterator[Tensor]:
+        """A tensor's values: whole, or an expert at a time if they are stored so."""
+        if name in self.constants:
+            yield torch.tensor(self.constants[name])
+        elif name not in self.sources:
+            yield torch.zeros(self.shapes[name])
+        else:
+            for stored in self.sources[name].names():
+                check_finite(piece := self.sources[name].convert(read(stored)), stored)
+                yield piece
+
+
+def ends(settings: Settings, stored: Collection[str] | None) -> Table:
+    """The embedding, the last norm, and the head unless it is the embedding again."""
+    table = (settings.size("vocab_size"), settings.size("hidden_size"))
+    both = {"model.embed_tokens.weight", "lm_head.weight"} <= {*(stored or ())}
+    tied = settings.get("tie_word_embeddings", bool, stored is not None) and not both
+    head: Table = {} if tied else {"output": ("lm_head", table)}
+    return {
+        "token_embd": ("model.embed_tokens", table),
+        "output_norm": ("model.norm", table[1:]),
+        **head,
+    }
+
+
+def swiglu(module: str, hidden: int, width: int, suffix: str = "") -> Table:
+    shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+    return {f"ffn_{x}{suffix}": (f"{module}.{x}_proj", shape) for x, shape in shapes.items()}
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Typed reading of a config's values. A null counts as absent."""
+class Experts:
+    """Stored names. `{}` is an expert's number; with no `up`, its rows follow those of `gate`."""
 
-    values: Mapping[str, Any]
+    router: str
+    gate: str
+    up: str | None
+    down: str
 
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        return _typed(key, self.values.get(key), kind, default)
-
-    def layer_count(self, key: str) -> int:
-        count: int = self.get(key, int)
-        if not 1 <= count <= MAX_LAYERS:
-            raise InputError(f"{key} is {count:,}; the limit is 1 to {MAX_LAYERS:,} layers")
-        return count
-
-    def per_layer(self, key: str, kind: type, count: int, default: Any = _REQUIRED) -> list[Any]:
-        """One value for all layers, or a list, whose entries past `count` are for MTP layers."""
-        value = self.values.get(key)
-        listed = value if isinstance(value, list) else [value] * count
-        if len(listed) < count:
-            raise InputError(f"{key} has {len(listed)} entries for {count} layers")
-        return [_typed(key, entry, kind, default) for entry in listed[:count]]
-
-    def refuse_unless(self, key: str, *supported: object) -> None:
-        value = self.values.get(key)
-        if value is not None and value not in supported:
-            raise InputError(f"{key} = {value!r} is not implemented")
-
-    def unscaled_rope(self) -> "Settings":
-        """The RoPE settings, whether at the top or under `rope_parameters`. Scaling is refused."""
-        rope = Settings({**self.values, **self.get("rope_parameters", dict, {})})
-        for described in (rope, Settings(self.get("rope_scaling", dict, {}))):
-            described.refuse_unless("rope_type", "default")
-            described.refuse_unless("type", "default")
-        rope.refuse_unless("partial_rotary_factor", 1)
-        return rope
+    def table(self, count: int, hidden: int, width: int) -> Table:
+        gate, up, down = (
+            Source(name, experts=count * ("{}" in name))
+            for name in (self.gate, self.up or self.gate, self.down)
+        )
+        if not self.up:
+            gate, up = (
+                replace(gate, rows=slice(hidden)),
+                replace(up, rows=slice(hidden, 2 * hidden)),
+            )
+        return {
+            "ffn_gate_inp": (self.router, (count, width)),
+            "ffn_gate_exps": (gate, (count, hidden, width)),
+            "ffn_up_exps": (up, (count, hidden, width)),
+            "ffn_down_exps": (down, (count, width, hidden)),
+        }
 
 
-def _typed(key: str, value: Any, kind: type, default: Any) -> Any:
-    if value is None:
-        if default is _REQUIRED:
-            raise InputError(f"{key} is missing")
-        return default
-    if (
-        kind is float
-        and type(value) in (int, float)
-        and abs(value) < 1e300
-        and math.isfinite(value)
-    ):
-        return float(value)
-    if kind is bool and value in (0, 1):
-        return bool(value)
-    if type(value) is not kind or kind is float:
-        raise InputError(f"{key} must be {_KINDS.get(kind, 'an object')}; got {value!r:.60}")
-    return value
+ONE_BY_ONE = Experts(
+    "mlp.gate", *(f"mlp.experts.{{}}.{x}_proj.weight" for x in ("gate", "up", "down"))
+)
+
+
+def layer_of(name: str) -> int:
+    numbered = re.match(r"(?:model\.layers|blk)\.(\d{1,9})\.", name)
+    return int(numbered[1]) if numbered else -1

@@ -1,10 +1,13 @@
-"""A `step35` GGUF file's keys, read as llama.cpp reads them."""
+"""A `step35` GGUF file's keys, read as llama.cpp reads them, and written."""
 
 import re
+from dataclasses import replace
+from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.core.errors import InputError, check_choice, check_count
-from workbench.graph.architectures.plan import Plan, Settings
+from workbench.checkpoints.settings import Settings
+from workbench.core.errors import InputError, check_choice, check_count, warn
+from workbench.graph.architectures.plan import Plan, layer_of
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.origin import Source
 from workbench.graph.step35 import LEAST_CLAMP
@@ -14,7 +17,7 @@ _CONTEXT_STEP = 256
 _IGNORED = r"rope_(freqs|factors_long|factors_short)\.weight|blk\.\d+\.attn_q\.bias"
 
 
-def gguf_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
+def gguf_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan]:
     architecture = checkpoint.keys.get("general.architecture")
     if architecture != "step35":
         raise InputError(
@@ -33,10 +36,9 @@ def gguf_plan(checkpoint: Checkpoint, context: int | None) -> Plan:
     config = _config(checkpoint, keys, _layers(checkpoint, keys, count), context)
 
     def ignores(name: str) -> bool:
-        block = re.match(r"blk\.(\d{1,9})\.", name)
-        return bool(re.fullmatch(_IGNORED, name) or (block and count <= int(block[1]) < blocks))
+        return bool(re.fullmatch(_IGNORED, name)) or count <= layer_of(name) < blocks
 
-    return Plan(config, {name: Source(name) for name in config.shapes()}, ignores)
+    return config, Plan(config.shapes(), {name: Source(name) for name in config.shapes()}, ignores)
 
 
 def _layers(checkpoint: Checkpoint, keys: Settings, count: int) -> tuple[Layer, ...]:
@@ -121,3 +123,54 @@ def _config(
         route_scale=keys.get("expert_weights_scale", float, 0) or 1.0,
         max_tokens=max_tokens,
     )
+
+
+def as_step35(config: Config, plan: Plan) -> Plan:
+    """A plan for the graph, with what a file needs besides. llama.cpp's Step35 is never tied."""
+    shapes, sources, constants = dict(plan.shapes), dict(plan.sources), {}
+    shapes.setdefault("output.weight", shapes["token_embd.weight"])
+    sources.setdefault("output.weight", sources["token_embd.weight"])
+    if factors := config.full_rope.factors:
+        pairs = max(config.full_rope.width, config.sliding_rope.width) // 2
+        shapes["rope_freqs.weight"] = (pairs,)
+        constants["rope_freqs.weight"] = [*factors, *[1.0] * (pairs - len(factors))]
+    if config.max_tokens:
+        warn(f"only the short longrope factors are written, for {config.max_tokens} tokens")
+    return replace(plan, shapes=shapes, sources=sources, keys=_keys(config), constants=constants)
+
+
+def _keys(config: Config) -> dict[str, Any]:
+    layers, full, sliding = config.layers, config.full_rope, config.sliding_rope
+    if len({layer.sliding for layer in layers}) < 2:
+        raise InputError("llama.cpp runs Step35 only with both full and sliding layers")
+    if (sliding.factors, sliding.scale, sliding.magnitude) != ((), 1, full.magnitude):
+        raise InputError("scaled RoPE on sliding layers is not supported by GGUF")
+    return {
+        "block_count": len(layers),
+        "vocab_size": config.vocabulary,
+        "context_length": min(config.context, config.max_tokens or config.context),
+        "embedding_length": config.width,
+        "feed_forward_length": config.dense_width,
+        "attention.head_count": [layer.heads for layer in layers],
+        "attention.head_count_kv": [layer.kv_heads for layer in layers],
+        "attention.key_length": config.key_width,
+        "attention.value_length": config.value_width,
+        "attention.layer_norm_rms_epsilon": float(config.epsilon),
+        "attention.sliding_window": int(config.window),
+        "attention.sliding_window_pattern": [layer.sliding for layer in layers],
+        "rope.dimension_count": 2 * full.width,  # llama.cpp halves it
+        "rope.dimension_count_swa": sliding.width,
+        "rope.freq_base": float(full.base),
+        "rope.freq_base_swa": float(sliding.base),
+        "rope.scaling.factor": float(full.scale),
+        "rope.scaling.attn_factor": float(full.magnitude),
+        "expert_count": config.experts,
+        "expert_used_count": int(config.top_k),
+        "expert_feed_forward_length": config.expert_width,
+        "expert_shared_feed_forward_length": config.shared_width,
+        "expert_gating_func": max(n for n, name in GATING_CODES.items() if name == config.gating),
+        "expert_weights_norm": config.normalize,
+        "expert_weights_scale": float(config.route_scale),
+        "swiglu_clamp_exp": [float(layer.expert_clamp) for layer in layers],
+        "swiglu_clamp_shexp": [float(layer.clamp) for layer in layers],
+    }

@@ -5,8 +5,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from workbench.checkpoints.settings import Settings
 from workbench.core.errors import InputError, check_count
-from workbench.graph.architectures.plan import Plan, Settings
+from workbench.graph.architectures.plan import Plan, layer_of
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.origin import Source
 
@@ -41,7 +42,7 @@ def hub_name(name: str) -> str:
     return f"model.layers.{block[1]}.{stored}" if block else stored
 
 
-def step3p5_plan(settings: Settings, stored: Collection[str] | None) -> Plan:
+def step3p5_plan(settings: Settings, stored: Collection[str] | None) -> tuple[Config, Plan]:
     """The `stored` tensor names decide the optional parts; without them, the config's flags do."""
     settings.refuse_unless("zero_centered", True)
     settings.refuse_unless("hidden_act", "silu")
@@ -74,12 +75,9 @@ def step3p5_plan(settings: Settings, stored: Collection[str] | None) -> Plan:
     # The hub stores each norm's weight less one.
     sources = {n: Source(hub_name(n), offset=1.0 * ("_norm." in n)) for n in config.shapes()}
     with_drafts = count + settings.get("num_nextn_predict_layers", int, 0)
-
-    def in_draft_layer(name: str) -> bool:
-        layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
-        return bool(layer and count <= int(layer[1]) < with_drafts)
-
-    return Plan(config, sources, in_draft_layer)
+    return config, Plan(
+        config.shapes(), sources, lambda name: count <= layer_of(name) < with_drafts
+    )
 
 
 def _layers(settings: Settings, count: int, stored: Collection[str] | None) -> tuple[Layer, ...]:

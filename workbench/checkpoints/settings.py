@@ -1,0 +1,74 @@
+"""Typed reading of a config.json, or of a GGUF file's keys."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.core.errors import InputError, check_count
+
+MAX_LAYERS = 1000
+_REQUIRED: Any = object()
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A null counts as absent."""
+
+    values: Mapping[str, Any]
+
+    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        return _typed(key, self.values.get(key), kind, default)
+
+    def size(self, key: str, default: int = _REQUIRED) -> int:
+        size: int = self.get(key, int, default)
+        check_count(key, size)
+        return size
+
+    def layer_count(self, key: str) -> int:
+        count: int = self.get(key, int)
+        if not 1 <= count <= MAX_LAYERS:
+            raise InputError(f"{key} is {count:,}; the limit is 1 to {MAX_LAYERS:,} layers")
+        return count
+
+    def per_layer(self, key: str, kind: type, count: int, default: Any = _REQUIRED) -> list[Any]:
+        """One value for all layers, or a list, whose entries past `count` are for MTP layers."""
+        value = self.values.get(key)
+        listed = value if isinstance(value, list) else [value] * count
+        if len(listed) < count:
+            raise InputError(f"{key} has {len(listed)} entries for {count} layers")
+        return [_typed(key, entry, kind, default) for entry in listed[:count]]
+
+    def refuse_unless(self, key: str, *supported: object) -> None:
+        value = self.values.get(key)
+        if value is not None and value not in supported:
+            raise InputError(f"{key} = {value!r} is not implemented")
+
+    def unscaled_rope(self) -> "Settings":
+        """The RoPE settings, whether at the top or under `rope_parameters`. Scaling is refused."""
+        rope = Settings({**self.values, **self.get("rope_parameters", dict, {})})
+        for described in (rope, Settings(self.get("rope_scaling", dict, {}))):
+            described.refuse_unless("rope_type", "default")
+            described.refuse_unless("type", "default")
+        rope.refuse_unless("partial_rotary_factor", 1)
+        return rope
+
+
+def _typed(key: str, value: Any, kind: type, default: Any) -> Any:
+    if value is None:
+        if default is _REQUIRED:
+            raise InputError(f"{key} is missing")
+        return default
+    if (
+        kind is float
+        and type(value) in (int, float)
+        and abs(value) < 1e300
+        and math.isfinite(value)
+    ):
+        return float(value)
+    if kind is bool and value in (0, 1):
+        return bool(value)
+    if type(value) is not kind or kind is float:
+        raise InputError(f"{key} must be {_KINDS.get(kind, 'an object')}; got {value!r:.60}")
+    return value

@@ -1,0 +1,82 @@
+"""What a GGUF file will hold, written with one tensor, or one expert, in memory at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+from workbench.checkpoints.shards import DTYPES, Pending
+from workbench.core.errors import InputError
+from workbench.core.files import StrPath
+from workbench.ggufio import GgufFile, open_gguf
+from workbench.ggufio.writer import write_gguf
+
+TYPES = ("f32", "f16", "bf16", "q8_0")
+_Q8_BLOCK, _VALUES_AT_ONCE = 32, 1 << 20
+
+
+@dataclass(frozen=True)
+class Contents:
+    keys: Mapping[str, Any]
+    tensors: Mapping[str, Pending]
+
+    def plain_types(self, wanted: str) -> dict[str, str]:
+        """One of `TYPES` for each tensor that can take it."""
+
+        def fitting(tensor: Pending) -> str:
+            # llama.cpp aborts on 16-bit norms, and a rounded router would pick other experts.
+            if len(tensor.shape) == 1 or "ffn_gate_inp" in tensor.name:
+                return "F32"
+            return "F16" if wanted == "q8_0" and tensor.shape[-1] % _Q8_BLOCK else wanted.upper()
+
+        return {name: fitting(tensor) for name, tensor in self.tensors.items()}
+
+    def write(
+        self,
+        path: StrPath,
+        types: Mapping[str, str],
+        packed: Callable[[str], Iterable[bytes] | None] = lambda name: None,
+    ) -> GgufFile:
+        """A tensor for which `packed` gives no blocks is rounded plainly."""
+        table = {name: (tensor.shape, types[name]) for name, tensor in self.tensors.items()}
+        write_gguf(
+            path,
+            self._keys(types),
+            table,
+            lambda name: packed(name) or _rounded(self.tensors[name], types[name]),
+        )
+        return open_gguf(path)
+
+    def _keys(self, types: Mapping[str, str]) -> dict[str, Any]:
+        """The file's type is only a label: that of the most weights."""
+        weights = dict.fromkeys(types.values(), 0)
+        for name, kind in types.items():
+            weights[kind] += self.tensors[name].nbytes
+        most = max(weights, key=weights.__getitem__)
+        return {
+            **self.keys,
+            "general.file_type": next(t.value for t in gguf.LlamaFileType if f"_{most}" in t.name),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        }
+
+
+def _rounded(tensor: Pending, kind: str) -> Iterator[bytes]:
+    width = tensor.shape[-1]
+    for piece in tensor.pieces():
+        for rows in piece.detach().reshape(-1, width).split(_VALUES_AT_ONCE // width + 1):
+            rows = rows.to("cpu", torch.float32).contiguous()
+            if kind == "Q8_0":
+                with np.errstate(all="ignore"):
+                    data = gguf.quantize(rows.numpy(), gguf.GGMLQuantizationType.Q8_0)
+                limited = (rows.abs().max() / 127).half()  # the largest scale
+            else:
+                limited = rows.to(DTYPES[kind])
+                data = limited.view(torch.uint8).numpy()
+            if limited.isinf().any():
+                raise InputError(
+                    f"{tensor.name} has values too large for {kind.lower()}; use bf16 or f32"
+                )
+            yield data.tobytes()

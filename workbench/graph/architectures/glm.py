@@ -1,0 +1,235 @@
+"""GLM-DSA: its keys, its tensors, and which layers have an indexer of their own."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.settings import Settings
+from workbench.core.errors import InputError, check_count, naming, warn
+from workbench.core.files import StrPath
+from workbench.graph.architectures.plan import ONE_BY_ONE, Plan, Table, ends, layer_of, swiglu
+from workbench.graph.origin import Source
+
+MODEL_TYPE, ARCHITECTURE = "glm_moe_dsa", "glm-dsa"
+_INDEXER = ("wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias")
+TOKENS = {
+    "bos": "[gMASK]",
+    "eot": "<|user|>",
+    "eom": "<|observation|>",
+    "unknown": "<|endoftext|>",
+}
+# Each GGUF key, and the names that configs give it.
+_SIZES = {
+    "vocab_size": ["vocab_size"],
+    "context_length": ["max_position_embeddings"],
+    "embedding_length": ["hidden_size"],
+    "feed_forward_length": ["intermediate_size"],
+    "attention.head_count": ["num_attention_heads"],
+    "attention.q_lora_rank": ["q_lora_rank"],
+    "attention.kv_lora_rank": ["kv_lora_rank"],
+    "attention.value_length_mla": ["v_head_dim"],
+    "rope.dimension_count": ["qk_rope_head_dim"],
+    "attention.indexer.head_count": ["index_n_heads", "indexer_n_head"],
+    "attention.indexer.key_length": ["index_head_dim", "indexer_head_size"],
+    "attention.indexer.top_k": ["index_topk", "indexer_top_k"],
+    "expert_count": ["n_routed_experts", "num_experts"],
+    "expert_used_count": ["num_experts_per_tok"],
+    "expert_shared_count": ["n_shared_experts"],
+    "expert_feed_forward_length": ["moe_intermediate_size"],
+    "leading_dense_block_count": ["first_k_dense_replace"],
+}
+_SIGMOID = 2
+
+
+def _size(settings: Settings, names: Sequence[str]) -> int:
+    return settings.size(next((name for name in names if name in settings.values), names[0]))
+
+
+def glm_plan(
+    settings: Settings, stored: Collection[str], *, copy_indexers: bool, mtp: bool
+) -> Plan:
+    keys, roles = _keys(settings), _roles(settings, stored)
+    count, drafts = len(roles), _draft_layers(settings, stored, len(roles))
+    blocks = count + drafts * mtp
+    keys |= {"block_count": blocks, "attention.indexer.types": roles}
+    if blocks > count:
+        keys["nextn_predict_layers"] = drafts
+    plan = Plan({}, {}, lambda name: blocks <= layer_of(name) < count + drafts, ARCHITECTURE, keys)
+    plan.add(ends(settings, stored))
+    last_full, lacking = 0, 0
+    for block, has_indexer in enumerate(_stored_roles(stored, blocks)):
+        prefix = f"model.layers.{block}."
+        plan.add(_attention(keys) | _feed_forward(keys, block), block, prefix)
+        last_full = block if block < count and roles[block] else last_full
+        if has_indexer or copy_indexers:
+            owner = block if has_indexer else last_full
+            plan.add(_indexer(keys), block, f"model.layers.{owner}.self_attn.indexer.")
+        elif block < count:
+            lacking += 1
+        if block >= count:
+            plan.add(_draft_head(keys, prefix, stored), block, prefix)
+    if lacking:
+        warn(
+            f"{lacking} shared layers have no indexer tensors, and llama.cpp build 9222 will not "
+            "load that; --copy-indexers gives them copies"
+        )
+    return plan
+
+
+def _attention(keys: Mapping[str, Any]) -> Table:
+    width, heads = keys["embedding_length"], keys["attention.head_count"]
+    query, latent = keys["attention.q_lora_rank"], keys["attention.kv_lora_rank"]
+    key, value = keys["attention.key_length_mla"], keys["attention.value_length_mla"]
+    # Each head owns a run of kv_b's rows: those of its unturned key, then those of its value.
+    kv_b, unturned = "self_attn.kv_b_proj.weight", key - keys["rope.dimension_count"]
+    k_b = Source(kv_b, slice(unturned), groups=heads, transposed=True)
+    v_b = Source(kv_b, slice(unturned, unturned + value), groups=heads)
+    return {
+        "attn_norm": ("input_layernorm", (width,)),
+        "ffn_norm": ("post_attention_layernorm", (width,)),
+        "attn_output": ("self_attn.o_proj", (width, heads * value)),
+        "attn_q_a": ("self_attn.q_a_proj", (query, width)),
+        "attn_q_a_norm": ("self_attn.q_a_layernorm", (query,)),
+        "attn_q_b": ("self_attn.q_b_proj", (heads * key, query)),
+        "attn_kv_a_mqa": ("self_attn.kv_a_proj_with_mqa", (keys["attention.key_length"], width)),
+        "attn_kv_a_norm": ("self_attn.kv_a_layernorm", (latent,)),
+        "attn_k_b": (k_b, (heads, latent, unturned)),
+        "attn_v_b": (v_b, (heads, value, latent)),
+    }
+
+
+def _indexer(keys: Mapping[str, Any]) -> Table:
+    heads, key = keys["attention.indexer.head_count"], keys["attention.indexer.key_length"]
+    return {
+        "indexer.attn_q_b": ("wq_b", (heads * key, keys["attention.q_lora_rank"])),
+        "indexer.attn_k": ("wk", (key, keys["embedding_length"])),
+        "indexer.proj": ("weights_proj", (heads, keys["embedding_length"])),
+        "indexer.k_norm": ("k_norm", (key,)),
+        "indexer.k_norm.bias": ("k_norm.bias", (key,)),
+    }
+
+
+def _feed_forward(keys: Mapping[str, Any], block: int) -> Table:
+    width, count = keys["embedding_length"], keys["expert_count"]
+    if block < keys["leading_dense_block_count"]:
+        return swiglu("mlp", keys["feed_forward_length"], width)
+    hidden = keys["expert_feed_forward_length"]
+    return {
+        "exp_probs_b.bias": ("mlp.gate.e_score_correction_bias", (count,)),
+        **swiglu("mlp.shared_experts", hidden * keys["expert_shared_count"], width, "_shexp"),
+        **ONE_BY_ONE.table(count, hidden, width),
+    }
+
+
+def _draft_head(keys: Mapping[str, Any], prefix: str, stored: Collection[str]) -> Table:
+    width = keys["embedding_length"]
+    optional = {"shared_head_head": "shared_head.head", "embed_tokens": "embed_tokens"}
+    return {
+        "nextn.eh_proj": ("eh_proj", (width, 2 * width)),
+        "nextn.enorm": ("enorm", (width,)),
+        "nextn.hnorm": ("hnorm", (width,)),
+        "nextn.shared_head_norm": ("shared_head.norm", (width,)),
+        **{
+            f"nextn.{name}": (part, (keys["vocab_size"], width))
+            for name, part in optional.items()
+            if f"{prefix}{part}.weight" in stored
+        },
+    }
+
+
+def _draft_layers(settings: Settings, stored: Collection[str], count: int) -> int:
+    """The tensors decide: saving from transformers drops them, yet leaves them in the config."""
+    declared = settings.get("num_nextn_predict_layers", int, 0)
+    check_count("num_nextn_predict_layers", declared, 0)
+    found = len({n for n in map(layer_of, stored) if count <= n < count + declared})
+    if found < declared:
+        warn(f"the config has {declared} MTP layers, but its tensors {found}; {found} are written")
+    return found
+
+
+def _keys(settings: Settings) -> dict[str, Any]:
+    for key, supported in [
+        ("hidden_act", "silu"),
+        ("scoring_func", "sigmoid"),
+        ("attention_bias", False),
+        ("rope_interleave", True),
+        ("moe_layer_freq", 1),
+    ]:
+        settings.refuse_unless(key, supported)
+    keys: dict[str, Any] = {key: _size(settings, names) for key, names in _SIZES.items()}
+    rotary, latent = keys["rope.dimension_count"], keys["attention.kv_lora_rank"]
+    if rotary % 2 or keys["attention.indexer.key_length"] <= rotary:
+        raise InputError(f"qk_rope_head_dim is {rotary}; it must be even, and below index_head_dim")
+    if keys["expert_used_count"] > keys["expert_count"]:
+        raise InputError("num_experts_per_tok is more than n_routed_experts")
+    if keys["leading_dense_block_count"] >= settings.layer_count("num_hidden_layers"):
+        raise InputError("first_k_dense_replace leaves no layer with experts")
+    return keys | {
+        "attention.head_count_kv": 1,  # all heads share one latent vector
+        "attention.key_length": latent + rotary,
+        "attention.value_length": latent,
+        "attention.key_length_mla": settings.size("qk_nope_head_dim") + rotary,
+        "attention.layer_norm_rms_epsilon": settings.get("rms_norm_eps", float),
+        "expert_gating_func": _SIGMOID,
+        "expert_weights_scale": settings.get("routed_scaling_factor", float),
+        "expert_weights_norm": settings.get("norm_topk_prob", bool),
+        "expert_group_count": settings.size("n_group", 1),
+        "expert_group_used_count": settings.size("topk_group", 1),
+        "rope.freq_base": settings.unscaled_rope().get("rope_theta", float),
+    }
+
+
+def _declared_roles(settings: Settings) -> list[bool] | None:
+    """True for a full layer, by the first of the three spellings that transformers finds."""
+    count, declared = settings.layer_count("num_hidden_layers"), []
+    for key in ("indexer_types", "index_topk_pattern"):
+        if (given := settings.values.get(key)) is not None:
+            words = [str(word).lower() for word in given] if isinstance(given, str | list) else []
+            if len(words) != count or not {*words} <= {"full", "f", "shared", "s"}:
+                raise InputError(f"{key} must say full or shared for each of {count} layers")
+            declared.append([word.startswith("f") for word in words])
+    if settings.values.get("index_topk_freq") is not None:
+        every = settings.size("index_topk_freq")
+        offset = settings.get("index_skip_topk_offset", int, 2)
+        declared.append([n < offset or (n - offset + 1) % every == 0 for n in range(count)])
+    return declared[0] if declared else None
+
+
+def _stored_roles(stored: Collection[str], count: int) -> list[bool]:
+    roles = []
+    for layer in range(count):
+        prefix = f"model.layers.{layer}.self_attn.indexer."
+        present = sum(prefix + part in stored for part in _INDEXER)
+        if present not in (0, len(_INDEXER)):
+            raise InputError(f"layer {layer} has {present} of the {len(_INDEXER)} indexer tensors")
+        roles.append(bool(present))
+    return roles
+
+
+def _roles(settings: Settings, stored: Collection[str]) -> list[bool]:
+    found = _stored_roles(stored, settings.layer_count("num_hidden_layers"))
+    roles = _declared_roles(settings) or found
+    for layer, (full, has_tensors) in enumerate(zip(roles, found, strict=True)):
+        if full and not has_tensors:
+            raise InputError(f"layer {layer} is declared full, but has no indexer tensors")
+    if not roles[0]:
+        raise InputError("layer 0 is shared, but no full layer comes before it")
+    return roles
+
+
+def indexer_table(source: StrPath | Checkpoint | dict[str, Any]) -> pd.DataFrame:
+    """Each layer's role and whose pick of tokens it `uses`, from a checkpoint or a config alone."""
+    if isinstance(source, dict):
+        settings = Settings(source)
+        roles = _declared_roles(settings) or [True] * settings.layer_count("num_hidden_layers")
+    else:
+        checkpoint = open_checkpoint(source)
+        with naming(checkpoint.name):
+            roles = _roles(Settings(checkpoint.config), checkpoint.tensors)
+    table = pd.DataFrame(
+        {"layer": range(len(roles)), "role": ["full" if r else "shared" for r in roles]}
+    )
+    return table.assign(uses=table["layer"].where(pd.Series(roles)).ffill().astype("Int64"))
