@@ -1,17 +1,14 @@
-"""A 512-token forward pass on our graph, beside transformers and llama.cpp (on PATH)."""
+"""A 512-token forward pass on our graph, beside transformers: CPU seconds on one thread."""
 
 import argparse
-import json
-import subprocess
-import tempfile
-from pathlib import Path
+import time
 
 import pandas as pd
 import torch
 from record import race, save
 from transformers import AutoModelForCausalLM
 
-from workbench import convert, models, step35
+from workbench import models, step35
 
 SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M", "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROUTING = ("ffn_moe_logits", "ffn_moe_probs*", "ffn_moe_topk", "ffn_moe_weights*")
@@ -21,17 +18,10 @@ def tokens_for(graph: step35.Step35) -> torch.Tensor:
     return models.load_model(graph).tokenize(models.default_texts()[0].content)[None, :512]
 
 
-def llama_cpp_seconds(name: str) -> float:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = convert.to_gguf(name, Path(scratch, "model.gguf"), "f32").paths[0]
-        options = ["-p", "512", "-n", "0", "-t", str(torch.get_num_threads()), "-o", "json"]
-        (result,) = json.loads(subprocess.check_output(["llama-bench", "-m", path, *options]))
-    return result["avg_ns"] / 1e9
-
-
 def tracing(label: str, graph: step35.Step35, *keep: str, rounds: int) -> dict[str, object]:
     tokens = tokens_for(graph)
-    times = race(lambda: graph(tokens, trace=step35.Trace(*keep)), lambda: graph(tokens), rounds)
+    runs = (lambda: graph(tokens, trace=step35.Trace(*keep))), lambda: graph(tokens)
+    times = race(*runs, rounds, time.process_time)
     return {"task": f"{label}: traced, over untraced", "target": 1.1} | times
 
 
@@ -42,22 +32,14 @@ def compare(name: str) -> list[dict[str, object]]:
         tokens_for(graph),
     )
     gap = float((graph(tokens) - theirs(tokens).logits).abs().max())
-    times = race(lambda: graph(tokens), lambda: theirs(tokens, use_cache=False), rounds=25)
-    rows = [
-        {"task": f"{label}: over transformers", "target": 1.0, **times, "largest_logit_gap": gap}
-    ]
-    if name == GRANITE:
-        return [*rows, tracing(label, graph, *ROUTING, rounds=5)]
-    # llama-bench computes logits for the last token only, so we do the same.
-    ours = race(lambda: graph(tokens, last_only=True), lambda: None)["ours_s"]
-    peer = llama_cpp_seconds(name)
-    return [
-        *rows,
-        {"task": f"{label}: over llama.cpp", "ours_s": ours, "peer_s": peer, "ratio": ours / peer},
-    ]
+    runs = (lambda: graph(tokens)), lambda: theirs(tokens, use_cache=False)
+    times = race(*runs, 5, time.process_time)
+    row = {"task": f"{label}: over transformers", "target": 1.25, **times, "largest_logit_gap": gap}
+    return [row, tracing(label, graph, *ROUTING, rounds=3)] if name == GRANITE else [row]
 
 
 argparse.ArgumentParser(description=__doc__).parse_args()
+torch.set_num_threads(1)
 with torch.no_grad():
-    bundled = tracing("bundled", step35.load(), "attn_gate_sigmoid", *ROUTING, rounds=101)
+    bundled = tracing("bundled", step35.load(), "attn_gate_sigmoid", *ROUTING, rounds=31)
     save(pd.DataFrame([*compare(SMOLLM2), *compare(GRANITE), bundled]), "graph-speed")

@@ -18,15 +18,18 @@ def save(table: pd.DataFrame, name: str) -> None:
 
 
 def race(
-    ours: Callable[[], object], peer: Callable[[], object], rounds: int = 7
+    ours: Callable[[], object],
+    peer: Callable[[], object],
+    rounds: int = 7,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Median seconds of each, taking turns so that a busy machine slows both alike."""
     seconds: dict[str, list[float]] = {"ours_s": [], "peer_s": []}
     for _ in range(rounds):
         for times, run in zip(seconds.values(), (ours, peer), strict=True):
-            started = time.perf_counter()
+            started = clock()
             run()
-            times.append(time.perf_counter() - started)
+            times.append(clock() - started)
     medians = {key: statistics.median(times) for key, times in seconds.items()}
     return medians | {"ratio": medians["ours_s"] / medians["peer_s"]}
 
