@@ -44,7 +44,7 @@ def gate_map(heads: "Heads", layer: int | None = None, *, ax: Axes | None = None
 def gate_distribution(heads: "Heads", *, ax: Axes | None = None) -> Axes:
     """All of each layer's gate values, with each head's mean."""
     layers = _gated_layers(heads, None)
-    ax = style.axes(ax, (8.0, 4.0))
+    ax = style.layer_axes(ax, (8.0, 4.0), "gate (0 shut, 1 open)")
     edges = np.linspace(0, 1, 26)
     for layer in layers:
         counts = np.histogram(heads.gates[layer], edges)[0]
@@ -53,9 +53,8 @@ def gate_distribution(heads: "Heads", *, ax: Axes | None = None) -> Axes:
     means = np.array([(n, mean) for n in layers for mean in heads.gates[n].mean(0)])
     ax.plot(*means.T, **style.series(0), linestyle="", label="one head's mean")
     ax.axhline(0.5, **style.BOUND, label="a gate that learnt nothing")
-    ax.set(xlabel="layer", ylabel="gate (0 shut, 1 open)", ylim=(0, 1))
+    ax.set_ylim(0, 1)
     ax.set_title("Width shows how often a value occurs", fontsize="medium")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.legend(ax, **style.BESIDE)
     return ax
 
@@ -85,12 +84,11 @@ def attention_map(heads: "Heads", layer: int, head: int, *, ax: Axes | None = No
 def first_token(heads: "Heads", *, ax: Axes | None = None) -> Axes:
     """Each head's attention on the first token, against what even attention would give."""
     table = heads.table()
-    ax = style.axes(ax, (8.0, 3.8))
+    ax = style.layer_axes(ax, (8.0, 3.8), "attention on the first token (share)")
     ax.plot(table["layer"], table["first_token"], **style.series(0), ls="", label="one head")
     chance = table.groupby("layer")["first_token_chance"].first()
     ax.plot(chance, **style.BOUND, drawstyle="steps-mid", label="even attention")
-    ax.set(xlabel="layer", ylabel="attention on the first token (share)", ylim=(-0.02, 1))
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set_ylim(-0.02, 1)
     style.legend(ax, **style.BESIDE)
     return ax
 
@@ -108,3 +106,15 @@ def loss_change(effect: "Effect", *, ax: Axes | None = None) -> Axes:
     ax.set_title(style.literal(effect.summary().replace(", ", "\n", 1)), fontsize="medium")
     style.token_axis(ax.xaxis, ["", *effect.tokens["token"]], "token predicted")
     return ax
+
+
+def draw_effect(ax: Axes, effect: "Effect") -> None:
+    """The change in loss, and atop the figure the likeliest next tokens before and after."""
+
+    def likeliest(when: str) -> str:
+        rows = effect.next_tokens.nlargest(3, when)[["next_token", when]].to_numpy()
+        return ", ".join(f"{token!r} {odds:.0%}" for token, odds in rows)
+
+    loss_change(effect, ax=ax).title.set_fontsize("small")
+    text = f"Next token before: {likeliest('before')}.   After: {likeliest('after')}"
+    ax.figure.suptitle(style.literal(f"{effect.label}\n{text}"), x=0.01, ha="left", size="medium")

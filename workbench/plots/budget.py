@@ -1,9 +1,13 @@
 """Where a compressed model's bits went, and where its error comes from."""
 
+import textwrap
+from collections.abc import Mapping
+
 import pandas as pd
 from matplotlib.axes import Axes
 
 from workbench.plots import style
+from workbench.plots.tradeoffs import draw_frontier
 
 _MOST_BARS = 20
 
@@ -40,3 +44,20 @@ def error_budget(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel=style.AXIS_LABELS["kl"], ylim=(len(top) - 0.5, -0.5))
     ax.legend(fontsize="small", loc="lower center")
     return ax
+
+
+def draw_sizes_tried(ax: Axes, scores: pd.DataFrame, bits: float, most_bits: float) -> None:
+    """KL against size with a curve for each text, on scales that seldom move."""
+    draw_frontier(ax, scores.rename(columns={"text": "method", "bytes": "setting"}), "kl")
+    ax.axvline(bits, **style.GUIDE, label="this size")
+    ax.set(title="sizes tried so far", xlim=(0, most_bits + 1))
+    ax.set_ylim(min(1e-3, scores["kl"].min() / 2) or None, max(3, 2 * scores["kl"].max()))
+    style.log_axis(ax)
+    style.legend(ax)
+
+
+def draw_texts(ax: Axes, texts: Mapping[str, str]) -> None:
+    """Labelled texts at the foot of the figure, where `ax` keeps room for them."""
+    lines = (textwrap.fill(f"{label:>9}: {text!r}", 125) for label, text in texts.items())
+    ax.set_axis_off()
+    ax.figure.text(0.02, 0.03, style.literal("\n".join(lines)), family="monospace", size=9)

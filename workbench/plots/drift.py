@@ -22,7 +22,7 @@ _DAMAGE = {
 def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
     """A column of `Drift.layers` tables, with a line for each of their `bits_per_weight`."""
     style.check_columns(table, ["layer", "bits_per_weight", value])
-    ax, table = style.axes(ax, (6.0, 3.8)), table.dropna(subset=value)
+    ax, table = style.layer_axes(ax, (6.0, 3.8), value), table.dropna(subset=value)
     for number, (bits, rows) in enumerate(table.groupby("bits_per_weight")):
         ax.plot(rows["layer"], rows[value], **style.series(number), label=f"{bits:.2g} bits")
     if (chance := f"{value}_chance") in table:
@@ -31,8 +31,6 @@ def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -
         style.log_axis(ax)
     else:
         ax.axhline(0, **style.GUIDE, label="the original")
-    ax.set(xlabel="layer", ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if (table[value] % 1 == 0).all():
         ax.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     style.legend(ax, **style.BESIDE)
@@ -66,3 +64,12 @@ def flip_map(drift: "Drift", start: int = 0, count: int = 48, *, ax: Axes | None
     ax.set(ylabel="layer")
     style.token_axis(ax.xaxis, list(drift.tokens["token"][start : start + count]))
     return ax
+
+
+def draw_token_kl(ax: Axes, tokens: pd.DataFrame, title: str) -> None:
+    """Rows of `Drift.tokens`: each one's KL, and what is left of it on the original routes."""
+    ax.bar(range(len(tokens)), tokens["kl"], color=style.COLORS[5])
+    replayed = tokens["kl_weights_only"].to_numpy()
+    ax.plot(replayed, "k_", ms=9, label="with the original routes replayed")
+    ax.set(title=style.literal(title), ylabel="KL after the token (nats)")
+    style.legend(ax)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter
 
 from workbench.core.errors import check_choice
 from workbench.plots import style
@@ -12,6 +12,7 @@ from workbench.plots import style
 _KINDS = dict(zip(("key", "tensor table", "tensor", "preamble"), style.COLORS, strict=False))
 _KINDS["padding"] = "black"
 _ALTERNATE_ALPHA = (1.0, 0.6)
+_BYTES_PER_LINE = 24
 
 
 def byte_map(
@@ -41,17 +42,28 @@ def byte_map(
     return ax
 
 
+def draw_bytes(ax: Axes, caption: str, data: bytes) -> None:
+    """A hex dump."""
+    lines = [caption, ""]
+    for at in range(0, len(data), _BYTES_PER_LINE):
+        row = data[at : at + _BYTES_PER_LINE]
+        text = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in row)
+        lines.append(f"{row.hex(' '):{3 * _BYTES_PER_LINE}} {text}")
+    ax.axis("off")
+    dump = style.literal("\n".join(lines))
+    ax.text(0, 1, dump, va="top", family="monospace", size=9.5, in_layout=False)
+
+
 def indexer_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """An `indexer_table`: each shared layer is joined to the full layer whose pick it reuses."""
     style.check_columns(table, ["layer", "role", "uses"])
-    ax = style.axes(ax, (10.0, 1.9))
+    ax = style.layer_axes(ax, (10.0, 1.9), "")
     ax.hlines(np.zeros(len(table)), table["uses"].astype(int), table["layer"], color="0.6")
     for number, (role, rows) in enumerate(table.groupby("role")):
         look = style.series(number)
         look["fillstyle"] = "full" if role == "full" else "none"
         label = f"{'own' if role == 'full' else str(role)} indexer: {len(rows)} layers"
         ax.plot(rows["layer"], [0] * len(rows), **look, ls="", label=label)
-    ax.set(xlabel="layer", yticks=[], ylim=(-0.5, 1.2))
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(yticks=[], ylim=(-0.5, 1.2))
     style.legend(ax, loc="upper left", ncols=2)
     return ax

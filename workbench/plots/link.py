@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from workbench import link
+from workbench.link.repair import Repair
 from workbench.plots import style
 
 _SPANS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "month": 2_629_800}
@@ -57,11 +59,22 @@ def airtime(times: Mapping[str, link.Airtime], *, ax: Axes | None = None) -> Axe
     return ax
 
 
-def draw_bodies(ax: Axes, rows: NDArray[Any], present: NDArray[Any], title: str) -> None:
+def draw_repair(figure: Figure, repair: Repair) -> None:
+    plan = repair.plan
+    before, after = style.panels(figure, (10, 5), "ba", sharey=True)
+    _draw_bodies(before, repair.bodies, repair.arrived, "what arrived")
+    _draw_bodies(after, repair.bodies[: plan.data], repair.known, "the data after repair")
+    before.axhline(plan.data - 0.5, color=style.COLORS[5], linewidth=2)
+    before.set(ylim=(plan.total - 0.5, -0.5), ylabel="packet (parity below the blue line)")
+    after.axhspan(plan.data - 0.5, plan.total - 0.5, color="white")
+    figure.suptitle(str(repair))
+
+
+def _draw_bodies(ax: Axes, rows: NDArray[Any], present: NDArray[Any], title: str) -> None:
     """Packet bodies as rows of grey bytes, with the absent ones struck out."""
     ax.imshow(np.where(present[:, None], rows, np.nan), "gray", vmin=0, vmax=255, **style.RASTER)
     ax.set_facecolor(style.COLORS[4])
     for index in np.flatnonzero(~present):
         ax.text(rows.shape[1] / 2, float(index), "missing", va="center", **style.TAG)
-    ax.set(title=title, xlabel="byte of the packet's body", ylabel="packet")
+    ax.set(title=title, xlabel="byte of the packet's body")
     ax.yaxis.set_major_locator(MaxNLocator(integer=True))

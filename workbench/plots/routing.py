@@ -34,6 +34,11 @@ def route_map(routes: "Routes", *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def circle_route(ax: Axes, routes: "Routes", layer: int, token: int) -> None:
+    row = list(routes.stages).index(layer)
+    ax.plot(token, row, "o", color="black", fillstyle="none", ms=17, mew=2)
+
+
 def decision(routes: "Routes", layer: int, token: int = -1, *, ax: Axes | None = None) -> Axes:
     """One token's scores, what the bias made of them, and the weights of the chosen experts."""
     table = routes.decision(layer, token)
@@ -101,26 +106,22 @@ def coactivation(routes: "Routes", layer: int, *, ax: Axes | None = None) -> Axe
 def by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
     """A column of `Routes.table()`, with its chance level."""
     style.check_columns(table, ["layer", value])
-    ax = style.axes(ax, (6.0, 3.6))
+    ax = style.layer_axes(ax, (6.0, 3.6), value)
     ax.plot(table["layer"], table[value], **style.series(0), label="measured")
     if (chance := f"{value}_chance") in table:
         ax.plot(table["layer"], table[chance], **style.BOUND, label="chance")
         style.legend(ax)
-    ax.set(xlabel="layer", ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
     ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
 
 
 def expert_health(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """From `Routes.table()`: the smallest and largest expert output norm, over the median."""
     style.check_columns(table, ["layer", "largest_norm", "smallest_norm"])
-    ax = style.axes(ax, (6.0, 3.6))
+    ax = style.layer_axes(ax, (6.0, 3.6), "output norm over the median")
     for number, which in enumerate(("largest", "smallest")):
         ax.plot(table["layer"], table[f"{which}_norm"], **style.series(number), label=which)
     ax.axhline(1, **style.BOUND, label="median expert")
-    ax.set(xlabel="layer", ylabel="output norm over the median")
     style.log_axis(ax)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.legend(ax)
     return ax

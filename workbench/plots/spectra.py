@@ -42,8 +42,7 @@ def layer_map(
     ax.set_yticks(range(len(grid)), [style.literal(role) for role in grid.index])
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="layer")
-    label = style.AXIS_LABELS.get(value, style.literal(value))
-    bar = ax.figure.colorbar(image, ax=ax, label=label)
+    bar = ax.figure.colorbar(image, ax=ax, label=style.label(value))
     if (chance := f"random_{value}") in table:
         levels = table[chance].round(3).unique()
         # In steps of a half, so that most models get the same scale.

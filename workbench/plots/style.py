@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from workbench.core.errors import InputError
 
@@ -47,6 +48,24 @@ def axes(ax: Axes | None, size: tuple[float, float] = (7.0, 4.2)) -> Axes:
 
         _, ax = pyplot.subplots(figsize=size, layout="constrained")
     return ax
+
+
+def panels(figure: Figure, size: tuple[float, float], mosaic: str, **options: Any) -> list[Axes]:
+    """An explorer's axes, in the order in which `mosaic` names them."""
+    figure.set(size_inches=size, layout_engine="constrained")
+    return list(figure.subplot_mosaic(mosaic, **options).values())
+
+
+def layer_axes(ax: Axes | None, size: tuple[float, float], value: str) -> Axes:
+    """Axes for a value, or a column of that name, against the layer's number."""
+    ax = axes(ax, size)
+    ax.set(xlabel="layer", ylabel=label(value))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return ax
+
+
+def label(column: str) -> str:
+    return AXIS_LABELS.get(column, literal(column))
 
 
 def series(number: int) -> dict[str, Any]:

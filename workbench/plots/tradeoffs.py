@@ -96,8 +96,7 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
                     fontsize="x-small",
                     bbox={"color": "white", "alpha": 0.7, "pad": 0.5},
                 )
-    ax.set(xlabel="bits per weight, as written", xlim=(0, None))
-    ax.set(ylabel=style.AXIS_LABELS.get(value, style.literal(value)))
+    ax.set(xlabel="bits per weight, as written", ylabel=style.label(value), xlim=(0, None))
     if value != "top1_agreement" and (table[value] > 0).any():
         style.log_axis(ax)
     ax.grid(color="0.92")

@@ -1,7 +1,6 @@
 """Choose a file size, and see where the bits go and what the model then writes."""
 
 import tempfile
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from workbench.core.errors import InputError
 from workbench.core.files import StrPath
 from workbench.models.evaluation import PROMPTS
 from workbench.plots import style
-from workbench.plots.tradeoffs import draw_frontier
+from workbench.plots.budget import draw_sizes_tried, draw_texts
 from workbench.weights import wbk
 from workbench.widgets.explorer import Explorer, Values
 
@@ -67,20 +66,11 @@ class BudgetExplorer(Explorer):
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
         trial = self._trial(values["size"])
-        figure.set_size_inches(11, 5.8)
-        figure.set_layout_engine("constrained")
-        panels = figure.subplot_mosaic("AB;CC", height_ratios=[5, 1], width_ratios=[3, 2])
+        tensors, curves, foot = style.panels(
+            figure, (11, 5.8), "tc;ff", height_ratios=[5, 1], width_ratios=[3, 2]
+        )
         size, bits = trial.scores[["bytes", "bits_per_weight"]].iloc[0]
-        plots.bits_map(trial.tensors, ax=panels["A"]).set_title(f"{size:,.0f} bytes")
-        tried, ax = self.table(), panels["B"]
-        draw_frontier(ax, tried.assign(method=tried.pop("text"), setting=tried["bytes"]), "kl")
-        ax.axvline(bits, **style.GUIDE, label="this size")
-        ax.set(title="sizes tried so far", xlim=(0, max(_BITS) + 1))
-        ax.set_ylim(min(1e-3, tried["kl"].min() / 2) or None, max(3, 2 * tried["kl"].max()))
-        style.log_axis(ax)
-        style.legend(ax)
+        plots.bits_map(trial.tensors, ax=tensors).set_title(f"{size:,.0f} bytes")
+        draw_sizes_tried(curves, self.table(), bits, max(_BITS))
         texts = {"prompt": self._prompt, "original": self._original_writes}
-        texts["this file"] = trial.model_writes
-        lines = (textwrap.fill(f"{label:>9}: {text!r}", 125) for label, text in texts.items())
-        panels["C"].set_axis_off()
-        figure.text(0.02, 0.03, style.literal("\n".join(lines)), family="monospace", size=9)
+        draw_texts(foot, texts | {"this file": trial.model_writes})

@@ -5,7 +5,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import plots, tokenizer
-from workbench.tokenizer.source import Source
+from workbench.plots import style
+from workbench.tokenizer.source import TokenizerSource
 from workbench.widgets.explorer import Explorer, Values
 
 _SHOWN = 16
@@ -14,7 +15,7 @@ _SHOWN = 16
 class CapsuleExplorer(Explorer):
     """The levels from a chosen one down, and what each merge from number `merge` on costs."""
 
-    def __init__(self, source: Source, *, merge: int = 0) -> None:
+    def __init__(self, source: TokenizerSource, *, merge: int = 0) -> None:
         files = tokenizer.read_files(source)
         self._levels = tokenizer.level_table(files).query("path == 'self-contained'")
         self._merges = tokenizer.merge_table(files)
@@ -30,8 +31,6 @@ class CapsuleExplorer(Explorer):
         return self._merges.iloc[self._values()["merge"] :].head(_SHOWN)
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        figure.set_size_inches(11, 4.8)
-        figure.set_layout_engine("constrained")
-        levels, merges = figure.subplots(1, 2)
+        levels, merges = style.panels(figure, (11, 4.8), "lm")
         plots.waterfall(self._levels.iloc[values["start"] :], ax=levels)
         plots.merge_costs(self._merges, values["merge"], _SHOWN, ax=merges)

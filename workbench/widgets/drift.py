@@ -1,7 +1,6 @@
 """Walk along a text, and see which tokens compression sent to other experts."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import ipywidgets
 import pandas as pd
@@ -10,10 +9,9 @@ from matplotlib.figure import Figure
 from workbench import plots
 from workbench.core.errors import InputError
 from workbench.plots import style
+from workbench.plots.drift import draw_token_kl
+from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values
-
-if TYPE_CHECKING:
-    from workbench.step35 import Drift
 
 _SHOWN = style.MOST_NAMED_TOKENS
 
@@ -21,7 +19,7 @@ _SHOWN = style.MOST_NAMED_TOKENS
 class DriftExplorer(Explorer):
     """`drifts` are results of `step35.drift` on one text, by the name to show for each."""
 
-    def __init__(self, drifts: Mapping[str, "Drift"], *, start: int = 0) -> None:
+    def __init__(self, drifts: Mapping[str, Drift], *, start: int = 0) -> None:
         if not drifts or not all(drift.flips for drift in drifts.values()):
             raise InputError("need at least one drift, of a model with experts")
         self._drifts = dict(drifts)
@@ -39,12 +37,6 @@ class DriftExplorer(Explorer):
         return drift.tokens.assign(**flips).iloc[values["start"] :].head(_SHOWN)
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        figure.set_size_inches(11, 5.4)
-        figure.set_layout_engine("constrained")
-        top, bottom = figure.subplots(2, sharex=True)
-        rows = self.table().reset_index()
-        top.bar(rows.index, rows["kl"], color=style.COLORS[5])
-        top.plot(rows["kl_weights_only"], "k_", ms=9, label="with the original routes replayed")
-        top.set(title=style.literal(values["model"]), ylabel="KL after the token (nats)")
-        style.legend(top)
+        top, bottom = style.panels(figure, (11, 5.4), "t;b", sharex=True)
+        draw_token_kl(top, self.table(), values["model"])
         plots.flip_map(self._drifts[values["model"]], values["start"], _SHOWN, ax=bottom)

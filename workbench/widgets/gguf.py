@@ -8,9 +8,10 @@ from workbench import ggufio, plots
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath, reading
 from workbench.plots import style
+from workbench.plots.gguf import draw_bytes
 from workbench.widgets.explorer import Explorer, Values
 
-_SHOWN_BYTES, _PER_LINE = 96, 24
+_SHOWN_BYTES = 96
 
 
 class GgufExplorer(Explorer):
@@ -33,30 +34,15 @@ class GgufExplorer(Explorer):
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
         part, kind, name, start, size = self._spans.to_numpy()[values["item"]]
-        figure.set_size_inches(10, 5.4)
-        figure.set_layout_engine("constrained")
-        whole, header, dump = figure.subplots(3, height_ratios=(1, 1, 1.7))
-        plots.byte_map(self._spans, part, mark=name, ax=whole).set_title(
-            "The whole file", loc="left"
-        )
-        in_header = self._spans[self._spans["kind"].isin(["preamble", "key", "tensor table"])]
+        whole, header, dump = style.panels(figure, (10, 5.4), "w;h;d", height_ratios=(1, 1, 1.7))
+        spans = self._spans
+        in_header = spans[spans["kind"].isin(["preamble", "key", "tensor table"])]
+        plots.byte_map(spans, part, mark=name, ax=whole).set_title("The whole file", loc="left")
         plots.byte_map(in_header, part, mark=name, ax=header).set_title("Its header", loc="left")
         with reading(self._file.paths[part - 1], start) as reader:
             data = reader.take(min(size, _SHOWN_BYTES), name)
-        lines = [
-            f"{kind} {name}: {size:,} bytes from byte {start:,}",
-            self._described(kind, name),
-            "",
-        ]
-        for at in range(0, len(data), _PER_LINE):
-            row = data[at : at + _PER_LINE]
-            text = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in row)
-            lines.append(f"{row.hex(' '):{3 * _PER_LINE}} {text}")
-        dump.axis("off")
-        shown = dump.text(
-            0, 1, style.literal("\n".join(lines)), va="top", family="monospace", size=9.5
-        )
-        shown.set_in_layout(False)
+        place = f"{kind} {name}: {size:,} bytes from byte {start:,}"
+        draw_bytes(dump, f"{place}\n{self._described(kind, name)}", data)
 
     def _described(self, kind: str, name: str) -> str:
         if kind == "tensor":

@@ -11,6 +11,8 @@ from workbench.inside.changes import chosen_layers
 from workbench.inside.passages import encode
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
+from workbench.plots.attention import draw_effect
+from workbench.plots.routing import circle_route
 from workbench.widgets.explorer import Explorer, Values
 
 PASSAGE = "The people of the United States have a right to know what their Government is doing."
@@ -37,15 +39,6 @@ class _WhatIfExplorer(Explorer):
 
     def table(self) -> pd.DataFrame:
         return self._effect(self._values()).tokens
-
-    def _caption(self, figure: Figure, effect: step35.Effect) -> None:
-        top = [effect.next_tokens.nlargest(3, key) for key in ("before", "after")]
-        before, after = (
-            ", ".join(f"{token!r} {odds:.0%}" for token, odds in rows[["next_token", key]].values)
-            for rows, key in zip(top, ("before", "after"), strict=True)
-        )
-        text = f"{effect.label}\nNext token before: {before}.   After: {after}"
-        figure.suptitle(style.literal(text), x=0.01, ha="left", fontsize="medium")
 
 
 class GateExplorer(_WhatIfExplorer):
@@ -88,13 +81,10 @@ class GateExplorer(_WhatIfExplorer):
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
         effect = self._effect(values)
         heads = step35.read_heads(effect.model, values["passage"])
-        figure.set_size_inches(11, 6.2)
-        figure.set_layout_engine("constrained")
-        axes = figure.subplot_mosaic("ag;al", width_ratios=(1, 1.25))
-        plots.attention_map(heads, values["layer"], values["head"], ax=axes["a"])
-        plots.gate_map(heads, values["layer"], ax=axes["g"]).set_title("Gates", fontsize="medium")
-        plots.loss_change(effect, ax=axes["l"]).title.set_fontsize("small")
-        self._caption(figure, effect)
+        attention, gates, loss = style.panels(figure, (11, 6.2), "ag;al", width_ratios=(1, 1.25))
+        plots.attention_map(heads, values["layer"], values["head"], ax=attention)
+        plots.gate_map(heads, values["layer"], ax=gates).set_title("Gates", fontsize="medium")
+        draw_effect(loss, effect)
 
 
 class RouteExplorer(_WhatIfExplorer):
@@ -139,12 +129,7 @@ class RouteExplorer(_WhatIfExplorer):
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
         effect = self._effect(values)
         routes = step35.read_routes(effect.model, values["passage"])
-        figure.set_size_inches(11, 6.6)
-        figure.set_layout_engine("constrained")
-        axes = figure.subplot_mosaic("rr;dl", width_ratios=(1, 1.5))
-        row = list(routes.stages).index(values["layer"])
-        plots.route_map(routes, ax=axes["r"])
-        axes["r"].plot(values["token"], row, "o", color="black", fillstyle="none", ms=17, mew=2)
-        plots.decision(routes, values["layer"], values["token"], ax=axes["d"])
-        plots.loss_change(effect, ax=axes["l"]).title.set_fontsize("small")
-        self._caption(figure, effect)
+        top, decision, loss = style.panels(figure, (11, 6.6), "tt;dl", width_ratios=(1, 1.5))
+        circle_route(plots.route_map(routes, ax=top), routes, values["layer"], values["token"])
+        plots.decision(routes, values["layer"], values["token"], ax=decision)
+        draw_effect(loss, effect)

@@ -12,9 +12,8 @@ from matplotlib.figure import Figure
 from workbench import link
 from workbench.core.errors import InputError, check_choice
 from workbench.link import packet
-from workbench.link.receiving import Assembly
-from workbench.plots import style
-from workbench.plots.link import draw_bodies
+from workbench.link.repair import Repair
+from workbench.plots.link import draw_repair
 from workbench.widgets.explorer import Explorer, Values
 
 _DATA, _MOST_PARITY, _PACKET_SIZE, _MOST_DATA = 27, 12, 64, 120
@@ -91,45 +90,13 @@ class PacketExplorer(Explorer):
             button.description = f"{'P' * (index >= plan.data)}{index}"
             button.layout.display = None if index < plan.total else "none"
 
-    def _received(self, values: Values) -> tuple[link.Transfer, Assembly]:
-        transfer = self._transfer(values)
-        assembly = Assembly(transfer.plan, bytes.fromhex(transfer.id))
-        for index, data in enumerate(transfer):
-            if index not in values["lost"]:
-                assembly.add(*packet.parse(data)[2:])
-        return transfer, assembly
-
     def table(self) -> pd.DataFrame:
-        transfer, assembly = self._received(self._values())
-        plan, index = transfer.plan, np.arange(len(transfer))
-        arrived = np.isin(index, list(assembly.seen))
-        repaired = (
-            ~arrived & (index < plan.data) & np.isin(index % plan.blocks, list(assembly.solved))
-        )
+        values = self._values()
+        repair = Repair(self._transfer(values), values["lost"])
+        plan, index = repair.plan, np.arange(repair.plan.total)
+        repaired = np.isin(index, np.flatnonzero(repair.known)) & ~repair.arrived
         columns = {"packet": index, "block": index % plan.blocks, "parity": index >= plan.data}
-        return pd.DataFrame(columns | {"arrived": arrived, "repaired": repaired})
+        return pd.DataFrame(columns | {"arrived": repair.arrived, "repaired": repaired})
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        transfer, assembly = self._received(values)
-        plan = transfer.plan
-        arrived = np.isin(np.arange(plan.total), list(assembly.seen))
-        rows = np.array([list(packet.parse(data)[3]) for data in transfer]) * arrived[:, None]
-        figure.set_size_inches(10, 5)
-        figure.set_layout_engine("constrained")
-        before, after = figure.subplots(1, 2, sharey=True)
-        draw_bodies(before, rows, arrived, "what arrived")
-        known = arrived[: plan.data].copy()
-        for block, solved in assembly.solved.items():
-            rows[block : plan.data : plan.blocks], known[block :: plan.blocks] = solved, True
-        draw_bodies(after, rows[: plan.data], known, "the data after repair")
-        before.axhline(plan.data - 0.5, color=style.COLORS[5], linewidth=2)
-        before.set(ylim=(plan.total - 0.5, -0.5), ylabel="packet (parity below the blue line)")
-        after.set_ylabel("")
-        after.axhspan(plan.data - 0.5, plan.total - 0.5, color="white")
-        outcome = f"needs at least {assembly.needed} more"
-        if not assembly.needed:
-            outcome = f"all {len(assembly.payload()):,} bytes are back, and match their hash"
-        figure.suptitle(
-            f"{plan.code}, {plan.data} data + {plan.total - plan.data} parity in {plan.blocks} "
-            f"block{'s' * (plan.blocks > 1)}, {int((~arrived).sum())} lost: {outcome}"
-        )
+        draw_repair(figure, Repair(self._transfer(values), values["lost"]))
