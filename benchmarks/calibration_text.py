@@ -10,7 +10,7 @@ from scoring import Scorer
 
 from workbench import models, weights
 from workbench.models.sampling import sampled_text
-from workbench.weights.wbk import CALIBRATION_TOKENS
+from workbench.weights.settings import DEFAULTS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("wikitext", type=Path, help="the folder holding wiki.test.raw")
@@ -21,7 +21,9 @@ scorer, rows = Scorer(model, arguments.wikitext), []
 for label, options in {
     "both (the default)": dict,
     "default texts": lambda: {"calibration": models.default_texts("calibration")},
-    "sampled by the model": lambda: {"calibration": sampled_text(model, CALIBRATION_TOKENS)},
+    "sampled by the model": lambda: {
+        "calibration": sampled_text(model, DEFAULTS.calibration_tokens)
+    },
     "data-free": lambda: {"data_free": True},
 }.items():
     with tempfile.TemporaryDirectory() as scratch:

@@ -42,7 +42,7 @@ def note(scope: str, method: str, setting: str, nbytes: int, changed: models.Mod
 
 def ours_on_blocks(label: str, budget: int) -> None:
     names, read = encoder.checkpoint.select(), encoder.checkpoint.matrix
-    rounders = {name: encoder._rounders[name] for name in names}
+    rounders = {name: encoder.rounders[name] for name in names}
     coded = rate_control.fit(rounders, read, budget, lambda coded: sum(map(len, coded.values())))
     decode = weights.EntropyCoded().decode
     decoded = {name: decode(coded[name], model.find(name).shape) for name in names}

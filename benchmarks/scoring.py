@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench import models, weights
-from workbench.models import evaluation
+from workbench.models import scorer
 from workbench.models.texts import as_texts
-from workbench.models.windows import cut_windows
 from workbench.weights import LowRank
-from workbench.weights.lab.what_if import uniform_kl
 
 
 class Scorer:
@@ -19,20 +17,18 @@ class Scorer:
             as_texts(wikitext / "wiki.test.raw", "evaluation"),
             models.default_texts()[1],
         )
-        self.parts = []
-        for text, count in ((wiki, 8), (code, 4)):
-            cut = cut_windows(model, text, 512, count)
-            original = [evaluation.predictions(model, window) for window in cut]
-            protocol = str(evaluation.protocol_of(model, text, cut, whole=False))
-            about = {"uniform_kl": uniform_kl(original), "protocol": protocol}
-            self.parts.append((text.name, cut, original, about))
+        self.scorers = [
+            scorer.Scorer.on(model, [text], 512, count).against(model, keep=True)
+            for text, count in ((wiki, 8), (code, 4))
+        ]
 
     def __call__(self, changed: models.Model) -> list[dict[str, object]]:
         rows = []
-        for name, cut, original, about in self.parts:
-            scores = evaluation.score(changed, cut, original)
+        for each in self.scorers:
+            scores, (protocol,) = each.score(changed), each.protocols
             kept = {key: scores[key] for key in ("kl", "kl_se", "top1_agreement")}
-            rows.append({"text": name, **kept, **about})
+            about = {"uniform_kl": each.uniform_kl, "protocol": str(protocol)}
+            rows.append({"text": protocol.text, **kept, **about})
         return rows
 
 

@@ -96,11 +96,11 @@ def fuzz_wbk(rng, path):
     def whole():
         file = wbk.read(path)
         tensors = {name: file.tensor(name).flatten().tolist() for name in file.tensors}
-        return tensors, file.config, file._contents.tokenizer
+        return tensors, file.config, file.contents.tokenizer
 
     path.write_bytes(data := (FIXTURES / "wbk-v1/model.wbk").read_bytes())
     right, file = whole(), wbk.read(path)
-    contents, pieces = file._contents, file._pieces()
+    contents, pieces = file.contents, file.pieces()
     _, _, manifest, capsule, *parts = layout.assemble(contents, pieces)
     text, weights = lzma.decompress(manifest, **layout._LZMA), b"".join(parts)
     while True:

@@ -30,7 +30,7 @@ def test_ggml_bytes_equal_llama_quantizes(kind, tmp_path):
 
 @pytest.mark.peer
 def test_scores_equal_llama_perplexitys(model, tmp_path):
-    from workbench.models import evaluation
+    from workbench.models import scorer
 
     text = models.default_texts()[0].content[:4000]
     (tmp_path / "text").write_text(text, encoding="utf-8")
@@ -42,8 +42,8 @@ def test_scores_equal_llama_perplexitys(model, tmp_path):
     )
     theirs = re.search(r"PPL = ([\d.]+) \+/- ([\d.]+)", run.stdout + run.stderr).groups()
     # llama.cpp scores only the second half of each window.
-    cut = [evaluation.Window(tokens, 129) for tokens in model.tokenize(text).split(256)[:3]]
-    ours = evaluation.score(model, cut, None)
+    cut = [scorer.TokenWindow(tokens, 129) for tokens in model.tokenize(text).split(256)[:3]]
+    ours = scorer.Scorer(cut).score(model)
     assert list(ours.values()) == pytest.approx(list(map(float, theirs)), rel=2e-3)
 
 

@@ -11,7 +11,9 @@ import torch
 
 from workbench import InputError, models, weights
 from workbench.coding import entropy, trellis
-from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding
+from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding, wbk
+from workbench.weights.quantize import plain
+from workbench.weights.quantize.steps import Rounder, feedback_for
 
 
 def correlated(rows=256, columns=192):
@@ -165,3 +167,36 @@ def test_calibrated_codecs_say_what_they_need():
             weights.round_trip(Matrix(torch.eye(8)), codec)
     with pytest.raises(InputError, match="matrix: 2 bytes is too small"):
         weights.round_trip(Matrix(torch.eye(2)), EntropyCoded(data_free=True))
+
+
+def test_the_fast_encoder_is_the_plain_one():
+    matrix = correlated(200, 150)
+    stats, sensitivity = matrix.inputs, torch.rand(200) ** 4
+    rounder = Rounder.calibrated(matrix.weight, sensitivity, feedback_for(stats))
+    for coarseness in (-5, -2):
+        arguments = stats.covariance, sensitivity, stats.tokens, coarseness, wbk.Settings()
+        slow = entropy.unpack(plain.encode(matrix.weight, *arguments), matrix.shape)
+        fast = entropy.unpack(rounder.encode(matrix.weight, coarseness), matrix.shape)
+        assert np.array_equal(slow.levels, fast.levels) and np.abs(fast.levels).max() > 2
+        torch.testing.assert_close(slow.values(), fast.values())
+
+
+@pytest.mark.parametrize("idea", ["feedback", "column_steps", "sensitivity", "trellis"])
+def test_each_idea_lowers_the_cost_at_equal_bytes(idea):
+    scales, sensitivity = torch.logspace(0, -1, 192), torch.logspace(0, -3, 256)
+    covariance = correlated().inputs.covariance.float() * scales * scales[:, None]
+    matrix = Matrix(torch.randn(256, 192), inputs=InputStats(covariance, 8000, sensitivity))
+
+    def cost(**switch):
+        codec = EntropyCoded(4, settings=wbk.Settings(**switch))
+        error = weights.round_trip(matrix, codec).decoded - matrix.weight
+        return float(sensitivity @ (error @ covariance * error).sum(1))
+
+    assert cost(**{idea: False}) > 1.1 * cost()
+
+
+def test_without_the_trellis_rounding_loses_the_quarter_bit_of_theory():
+    matrix, settings = Matrix(torch.randn(512, 512)), wbk.Settings(trellis=False)
+    trip = weights.round_trip(matrix, EntropyCoded(4, data_free=True, settings=settings))
+    assert trip.row()["weight_error"] == pytest.approx(2 ** -(4 - 0.254), rel=0.05)
+    assert "trellis False" in trip.codec.label

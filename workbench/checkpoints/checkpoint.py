@@ -1,24 +1,13 @@
 """Checkpoints on disk, read one tensor at a time. Knows nothing of the forward pass."""
 
-import shutil
 from pathlib import Path
 
 from workbench.checkpoints.tensors import TensorSource
 from workbench.core.files import read_text
+from workbench.core.hub import TOKENIZER_FILES, tokenizer_paths
 from workbench.ggufio.file import Keys
 
-_SIDE_FILES = (
-    "config.json",
-    "*_config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "*.model",
-    "chat_template.*",
-)
+_SIDE_FILES = ("config.json", "*_config.json", *TOKENIZER_FILES)
 
 
 class Checkpoint(TensorSource):
@@ -41,8 +30,8 @@ class Checkpoint(TensorSource):
 
     def copy_side_files(self, folder: Path) -> None:
         """Copy the config and tokenizer, without the BOM that transformers would choke on."""
-        for source in {path for pattern in _SIDE_FILES for path in self.folder.glob(pattern)}:
-            if source.suffix == ".model":
-                shutil.copyfile(source, folder / source.name)
-            else:
-                (folder / source.name).write_bytes(read_text(source).encode())
+        for source in tokenizer_paths(self.folder, _SIDE_FILES):
+            target = folder / source.relative_to(self.folder)
+            target.parent.mkdir(exist_ok=True)
+            is_text = source.suffix != ".model"
+            target.write_bytes(read_text(source).encode() if is_text else source.read_bytes())

@@ -20,7 +20,6 @@ from workbench.checkpoints.tensors import check_finite
 from workbench.core import display
 from workbench.core.errors import InputError, no_match
 from workbench.core.files import Reader, StrPath, atomic_file, reading
-from workbench.weights.svd import Factors
 
 VERSION = 4
 MAX_RECORDS = 1_000_000
@@ -53,7 +52,8 @@ class Block:
     v_scale: float
 
     @classmethod
-    def of(cls, factors: Factors, rank: int | None = None) -> "Block":
+    def of(cls, factors: Any, rank: int | None = None) -> "Block":
+        """From `weights.Factors`, or anything else with a `left` and a `right`."""
         (u, u_scale), (v, v_scale) = (_to_int8(f[:rank].T) for f in (factors.left, factors.right))
         return cls(u, v, u_scale, v_scale)
 

@@ -42,6 +42,10 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
+def fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+
+
 def match(names: Sequence[str], patterns: Patterns, source: str) -> list[str]:
     """The names that hold any pattern as a run of whole dotted parts. Wildcards are the shell's.
 
@@ -52,8 +56,7 @@ def match(names: Sequence[str], patterns: Patterns, source: str) -> list[str]:
         raise InputError(f"{source}: the selection is empty")
     chosen: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        glob = f"*.{pattern.strip('.')}.*"
-        found = [name for name in names if name == pattern or fnmatchcase(f".{name}.", glob)]
+        found = [name for name in names if fits(name, pattern)]
         if not found:
             raise no_match(names, pattern, source)
         chosen.update(found)

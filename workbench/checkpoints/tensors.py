@@ -12,8 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.checkpoints import names as naming
-from workbench.checkpoints.names import Patterns
+from workbench.checkpoints.names import Patterns, kind_of, match, natural_order
 from workbench.core.errors import InputError, first_line, no_match
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
@@ -43,6 +42,10 @@ class MatrixInfo:
     transposed: bool
     nbytes: int
 
+    @property
+    def is_of_tokens(self) -> bool:
+        return self.kind in ("embedding", "head")
+
     def view(self, tensor: Tensor) -> Tensor:
         """This matrix within its stored tensor, as [outputs, inputs]."""
         matrix = tensor if self.expert is None else tensor[self.expert]
@@ -62,8 +65,12 @@ def check_device(device: str | torch.device) -> torch.device:
         raise InputError(f"device {device!r} cannot be used: {first_line(error)}") from None
 
 
-class TensorSource(ABC):
-    """Tensors by name. A tied tensor is listed once; `aliases` maps its other name to it."""
+def expert_name(stack: str, expert: int) -> str:
+    return f"{stack}.expert_{expert}"
+
+
+class Catalog:
+    """Names and shapes. A tied tensor is listed once; `aliases` maps its other name to it."""
 
     def __init__(
         self,
@@ -73,24 +80,6 @@ class TensorSource(ABC):
         aliases: Mapping[str, str],
     ) -> None:
         self.name, self.tensors, self.config, self.aliases = name, tensors, config, aliases
-
-    @abstractmethod
-    def _read(self, name: str, expert: int | None) -> Tensor:
-        """A fresh copy of a tensor, or of one slice along its first axis."""
-
-    def tensor(self, name: str) -> Tensor:
-        """One tensor in its stored layout and dtype; quantized types come as float32."""
-        name = self.aliases.get(name, name)
-        if name not in self.tensors:
-            raise no_match(list(self.tensors), name, self.name)
-        return self._read(name, None)
-
-    def matrix(self, name: str) -> Tensor:
-        """One matrix as float32 [outputs, inputs], by name or by a pattern that fits only it."""
-        info = self.find(name)
-        stored = self._read(info.tensor, info.expert)
-        check_finite(stored, f"{self.name}: {info.name}")
-        return (stored.T if info.transposed else stored).float().contiguous()
 
     def find(self, name: str) -> MatrixInfo:
         """The one matrix with this name, or that this pattern fits."""
@@ -111,7 +100,8 @@ class TensorSource(ABC):
             if not names:
                 raise InputError(f"{self.name}: holds no attention or feed-forward matrices")
             return names
-        found = naming.match([*self.matrices, *self.aliases], patterns, self.name)
+        tied = [alias for alias, name in self.aliases.items() if name in self.matrices]
+        found = match([*self.matrices, *tied], patterns, self.name)
         return list(dict.fromkeys(self.aliases.get(name, name) for name in found))
 
     @cached_property
@@ -119,7 +109,7 @@ class TensorSource(ABC):
         """Every matrix, in layer order. Expert 3 of a stack `x` is named `x.expert_3`."""
         return {
             matrix.name: matrix
-            for name in sorted(self.tensors, key=naming.natural_order)
+            for name in sorted(self.tensors, key=natural_order)
             for matrix in self._matrices_of(self.tensors[name])
         }
 
@@ -129,7 +119,7 @@ class TensorSource(ABC):
         stacked = len(shape) == 3 and bool(re.search("expert|exps|moe", name))
         if is_integer or 0 in shape or name.endswith("bias") or not (stacked or len(shape) == 2):
             return
-        kind = "embedding" if name in self.aliases.values() else naming.kind_of(name)
+        kind = "embedding" if name in self.aliases.values() else kind_of(name)
         if stacked:
             transposed = self.config.get("model_type") in _TRANSPOSED_EXPERT_MODELS
         else:
@@ -141,7 +131,7 @@ class TensorSource(ABC):
         nbytes = info.nbytes // shape[0]
         for expert in range(shape[0]):
             yield MatrixInfo(
-                f"{name}.expert_{expert}", size, kind, name, expert, transposed, nbytes
+                expert_name(name, expert), size, kind, name, expert, transposed, nbytes
             )
 
     @cached_property
@@ -169,7 +159,7 @@ class TensorSource(ABC):
 
     def table(self) -> pd.DataFrame:
         """Name, shape, dtype and bytes of every tensor. Reads no weights."""
-        names = sorted(self.tensors, key=naming.natural_order)
+        names = sorted(self.tensors, key=natural_order)
         return pd.DataFrame([self.tensors[name] for name in names])
 
     def __repr__(self) -> str:
@@ -177,3 +167,25 @@ class TensorSource(ABC):
             f"<{self.name}: {len(self.tensors):,} tensors, "
             f"{self.parameters:,} values, {self.nbytes / 1e6:,.1f} MB as stored>"
         )
+
+
+class TensorSource(Catalog, ABC):
+    """A catalog whose tensors can be read."""
+
+    @abstractmethod
+    def _read(self, name: str, expert: int | None) -> Tensor:
+        """A fresh copy of a tensor, or of one slice along its first axis."""
+
+    def tensor(self, name: str) -> Tensor:
+        """One tensor in its stored layout and dtype; quantized types come as float32."""
+        name = self.aliases.get(name, name)
+        if name not in self.tensors:
+            raise no_match(list(self.tensors), name, self.name)
+        return self._read(name, None)
+
+    def matrix(self, name: str) -> Tensor:
+        """One matrix as float32 [outputs, inputs], by name or by a pattern that fits only it."""
+        info = self.find(name)
+        stored = self._read(info.tensor, info.expert)
+        check_finite(stored, f"{self.name}: {info.name}")
+        return (stored.T if info.transposed else stored).float().contiguous()

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from workbench import tokenizer
-from workbench.checkpoints import shards
-from workbench.checkpoints import wbk_layout as layout
+from workbench.checkpoints import shards, wbk_layout
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role, natural_order
 from workbench.checkpoints.restored import Restored, check_dtype, pending_tensors, write_folder
@@ -24,8 +23,8 @@ from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_finite
 from workbench.checkpoints.wbk_layout import Contents, Piece, Place
 from workbench.core import display
 from workbench.core.errors import InputError, naming
-from workbench.core.files import StrPath, atomic_file, reading
-from workbench.tokenizer.source import Files, json_object
+from workbench.core.files import StrPath, atomic_file, json_object, reading
+from workbench.tokenizer.source import Files
 
 _WORKING_BYTES = 20  # per value, while it is decoded
 
@@ -37,12 +36,12 @@ class WbkFile(Checkpoint):
         self.path, name = Path(path).absolute(), name or Path(path).name
         self.files = [self.path]
         with reading(path) as reader, naming(path):
-            self._contents, self._places = layout.scan(reader)
+            self.contents, self._places = wbk_layout.scan(reader)
             self._start, self._size = reader.position, reader.size
-            config = json_object(self._contents.settings.get("config.json", "{}"), "its config")
-        self._entries = {entry.name: entry for entry in self._contents.entries}
-        tensors = {n: TensorInfo(n, e.shape, e.dtype, e.nbytes) for n, e in self._entries.items()}
-        super().__init__(name, tensors, config, self._contents.aliases)
+            config = json_object(self.contents.settings.get("config.json", "{}"), "its config")
+        self.entries = {entry.name: entry for entry in self.contents.entries}
+        tensors = {n: TensorInfo(n, e.shape, e.dtype, e.nbytes) for n, e in self.entries.items()}
+        super().__init__(name, tensors, config, self.contents.aliases)
 
     @property
     def folder(self) -> Path:
@@ -50,7 +49,7 @@ class WbkFile(Checkpoint):
 
     @cached_property
     def _unpacked(self) -> "tempfile.TemporaryDirectory[str]":
-        capsule, settings = self._contents.tokenizer, self._contents.settings
+        capsule, settings = self.contents.tokenizer, self.contents.settings
         with naming(self.name):
             texts = {name: text.encode() for name, text in settings.items()}
             files = Files({**(tokenizer.unpack(capsule) if capsule else {}), **texts})
@@ -69,17 +68,17 @@ class WbkFile(Checkpoint):
             raise InputError("corrupt: it fails its checksum")
         return Piece(parts, place.ranks)
 
-    def _pieces(self) -> dict[str, list[Piece]]:
+    def pieces(self) -> dict[str, list[Piece]]:
         with naming(self.name):
             return {name: list(map(self._piece, places)) for name, places in self._places.items()}
 
     def _read(self, name: str, expert: int | None) -> Tensor:
-        entry, places = self._entries[name], self._places[name]
+        entry, places = self.entries[name], self._places[name]
         with naming(f"{self.name}: {name}"):
             if math.prod(entry.shape) * _WORKING_BYTES > psutil.virtual_memory().total:
                 raise InputError(f"its shape {entry.shape} is too large for this machine's memory")
             if entry.coding == "exact":
-                tensor = layout.unpack_exact(self._piece(places[0]).parts[0], entry)
+                tensor = wbk_layout.unpack_exact(self._piece(places[0]).parts[0], entry)
                 return tensor if expert is None else tensor[expert]
             wanted = places if expert is None else [places[expert]]
             stack = torch.empty(len(wanted), *entry.shape[-2:], dtype=DTYPES[entry.dtype])
@@ -109,9 +108,9 @@ class WbkFile(Checkpoint):
                 "weights": math.prod(entry.shape),
                 "bytes": sum(sum(place.sizes) for place in self._places[name]),
             }
-            for name, entry in sorted(self._entries.items(), key=lambda i: natural_order(i[0]))
+            for name, entry in sorted(self.entries.items(), key=lambda i: natural_order(i[0]))
         ]
-        capsule = len(self._contents.tokenizer)
+        capsule = len(self.contents.tokenizer)
         for name, size in (("tokenizer", capsule), ("manifest", self._start - capsule)):
             rows.append({"name": name, "role": name, "coding": "exact", "bytes": size})
         table = pd.DataFrame(rows)
@@ -141,7 +140,7 @@ def read(path: StrPath) -> WbkFile:
 
 def write(path: StrPath, contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> WbkFile:
     with atomic_file(path) as file:
-        file.writelines(layout.assemble(contents, pieces))
+        file.writelines(wbk_layout.assemble(contents, pieces))
     return read(path)
 
 
@@ -153,8 +152,8 @@ def restore(
     tensors = pending_tensors(file, cast, lambda name, _: file.tensor(name))
     plan = shards.split_by_size(tensors, shard_bytes)
     nbytes = write_folder(folder, plan, file, dtype)
-    coded = [entry for entry in file._entries.values() if entry.coding != "exact"]
-    matrices = sum(len(file._places[entry.name]) for entry in coded)
+    coded = [entry for entry in file.entries.values() if entry.coding != "exact"]
+    matrices = sum(math.prod(entry.shape[:-2]) for entry in coded)
     missing = "" if file.config else "config.json, which the original lacked too"
     others = len(file.tensors) - len(coded)
     return Restored(Path(folder), matrices, others, len(plan), nbytes, missing)

@@ -12,6 +12,7 @@ import struct
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from torch import Tensor
 from workbench.checkpoints.shards import DTYPES
 from workbench.coding import entropy
 from workbench.core.errors import InputError
-from workbench.core.files import Reader
+from workbench.core.files import Reader, inflate
 
 VERSION = 1
 MAX_VALUES = 2**33
@@ -34,6 +35,8 @@ _LZMA: dict[str, Any] = {
     "format": lzma.FORMAT_RAW,
     "filters": [{"id": lzma.FILTER_LZMA2, "dict_size": 2**20, "lc": 0, "pb": 0}],
 }
+
+_lzma = partial(lzma.LZMADecompressor, **_LZMA)
 
 
 @dataclass(frozen=True)
@@ -98,23 +101,15 @@ def pack_exact(tensor: Tensor) -> bytes:
 
 
 def unpack_exact(data: bytes, entry: Entry) -> Tensor:
-    dtype, planes = DTYPES[entry.dtype], np.frombuffer(_inflate(data, entry.nbytes), np.uint8)
+    dtype, planes = (
+        DTYPES[entry.dtype],
+        np.frombuffer(inflate(_lzma(), data, entry.nbytes), np.uint8),
+    )
     if len(planes) != entry.nbytes:
         raise InputError("corrupt: it has the wrong length")
     tensor = torch.empty(entry.shape, dtype=dtype)
     tensor.view(-1).view(torch.uint8).numpy()[:] = planes.reshape(dtype.itemsize, -1).T.ravel()
     return tensor
-
-
-def _inflate(data: bytes, limit: int) -> bytes:
-    decompressor = lzma.LZMADecompressor(**_LZMA)
-    try:
-        inflated = decompressor.decompress(data, limit + 1)
-    except lzma.LZMAError as error:
-        raise InputError(f"corrupt: {error}") from None
-    if not decompressor.eof:
-        raise InputError(f"corrupt: it is cut short, or inflates past {limit:,} bytes")
-    return inflated
 
 
 def assemble(contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> list[bytes]:
@@ -169,7 +164,9 @@ def scan(reader: Reader) -> tuple[Contents, dict[str, list[Place]]]:
         manifest, tokenizer = (reader.take(size, "its data") for size in sizes[:2])
         if header != _header(manifest, *sizes[1:]) or reader.position + sizes[2] != reader.size:
             raise InputError("corrupt: its header, manifest and length do not agree")
-        return _parse(json.loads(_inflate(manifest, MAX_MANIFEST_BYTES)), tokenizer, sizes[2])
+        return _parse(
+            json.loads(inflate(_lzma(), manifest, MAX_MANIFEST_BYTES)), tokenizer, sizes[2]
+        )
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

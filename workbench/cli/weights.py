@@ -99,13 +99,10 @@ def _compress(arguments: argparse.Namespace) -> None:
         data_free = method == "data-free"
         print(weights.wbk.compress(arguments.model, arguments.out, data_free=data_free, **options))
         return
-    checkpoint = models.open_checkpoint(arguments.model)
-    options = ranks | given(arguments, "size", "bits") | {"fast": method == "fast-svd"}
+    options = ranks | given(arguments, "size", "bits", "device") | {"fast": method == "fast-svd"}
     if method == "whitened":
-        options["calibration"] = weights.calibrate(
-            checkpoint, arguments.select or "*", text=arguments.calibration, device=arguments.device
-        )
-    print(weights.genesis.compress(checkpoint, arguments.out, **options))
+        options["calibration"] = arguments.calibration or models.default_texts("calibration")
+    print(weights.genesis.compress(arguments.model, arguments.out, **options))
 
 
 def _restore(arguments: argparse.Namespace) -> None:

@@ -66,6 +66,20 @@ def search(targets: Floats, price: Floats) -> tuple[Floats, Floats]:
     return _stacked(levels, targets.shape) * signs, _stacked(values, targets.shape) * signs
 
 
+def nearest(targets: Floats, price: Floats) -> tuple[Floats, Floats]:
+    """What `search` replaces: each entry in turn takes its nearest level, with no look ahead."""
+    sizes, levels = np.abs(targets), np.empty(targets.shape, np.int32)
+    state = np.zeros(levels[::RUN].shape, np.intp)
+    for row in range(min(RUN, len(levels))):
+        size, shrink = sizes[row::RUN], 1 + price[row::RUN]
+        state = state[: len(size)]
+        half = (state & 1) / 2
+        levels[row::RUN] = np.rint((size + half) / shrink) * (size * 4 > shrink)
+        state = NEXT_STATE[state, levels[row::RUN] & 1]
+    levels *= np.where(targets < 0, -1, 1)
+    return levels.astype(np.float32), follow(levels)
+
+
 def _side_by_side(matrix: Floats) -> Floats:
     """Every run as a column, so that all are searched at once."""
     length = min(RUN, len(matrix))

@@ -17,9 +17,8 @@ from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
 from workbench.inside.passages import Speller
-from workbench.models.evaluation import score_tokens
-from workbench.models.graph_backend import as_model
-from workbench.models.load import ModelSource, as_graph
+from workbench.models.load import ModelSource, as_graph, on_graph
+from workbench.models.scorer import score_tokens
 from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import cut_windows, window_length
 
@@ -69,7 +68,7 @@ def drift(
 ) -> Drift:
     """Run both on the same text and compare their insides; then run each on the other's routes."""
     texts = as_texts(text, "evaluation")
-    changed, original = as_graph(model), as_model(reference)
+    changed, original = as_graph(model), on_graph(reference)
     graph, config = original.module, original.module.config
     if changed.config.shapes() != config.shapes() or changed.config.top_k != config.top_k:
         raise InputError(f"{changed.origin.name} and {original.name} are not built alike")

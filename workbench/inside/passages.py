@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workbench.core.errors import InputError
 from workbench.graph.step35 import Step35
-from workbench.models.graph_backend import as_model
+from workbench.models.load import on_graph
 from workbench.models.texts import Text
 
 # Here a plain string is the text itself.
@@ -30,7 +30,7 @@ class Speller:
 def encode(graph: Step35, passage: Passage, least: int = 1) -> tuple[Tensor, Speller]:
     """A passage as [1, time] token ids."""
     if isinstance(passage, str | Text):
-        model, text = as_model(graph), Text("", passage) if isinstance(passage, str) else passage
+        model, text = on_graph(graph), Text("", passage) if isinstance(passage, str) else passage
         ids = torch.cat([model.start_tokens, model.tokenize(text.content)])
         speller = Speller(model.tokenizer)
     else:

@@ -16,8 +16,7 @@ from workbench.graph.trace import Trace
 from workbench.inside.changes import chosen_layers
 from workbench.inside.passages import Passage, Speller, encode
 from workbench.inside.routes import Routes, Stages
-from workbench.models.graph_backend import as_model
-from workbench.models.load import ModelSource, as_graph
+from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.texts import Text, Texts, as_texts, default_texts
 from workbench.models.windows import cut_windows, window_length
 
@@ -58,7 +57,7 @@ def survey_routes(
 ) -> Routes:
     """The routing of evenly spaced windows of each text; by default, of `domain_texts()`."""
     texts = domain_texts() if text is None else as_texts(text, "evaluation")
-    runner = as_model(model)
+    runner = on_graph(model)
     length = window_length(runner, window)
     runs = [
         (item.name, part.tokens[None])

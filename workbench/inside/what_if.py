@@ -12,8 +12,8 @@ from workbench.core.errors import InputError
 from workbench.graph.step35 import Step35
 from workbench.inside.changes import Change
 from workbench.inside.passages import Passage, encode
-from workbench.models.evaluation import score_tokens
 from workbench.models.load import ModelSource, as_graph
+from workbench.models.scorer import score_passage
 
 _TOP_TOKENS = 5
 
@@ -66,7 +66,7 @@ def what_if(model: ModelSource, passage: Passage, *changes: Change) -> Effect:
     ids, spell = encode(original, passage, least=2)
     before, after = (graph(ids)[0].float().cpu() for graph in (original, changed))
     check_finite(after, "the changed model's output")
-    scores = score_tokens(ids[0, 1:], after[:-1], before[:-1])
+    scores, odds = score_passage(ids[0], after, before)
     tokens = pd.DataFrame(
         {
             "token": spell(ids[0, 1:]),
@@ -78,7 +78,6 @@ def what_if(model: ModelSource, passage: Passage, *changes: Change) -> Effect:
             "agrees": scores["agrees"].astype(bool),
         }
     )
-    odds = torch.stack([before[-1], after[-1]]).softmax(-1)
     top = odds.topk(min(_TOP_TOKENS, odds.shape[1])).indices.unique()
     top = top[odds[0, top].argsort(descending=True)]
     next_tokens = pd.DataFrame(

@@ -1,49 +1,18 @@
 """How well a model predicts a text, and how far it has moved from a reference."""
 
 import json
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import repeat
 
-import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from workbench.core import display
-from workbench.core.errors import InputError
-from workbench.core.progress import progress
 from workbench.models.load import ModelSource, load_model
-from workbench.models.model import Model
-from workbench.models.texts import Text, Texts, as_texts
-from workbench.models.windows import Window, cut_windows, window_length
+from workbench.models.scorer import Protocol, Scorer, check_same_tokens
+from workbench.models.texts import Texts, as_texts
+from workbench.models.windows import window_length
 
 PROMPTS = ("The sun rises in the east and", "def is_even(number):\n")
-_ROWS_AT_ONCE = 64
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """How one text was scored. Scores are comparable only if their protocols are equal."""
-
-    text: str
-    origin: str
-    sha256: str
-    window: int
-    windows: int
-    placement: str
-    stride: int
-    bos: bool
-    tokens: int
-    dtype: str
-
-    def __str__(self) -> str:
-        return (
-            f"{self.text} ({self.origin}; sha256 {self.sha256[:12]}): {self.tokens:,} tokens "
-            f"scored in {self.windows} x {self.window}, {self.placement}, stride {self.stride}, "
-            f"{'with' if self.bos else 'no'} BOS, {self.dtype}"
-        )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -115,102 +84,19 @@ def evaluate(
     reference = None if reference is None else load_model(reference)
     runners = {"model": model} if reference is None else {"reference": reference, "model": model}
     length = min(window_length(runner, window) for runner in runners.values())
-    cuts = [cut_windows(model, item, length, windows, stride) for item in texts]
+    scorers = [Scorer.on(model, [item], length, windows, stride) for item in texts]
     if reference is not None:
         check_same_tokens(model, reference, texts)
     samples = [
         {"prompt": prompt} | {key: m.generate(prompt, sample_tokens) for key, m in runners.items()}
         for prompt in ([prompts] if isinstance(prompts, str) else prompts)
     ]
-    scores, protocols = [], []
-    for item, cut in zip(texts, cuts, strict=True):
-        original = None if reference is None else (predictions(reference, part) for part in cut)
-        scores.append({"text": item.name, **score(model, cut, original)})
-        protocols.append(protocol_of(model, item, cut, whole=windows is None, stride=stride))
+    scores = [
+        {"text": item.name, **scorer.against(reference).score(model)}
+        for item, scorer in zip(texts, scorers, strict=True)
+    ]
+    protocols = tuple(scorer.protocols[0] for scorer in scorers)
     reference_name = None if reference is None else reference.name
     return Evaluation(
-        model.name, reference_name, pd.DataFrame(scores), tuple(protocols), pd.DataFrame(samples)
+        model.name, reference_name, pd.DataFrame(scores), protocols, pd.DataFrame(samples)
     )
-
-
-def protocol_of(
-    model: Model, text: Text, cut: Sequence[Window], *, whole: bool, stride: int | None = None
-) -> Protocol:
-    length, bos = len(cut[0].tokens), len(model.start_tokens)
-    return Protocol(
-        text.name,
-        text.origin,
-        text.sha256,
-        window=length,
-        windows=len(cut),
-        placement="whole text" if whole else "evenly spaced",
-        stride=stride or length - bos,
-        bos=bool(bos),
-        tokens=sum(len(part.tokens) - part.first_scored for part in cut),
-        dtype=str(model.module.dtype).removeprefix("torch."),
-    )
-
-
-def check_same_tokens(model: Model, reference: Model, texts: Sequence[Text]) -> None:
-    if model.vocabulary != reference.vocabulary or not all(
-        torch.equal(model.tokenize(text.content), reference.tokenize(text.content))
-        for text in texts
-    ):
-        raise InputError(
-            f"{model.name} and {reference.name} have different tokenizers or vocabularies, "
-            "so their predictions cannot be compared"
-        )
-
-
-def predictions(model: Model, window: Window) -> Tensor:
-    """The logits that predict each scored token of the window."""
-    return model.logits(window.tokens)[window.first_scored - 1 : -1]
-
-
-def score(
-    model: Model, cut: Sequence[Window], reference: Iterable[Tensor] | None
-) -> dict[str, float]:
-    """The model's scores on these windows, given the reference's predictions for each."""
-    pairs = zip(cut, repeat(None) if reference is None else reference, strict=False)
-    per_token = [
-        score_tokens(window.tokens[window.first_scored :], predictions(model, window), original)
-        for window, original in progress(pairs, "scoring", len(cut))
-    ]
-    return summarize(pd.concat(per_token))
-
-
-def score_tokens(targets: Tensor, logits: Tensor, reference: Tensor | None) -> pd.DataFrame:
-    """Per token: the loss in nats and, given reference logits, their loss, KL and agreement."""
-    parts = []
-    for start in range(0, len(targets), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        target, log_q = targets[rows, None], logits[rows].log_softmax(-1)
-        columns = {"loss": -log_q.gather(1, target)[:, 0]}
-        if reference is not None:
-            log_p = reference[rows].log_softmax(-1)
-            columns["reference_loss"] = -log_p.gather(1, target)[:, 0]
-            columns["kl"] = (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0)
-            columns["agrees"] = log_p.argmax(-1) == log_q.argmax(-1)
-        parts.append(pd.DataFrame({key: value.double().numpy() for key, value in columns.items()}))
-    return pd.concat(parts, ignore_index=True)
-
-
-def summarize(per_token: pd.DataFrame) -> dict[str, float]:
-    """Standard errors treat tokens as independent, as llama.cpp's do."""
-    with np.errstate(over="ignore"):  # a ruined model's perplexity may be infinite
-        perplexity = np.exp(per_token.filter(like="loss").mean())
-    root_count = math.sqrt(len(per_token))
-    summary = {
-        "perplexity": perplexity["loss"],
-        "perplexity_se": perplexity["loss"] * per_token["loss"].std() / root_count,
-    }
-    if "kl" in per_token:
-        kl = per_token["kl"]
-        summary |= {
-            "reference_perplexity": perplexity["reference_loss"],
-            "kl": kl.mean(),
-            "kl_se": kl.std() / root_count,
-            **{f"kl_p{percent}": kl.quantile(percent / 100) for percent in (50, 90, 99)},
-            "top1_agreement": per_token["agrees"].mean(),
-        }
-    return summary

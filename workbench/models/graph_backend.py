@@ -1,68 +1,60 @@
-"""The graph as a `models.Model`, so that scoring and the matrix lab work on it."""
+"""The Step35 graph as a model's backend."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
 
-import torch
 from torch import Tensor
 
-from workbench.core.errors import InputError
-from workbench.graph.load import load
+from workbench.checkpoints.tensors import Catalog
 from workbench.graph.step35 import Step35
-from workbench.models.model import Model, ModelSource
+from workbench.models.backend import Backend
+from workbench.models.name_map import Conversion, Part, RowNumbers
+
+_HEAD = "lm_head.weight"
 
 
-class Step35Model(Model):
-    """Its tensors keep the names they have in a Step35 checkpoint; otherwise they have GGUF's."""
-
+class GraphBackend(Backend):
     module: Step35
 
-    def _named_parameters(self) -> dict[str, Tensor]:
-        stored = self.module.origin.stored_names
-        return {stored.get(name, name): value for name, value in self.module.named_parameters()}
+    def __init__(self, module: Step35) -> None:
+        super().__init__(module)
+        config = module.config
+        self.config, self.vocabulary = asdict(config), config.vocabulary
+        self.context = min(config.context, config.max_tokens or config.context)
 
-    def _settings(self) -> dict[str, Any]:
-        return asdict(self.module.config)
+    def forward(self, tokens: Tensor, *, last_only: bool = False) -> Tensor:
+        logits: Tensor = self.module(tokens, last_only=last_only)
+        return logits
 
-    @property
-    def context(self) -> int:
-        config = self.module.config
-        return min(config.context, config.max_tokens or config.context)
+    def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
+        return self.module.generate(ids, count, stop=stop)
 
-    @property
-    def vocabulary(self) -> int:
-        return self.module.config.vocabulary
+    def sample(self, ids: Tensor, count: int, seed: int) -> Tensor:
+        return self.module.generate(ids, count, temperature=1.0, seed=seed)
 
-    def _forward(self, tokens: Tensor, *, last_only: bool = False) -> Tensor:
-        return self.module.forward(tokens, last_only=last_only)
+    def module_with(self, changed: Mapping[str, Tensor]) -> Step35:
+        return self.module.replace(tensors=changed)
 
-    def _continued(self, ids: Tensor, count: int) -> Tensor:
-        return torch.cat(
-            [ids, self.module.generate(ids, count, stop=self.tokenizer.eos_token_id)], 1
-        )
-
-    def _sampled(self, ids: Tensor, count: int) -> Tensor:
-        return self.module.generate(ids, count, temperature=1.0)
-
-    def _module_with(self, changed: Mapping[str, Tensor]) -> Step35:
-        ours = {stored: name for name, stored in self.module.origin.stored_names.items()}
-        return self.module.replace(tensors={ours.get(k, k): v for k, v in changed.items()})
-
-
-def as_graph(source: ModelSource) -> Step35:
-    module = source.module if isinstance(source, Model) else source
-    if isinstance(module, Step35):
-        return module
-    if isinstance(module, torch.nn.Module):
-        raise InputError(
-            f"a {type(module).__name__} is not on the Step35 graph; load its checkpoint with "
-            "step35.load, or wrap it and its tokenizer in models.Model"
-        )
-    return load(module)
-
-
-def as_model(source: ModelSource) -> Step35Model:
-    graph = as_graph(source)
-    origin = graph.origin
-    return Step35Model(graph, graph.tokenizer, origin.name, stored_bits=origin.stored_bits)
+    def conversion(self) -> Conversion:
+        origin = self.module.origin
+        sources, tensors = dict(origin.sources), dict(origin.stored)
+        if table := sources.get("token_embd.weight"):
+            head = sources.get("output.weight", table)
+            if head.name == table.name:  # tied, though the graph may hold two scaled copies
+                names = {"token_embd.weight": "model.embed_tokens.weight", "output.weight": _HEAD}
+                key = "token_embd.weight" if table.name == _HEAD else "output.weight"
+                sources[key] = replace(sources.get(key, table), name=names[key])
+                tensors[names[key]] = replace(tensors[table.name], name=names[key])
+        stored = Catalog(origin.name, tensors, {}, {})
+        numbers, renamed = RowNumbers(stored), {}
+        parts: list[Part] = []
+        for name, parameter in self.parameters.items():
+            if (source := sources.get(name)) is None:
+                continue
+            if source.scale == 1 and tensors[source.name].shape == parameter.shape:
+                renamed[source.name] = name
+            elif source.name in numbers:
+                chosen = numbers[source.name][..., source.rows, :]
+                if chosen.shape == parameter.shape:  # else `replace` gave it another tensor
+                    parts += numbers.parts(name, chosen, source.scale)
+        return Conversion(stored, renamed, parts)

@@ -4,7 +4,8 @@ from workbench.weights import genesis, wbk
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.codec import Codec, RoundTrip, round_trip
-from workbench.weights.codecs.gptq import EntropyCoded, Gptq, rate_distortion
+from workbench.weights.codecs.entropy_coded import EntropyCoded, rate_distortion
+from workbench.weights.codecs.gptq import Gptq
 from workbench.weights.codecs.low_rank import Corrected, LowRank
 from workbench.weights.codecs.rounding import Ggml, Rounding
 from workbench.weights.heal import Healed, heal

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workbench.checkpoints import wbk as reading
+from workbench.checkpoints import wbk
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.wbk_layout import Piece
@@ -19,14 +19,13 @@ from workbench.core import display
 from workbench.core.errors import InputError, check_count, warn
 from workbench.core.files import StrPath
 from workbench.core.progress import progress
-from workbench.models import evaluation
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
+from workbench.models.scorer import Scorer, check_same_tokens
 from workbench.models.texts import Texts, as_texts
-from workbench.models.windows import Window, cut_windows, window_length
+from workbench.models.windows import TokenWindow, window_length
 from workbench.weights import genesis
 from workbench.weights.calibration.hooks import Products
-from workbench.weights.matching import live_places
 from workbench.weights.quantize.steps import Rounder
 from workbench.weights.svd import factorize
 
@@ -82,49 +81,42 @@ def heal(
 
         def opened(file: StrPath, label: str) -> Checkpoint:
             if not is_genesis:
-                return reading.read(file)
+                return wbk.read(file)
             return open_checkpoint(genesis.restore(file, Path(scratch, label), base=base).folder)
 
         stored = opened(path, "before")
         student = load_model(stored).on(device)
         guide = None if teacher is None else load_model(teacher).on(device)
         if guide:
-            evaluation.check_same_tokens(student, guide, texts)
+            check_same_tokens(student, guide, texts)
         length = window_length(student, None)
-        windows = [w for item in texts for w in cut_windows(student, item, length, steps + 4)]
+        windows = Scorer.on(student, texts, length, steps + _HELD_BACK).windows
         if len(windows) < 2:
             raise InputError(f"{texts[0].name}: too short: healing needs two windows of {length}")
         luck = torch.Generator().manual_seed(0)
         windows = [windows[i] for i in torch.randperm(len(windows), generator=luck)]
         held_back = min(_HELD_BACK, max(1, len(windows) // 5))
-        names = genesis.read(path).entries if is_genesis else _rounded(reading.read(path))
-        places = live_places(stored, [name for name in stored.select() if name in names], student)
-        if not places:
+        names = genesis.read(path).entries if is_genesis else _rounded(wbk.read(path))
+        chosen = [name for name in stored.select() if name in names and name in student.matrices]
+        if not chosen:
             raise InputError(f"{path}: holds no attention or feed-forward matrix to heal")
-        live = dict.fromkeys(name for name, _ in places.values())
-        trained = _train(student, guide, list(live), windows[held_back:], rank, steps, luck)
-        adapters = {
-            name: (trained[key][0][rows], trained[key][1]) for name, (key, rows) in places.items()
-        }
-        rows = [_scored("before", path, student, guide, windows[:held_back])]
+        adapters = _train(student, guide, chosen, windows[held_back:], rank, steps, luck)
+        scorer = Scorer(windows[:held_back]).against(guide, keep=True)
+        rows = [_row("before", path, scorer.score(student))]
         (_write_genesis if is_genesis else _write_wbk)(path, out, stored, adapters)
         healed = load_model(opened(out, "after")).on(device)
-        rows.append(_scored("after", out, healed, guide, windows[:held_back]))
+        rows.append(_row("after", out, scorer.score(healed)))
     table, score = pd.DataFrame(rows), "kl" if guide else "perplexity"
     if table[score][1] >= table[score][0]:
         warn(f"{out}: healing did not help on held-back text; keep the original")
     return Healed(Path(out), table)
 
 
-def _rounded(file: reading.WbkFile) -> list[str]:
-    return [n for n, info in file.matrices.items() if file._entries[info.tensor].coding != "exact"]
+def _rounded(file: wbk.WbkFile) -> list[str]:
+    return [n for n, info in file.matrices.items() if file.entries[info.tensor].coding != "exact"]
 
 
-def _scored(
-    label: str, path: StrPath, model: Model, guide: Model | None, windows: Sequence[Window]
-) -> dict[str, object]:
-    reference = (evaluation.predictions(guide, window) for window in windows) if guide else None
-    scores = evaluation.score(model, windows, reference)
+def _row(label: str, path: StrPath, scores: Mapping[str, float]) -> dict[str, object]:
     kept = {k: v for k, v in scores.items() if k in ("perplexity", "kl", "top1_agreement")}
     return {"healing": label, "bytes": Path(path).stat().st_size, **kept}
 
@@ -133,7 +125,7 @@ def _train(
     student: Model,
     guide: Model | None,
     names: Sequence[str],
-    windows: Sequence[Window],
+    windows: Sequence[TokenWindow],
     rank: int,
     steps: int,
     luck: torch.Generator,
@@ -147,8 +139,12 @@ def _train(
         lefts[name] = torch.zeros(outputs, width, device=device, requires_grad=True)
         rights[name] = torch.randn(inputs, width, generator=luck).to(device).requires_grad_()
 
-    def adapted(name: str, rows: Tensor, output: Tensor) -> Tensor:
-        return output + (rows @ rights[name] * scales[name]) @ lefts[name].T
+    def adapted(live: str, rows: Tensor, output: Tensor) -> Tensor:
+        for part in student.names.parts_in[live]:
+            if part.name in lefts:
+                left = lefts[part.name][part.rows] * (scales[part.name] * part.scale)
+                output = output.index_add(-1, part.at.to(device), rows @ rights[part.name] @ left.T)
+        return output
 
     rates = ((lefts, _LEFT_RATE), (rights, _RIGHT_RATE))
     adam = torch.optim.Adam([{"params": list(side.values()), "lr": lr} for side, lr in rates])
@@ -157,8 +153,8 @@ def _train(
         tokens = windows[step % len(windows)].tokens
         wanted = guide.logits(tokens)[:-1].softmax(-1) if guide else tokens[1:]
         with student.running(), torch.enable_grad():
-            with Products(student, names, adapted):
-                logits = student._forward(tokens[None].to(device))[0, :-1]
+            with Products(student, student.names.live_matrices(names).values(), adapted):
+                logits = student.backend.forward(tokens[None].to(device))[0, :-1]
             loss = functional.cross_entropy(logits, wanted.to(device))
         adam.zero_grad()
         loss.backward(inputs=[*lefts.values(), *rights.values()])
@@ -170,8 +166,8 @@ def _train(
 def _write_wbk(
     path: StrPath, out: StrPath, stored: Checkpoint, adapters: Mapping[str, Adapter]
 ) -> None:
-    file = reading.read(path)
-    pieces = file._pieces()
+    file = wbk.read(path)
+    pieces = file.pieces()
     for name, sides in adapters.items():
         info = stored.matrices[name]
         if sides[0].any():  # an idle expert has learnt nothing
@@ -179,7 +175,7 @@ def _write_wbk(
             coded = [Rounder.data_free(side).encode(side, _FACTOR_COARSENESS) for side in sides]
             new = Piece((*old.parts, *coded), (*old.ranks, sides[0].shape[1]))
             pieces[info.tensor][info.expert or 0] = new
-    reading.write(out, file._contents, pieces)
+    wbk.write(out, file.contents, pieces)
 
 
 def _write_genesis(

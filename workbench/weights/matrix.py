@@ -89,32 +89,32 @@ class Matrix:
 
     def weight_error(self, difference: Tensor) -> float:
         """The Frobenius norm of a change to the weights, over that of the weights."""
-        return _root_ratio(_energy(difference), self._weight_energy)
+        return _root_ratio(_energy(difference), self.weight_energy)
 
     def output_error(self, difference: Tensor) -> float:
         """RMS change of the outputs over their RMS; NaN if no inputs are known."""
-        if self._covariance is None:
+        if self.scoring_covariance is None:
             return math.nan
-        return _root_ratio(_energy(difference, self._covariance), self._output_energy)
+        return _root_ratio(_energy(difference, self.scoring_covariance), self.output_energy)
 
     @property
     def scored_on(self) -> str:
-        if self._covariance is None:
+        if self.scoring_covariance is None:
             return ""
         return "held-out" if self.held_out else "calibration"
 
     @cached_property
-    def _covariance(self) -> Tensor | None:
+    def scoring_covariance(self) -> Tensor | None:
         stats = self.held_out or self.inputs
         return None if stats is None or stats.is_empty else stats.covariance.float()
 
     @cached_property
-    def _weight_energy(self) -> float:
+    def weight_energy(self) -> float:
         return _energy(self.weight)
 
     @cached_property
-    def _output_energy(self) -> float:
-        return _energy(self.weight, self._covariance)
+    def output_energy(self) -> float:
+        return _energy(self.weight, self.scoring_covariance)
 
 
 def _energy(values: Tensor, covariance: Tensor | None = None) -> float:
@@ -140,8 +140,8 @@ def load_matrix(source: Source, name: str, calibration: Calibration | None = Non
     info = source.find(name)
     inputs = held_out = None
     if calibration:
-        key = calibration.key(info.name)
-        inputs, held_out = calibration.inputs[key], calibration.held_out.get(key)
+        inputs = calibration.inputs[calibration.key(info.name)]
+        held_out = calibration.held_out.get(info.name)
     weight = source.matrix(info.name)
     return Matrix(weight, info.name, inputs=inputs, held_out=held_out, nbytes=info.nbytes)
 

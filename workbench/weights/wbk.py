@@ -2,15 +2,15 @@
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from workbench import tokenizer
-from workbench.checkpoints import wbk_layout as layout
+from workbench.checkpoints import wbk_layout
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import MatrixInfo, check_device, check_finite
@@ -21,24 +21,19 @@ from workbench.core.errors import InputError, check_count, naming, warn
 from workbench.core.files import StrPath, read_text
 from workbench.core.progress import progress
 from workbench.models.load import load_model
-from workbench.models.model import Model
-from workbench.models.sampling import sampled_text
 from workbench.models.texts import Texts, as_texts
-from workbench.models.windows import window_length
-from workbench.weights.calibration.calibrate import Calibration, calibrate
+from workbench.weights.calibration.calibrate import Calibration, calibrate_whole
 from workbench.weights.calibration.stats import warn_if_idle
-from workbench.weights.matching import live_places
 from workbench.weights.quantize.rate_control import fit
-from workbench.weights.quantize.steps import Columns, Rounder
+from workbench.weights.quantize.steps import Rounder, feedback_for
+from workbench.weights.settings import DEFAULTS, Settings
 
-__all__ = ["Encoder", "WbkFile", "compress", "read", "restore"]
+__all__ = ["Encoder", "Settings", "WbkFile", "compress", "read", "restore"]
 
 DEFAULT_BITS, MOST_BITS = 4.0, 12.0
-CALIBRATION_TOKENS = 16_384
 
 _SETTINGS = ("config.json", "generation_config.json")
 _THINNEST = 8  # a matrix with fewer rows or columns is kept exactly
-_DATA_FREE_TOKEN_STEP = 0.5  # embeddings and heads are known to need more bits than the rest
 
 
 class Encoder:
@@ -51,6 +46,7 @@ class Encoder:
         calibration: Texts | Calibration | None = None,
         data_free: bool = False,
         device: str | torch.device | None = None,
+        settings: Settings = DEFAULTS,
     ) -> None:
         if data_free and calibration is not None:
             raise InputError("data-free coding uses no calibration")
@@ -66,8 +62,8 @@ class Encoder:
             for entry in progress(self._contents.entries, "packing")
             if entry.coding == "exact"
         }
-        self._options, self._data_free = (calibration, device), data_free
-        self._rounders: dict[str, Rounder] = {}
+        self._calibration, self._device = calibration, device
+        self._data_free, self.settings = data_free, settings
 
     def write(
         self,
@@ -80,9 +76,9 @@ class Encoder:
         if Path(path).resolve() in [file.resolve() for file in self.checkpoint.files]:
             raise InputError(f"{path}: is the checkpoint being read; write somewhere else")
         budget = self._budget(size, bits)
-        self._rounders = self._rounders or self._prepare()
+        rounders = self.rounders
         with naming(self.checkpoint.name):
-            coded = fit(self._rounders, self.checkpoint.matrix, budget, self._size, executor)
+            coded = fit(rounders, self.checkpoint.matrix, budget, self._size, executor)
         written = write(path, self._contents, self._pieces(coded))
         if written.nbytes < 0.99 * (size or budget):
             warn(f"{written.path.name}: only {written.nbytes:,} bytes; more would buy nothing")
@@ -113,19 +109,22 @@ class Encoder:
         return pieces
 
     def _size(self, coded: Mapping[str, bytes]) -> int:
-        return sum(map(len, layout.assemble(self._contents, self._pieces(coded))))
+        return sum(map(len, wbk_layout.assemble(self._contents, self._pieces(coded))))
 
-    def _prepare(self) -> dict[str, Rounder]:
+    @cached_property
+    def rounders(self) -> dict[str, Rounder]:
+        """How each matrix is rounded. The first use calibrates."""
         rounders = {} if self._data_free else self._calibrated()
         # A matrix with no statistics gets the precision, for its size, that is usual for the rest.
         usual = statistics.median([-rounder.typical for rounder in rounders.values()] or [0])
         for name in progress([name for name in self._coded if name not in rounders], "reading"):
-            step = _DATA_FREE_TOKEN_STEP if _is_of_tokens(self._coded[name]) else 1.0
-            rounders[name] = Rounder.data_free(self.checkpoint.matrix(name), step * 2**usual)
+            step = self.settings.data_free_token_step if self._coded[name].is_of_tokens else 1.0
+            weight = self.checkpoint.matrix(name)
+            rounders[name] = Rounder.data_free(weight, step * 2**usual, self.settings)
         return {name: rounders[name] for name in self._coded}
 
     def _calibrated(self) -> dict[str, Rounder]:
-        given, device = self._options
+        given, settings = self._calibration, self.settings
         try:
             model = load_model(self.checkpoint)
         except InputError as error:
@@ -135,25 +134,24 @@ class Encoder:
                 self.checkpoint.matrix(name)
             warn(f"{error}; coding it data-free, which costs one or two bits per weight")
             return {}
-        places = live_places(self.checkpoint, self._coded, model)
         if not isinstance(given, Calibration):
-            given = _calibrate(model, given, device)
-        inputs = {live: given.inputs[given.key(live)] for live, _ in places.values()}
+            given = calibrate_whole(model, given, self._device, settings)
+        inputs = {
+            name: given.stats_for(model, name) for name in self._coded if name in model.names.parts
+        }
         del model, given  # the model's memory is needed for the factorings
-        rounders, last = {}, (torch.zeros(0), Columns.alike(0))
-        uses = Counter(live for live, _ in places.values())
-        for name, (live, rows) in progress(places.items(), "preparing"):
-            uses[live] -= 1
-            stats = inputs[live] if uses[live] else inputs.pop(live)
+        rounders, covariance = {}, None
+        for name in progress(list(inputs), "preparing"):
+            stats = inputs.pop(name)
             if stats.sensitivity is None and not stats.is_empty:
                 raise InputError("this calibration was made without sensitivity=True")
-            if stats.sensitivity is None or stats.is_empty or not stats.sensitivity[rows].any():
+            if stats.sensitivity is None or stats.is_empty or not stats.sensitivity.any():
                 continue
-            if stats.covariance is not last[0]:
-                last = stats.covariance, Columns.of(stats)
-            weight, tokens = self.checkpoint.matrix(name), _is_of_tokens(self._coded[name])
+            if stats.covariance is not covariance:
+                covariance, feedback = stats.covariance, feedback_for(stats, settings)
+            weight, of_tokens = self.checkpoint.matrix(name), self._coded[name].is_of_tokens
             rounders[name] = Rounder.calibrated(
-                weight, stats.sensitivity[rows], last[1], tokens=tokens
+                weight, stats.sensitivity, feedback, settings, of_tokens=of_tokens
             )
         warn_if_idle([name for name in self._coded if name not in rounders])
         return rounders
@@ -169,30 +167,17 @@ def compress(
     data_free: bool = False,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
+    settings: Settings = DEFAULTS,
 ) -> WbkFile:
     """Store a whole model in `size` bytes or `bits` per weight, 4 by default, and never more.
 
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
     sensitivity=True)`. The model is calibrated on `device`, and matrices are coded on `executor`.
     """
-    encoder = Encoder(source, calibration=calibration, data_free=data_free, device=device)
+    encoder = Encoder(
+        source, calibration=calibration, data_free=data_free, device=device, settings=settings
+    )
     return encoder.write(path, size=size, bits=bits, executor=executor)
-
-
-def _calibrate(model: Model, text: Texts | None, device: str | torch.device | None) -> Calibration:
-    model, texts = model.on(device), as_texts(text, "calibration")
-    if text is None:
-        # The default texts are all about Python; the model's own cover what else it knows.
-        texts = (*texts, sampled_text(model, CALIBRATION_TOKENS // (len(texts) + 1)))
-    windows = max(1, CALIBRATION_TOKENS // window_length(model, None) // len(texts))
-    # Statistics can bear bfloat16 products. Allowing them selects oneDNN, which is also the
-    # faster at float32 on AMD's processors with AVX-512.
-    with torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"):
-        return calibrate(model, "*", text=texts, windows=windows, sensitivity=True)
-
-
-def _is_of_tokens(info: MatrixInfo) -> bool:
-    return info.kind in ("embedding", "head")
 
 
 def _matrices_to_code(checkpoint: Checkpoint) -> dict[str, MatrixInfo]:
@@ -213,7 +198,7 @@ def _contents(checkpoint: Checkpoint, coded: Mapping[str, MatrixInfo]) -> Conten
         for name, info in checkpoint.tensors.items()
     ]
     for entry in entries:
-        layout.check_size(entry)
+        wbk_layout.check_size(entry)
     folder = checkpoint.folder
     settings = {name: read_text(folder / name) for name in _SETTINGS if (folder / name).exists()}
     capsule = tokenizer.pack(folder).data if has_tokenizer(checkpoint) else b""
@@ -224,4 +209,4 @@ def _exact_piece(checkpoint: Checkpoint, name: str) -> Piece:
     tensor = checkpoint.tensor(name)
     if name.endswith("weight"):  # other tensors may be masks that hold infinity
         check_finite(tensor, f"{checkpoint.name}: {name}")
-    return Piece((layout.pack_exact(tensor),))
+    return Piece((wbk_layout.pack_exact(tensor),))

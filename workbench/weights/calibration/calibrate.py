@@ -1,7 +1,7 @@
 """Run a model on text and record what flows into each of its matrices."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 import torch
@@ -12,10 +12,13 @@ from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
+from workbench.models.name_map import WithOtherNames
+from workbench.models.sampling import sampled_text
 from workbench.models.texts import Text, Texts, as_texts
 from workbench.models.windows import cut_windows, window_length
 from workbench.weights.calibration.fisher import InputRecorder, SensitivityRecorder
 from workbench.weights.calibration.stats import InputStats
+from workbench.weights.settings import DEFAULTS, Settings
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,13 +31,16 @@ class Calibration:
     held_out: Mapping[str, InputStats]
 
     def key(self, name: str) -> str:
-        """The model's name for a matrix, which may add a prefix to the checkpoint's."""
-        if name in self.inputs:
-            return name
-        found = [key for key in self.inputs if key.endswith(f".{name}")]
-        if len(found) != 1:
+        """The name itself, once it is known to be covered."""
+        if name not in self.inputs:
             raise InputError(f"the calibration of {self.model} does not cover {name}")
-        return found[0]
+        return name
+
+    def stats_for(self, model: Model, name: str) -> InputStats:
+        """A matrix's inputs, even if this was made on a module that came with no checkpoint."""
+        if all(part.live.name in self.inputs for part in model.names.parts[name]):
+            return gather(model, name, self.inputs)
+        return self.inputs[self.key(name)]
 
     def check_unseen(self, texts: Sequence[Text]) -> None:
         _check_unseen(self.texts, texts)
@@ -82,13 +88,33 @@ def calibrate(
     _check_unseen(texts, unseen)
     model = load_model(model).on(device)
     names, length = model.select(select), window_length(model, window)
-    recorder = SensitivityRecorder if sensitivity else InputRecorder
+    share = DEFAULTS.weighted_share if sensitivity else None
     return Calibration(
         model.name,
         texts,
-        _record(model, recorder(model, names), texts, length, windows),
-        _record(model, InputRecorder(model, names), unseen, length, windows) if unseen else {},
+        _record(model, names, texts, length, windows, share),
+        _record(model, names, unseen, length, windows, None) if unseen else {},
     )
+
+
+def calibrate_whole(
+    model: Model,
+    text: Texts | None,
+    device: str | torch.device | None,
+    settings: Settings = DEFAULTS,
+) -> Calibration:
+    """What `compress` measures: every matrix, with sensitivities."""
+    model, texts = model.on(device), as_texts(text, "calibration")
+    if text is None:
+        # The default texts are all about Python; the model's own cover what else it knows.
+        texts = (*texts, sampled_text(model, settings.calibration_tokens // (len(texts) + 1)))
+    length = window_length(model, None)
+    count = max(1, settings.calibration_tokens // length // len(texts))
+    # Statistics can bear bfloat16 products. Allowing them selects oneDNN, which is also the
+    # faster at float32 on AMD's processors with AVX-512.
+    with torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"):
+        inputs = _record(model, model.select("*"), texts, length, count, settings.weighted_share)
+    return Calibration(model.name, texts, inputs, {})
 
 
 def _check_unseen(calibration: Sequence[Text], texts: Sequence[Text]) -> None:
@@ -100,8 +126,19 @@ def _check_unseen(calibration: Sequence[Text], texts: Sequence[Text]) -> None:
 
 
 def _record(
-    model: Model, recorder: InputRecorder, texts: Sequence[Text], length: int, count: int | None
-) -> dict[str, InputStats]:
+    model: Model,
+    names: Sequence[str],
+    texts: Sequence[Text],
+    length: int,
+    count: int | None,
+    weighted_share: float | None,
+) -> Mapping[str, InputStats]:
+    live = model.names.live_matrices(names)
+    recorder = (
+        InputRecorder(model, live)
+        if weighted_share is None
+        else SensitivityRecorder(model, live, weighted_share)
+    )
     batches = [
         (f"window {number} of {text.name}", window)
         for text in texts
@@ -109,4 +146,21 @@ def _record(
     ]
     for where, window in progress(batches, "calibrating"):
         recorder.read(window.tokens, where)
-    return recorder.statistics()
+    found = recorder.statistics()
+    # A checkpoint may leave out the module's prefix, as GPT-2's does.
+    prefix = getattr(model.module, "base_model_prefix", "") + "."
+    others = {name.removeprefix(prefix): stats for name, stats in found.items()} | found
+    return WithOtherNames({name: gather(model, name, found) for name in names}, others)
+
+
+def gather(model: Model, name: str, live: Mapping[str, InputStats]) -> InputStats:
+    """A matrix's statistics, from those of the module's matrices that hold its rows."""
+    parts = model.names.parts[name]
+    first = live[parts[0].live.name]
+    if first.sensitivity is None:
+        return first
+    sensitivity = torch.zeros(model.matrices[name].shape[0])
+    for part in parts:
+        if (measured := live[part.live.name].sensitivity) is not None:
+            sensitivity[part.rows] = measured[part.at] * part.scale**2
+    return replace(first, sensitivity=sensitivity)

@@ -1,20 +1,18 @@
 """Sums over text of what enters each matrix, and of how much its outputs matter."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.tensors import check_finite
+from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.models.model import Model
 from workbench.weights.calibration.hooks import Products
 from workbench.weights.calibration.stats import InputStats
 
 _STRIP = 256
 _CACHED_VALUES = 1 << 19
-# Tokens count by their gradient's energy, but not wholly: that is a noisy estimate.
-_WEIGHTED_SHARE = 0.5
 
 
 def _rows_in_cache(values: Tensor) -> int:
@@ -54,8 +52,8 @@ class _Gram:
 class InputRecorder:
     """Covariances of inputs, from forward passes alone."""
 
-    def __init__(self, model: Model, names: Sequence[str]) -> None:
-        self._model, self._names = model, names
+    def __init__(self, model: Model, live: Mapping[str, MatrixInfo]) -> None:
+        self._model, self._live = model, live
         self._grams: dict[str, _Gram] = defaultdict(_Gram)
         self._same_as: dict[str, str] = {}
         self._last: tuple[Tensor | None, str] = (None, "")
@@ -63,9 +61,9 @@ class InputRecorder:
 
     def read(self, tokens: Tensor, where: str) -> None:
         self._where, model = where, self._model
-        needs_head = any(model.matrices[n].kind in ("head", "embedding") for n in self._names)
-        with model.running(), Products(model, self._names, self._listen):
-            model._forward(tokens[None].to(model.module.device), last_only=not needs_head)
+        needs_head = any(info.is_of_tokens for info in self._live.values())
+        with model.running(), Products(model, self._live.values(), self._listen):
+            model.backend.forward(tokens[None].to(model.module.device), last_only=not needs_head)
 
     def _listen(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
         if rows.is_floating_point() and self._reader(name, rows) == name:
@@ -86,7 +84,7 @@ class InputRecorder:
 
     def statistics(self) -> dict[str, InputStats]:
         found = {name: InputStats(gram.finish(), gram.tokens) for name, gram in self._grams.items()}
-        widths = {name: self._model.matrices[name].shape[1] for name in self._names}
+        widths = {name: info.shape[1] for name, info in self._live.items()}
         return {
             name: found.get(self._same_as.get(name, name))
             or InputStats(torch.zeros(()).expand(width, width), 0)
@@ -97,8 +95,9 @@ class InputRecorder:
 class SensitivityRecorder(InputRecorder):
     """Adds a backward pass from labels that the model samples itself: a Fisher estimate."""
 
-    def __init__(self, model: Model, names: Sequence[str]) -> None:
-        super().__init__(model, names)
+    def __init__(self, model: Model, live: Mapping[str, MatrixInfo], weighted_share: float) -> None:
+        super().__init__(model, live)
+        self._weighted_share = weighted_share
         self._labels = torch.Generator().manual_seed(0)
         self._uses: list[tuple[str, str, Tensor, Tensor]] = []
         self._squares: dict[str, Tensor] = {}
@@ -116,8 +115,12 @@ class SensitivityRecorder(InputRecorder):
 
     def read(self, tokens: Tensor, where: str) -> None:
         self._where, self._uses, model = where, [], self._model
-        with model.running(), torch.enable_grad(), Products(model, self._names, self._listen):
-            logits = model._forward(tokens[None].to(model.module.device))
+        with (
+            model.running(),
+            torch.enable_grad(),
+            Products(model, self._live.values(), self._listen),
+        ):
+            logits = model.backend.forward(tokens[None].to(model.module.device))
         self._tokens += len(tokens)
         if not self._uses:
             return
@@ -133,7 +136,7 @@ class SensitivityRecorder(InputRecorder):
                 self._look_up(name, rows.flatten(), values)
                 continue
             by_output, by_token = _sums_of_squares(values)
-            if model.matrices[name].kind in ("head", "embedding") and len(by_output) == len(spread):
+            if self._live[name].is_of_tokens and len(by_output) == len(spread):
                 # Few tokens are ever sampled, but for logits the expectation is known.
                 by_output = spread * (by_output.sum() / spread.sum())
             self._squares[name] = self._squares.get(name, 0) + by_output
@@ -155,14 +158,15 @@ class SensitivityRecorder(InputRecorder):
 
     def _look_up(self, name: str, ids: Tensor, gradient: Tensor) -> None:
         self._lookups[name].add(gradient)
-        counts = ids.bincount(minlength=self._model.matrices[name].shape[0])
+        counts = ids.bincount(minlength=self._live[name].shape[0])
         self._counts[name] = self._counts.get(name, 0) + counts
 
     def _add_weighted(self, name: str, values: Tensor, energy: Tensor) -> None:
         gram = self._grams[name]
         self._energy[name] += float(energy.sum())
         usual = self._energy[name] / max(gram.tokens + len(values), 1) or 1.0
-        gram.add(values * (1 - _WEIGHTED_SHARE + _WEIGHTED_SHARE * energy / usual).sqrt()[:, None])
+        share = self._weighted_share
+        gram.add(values * (1 - share + share * energy / usual).sqrt()[:, None])
 
     def statistics(self) -> dict[str, InputStats]:
         found = super().statistics()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from workbench.checkpoints.tensors import MatrixInfo
 from workbench.models.model import Model
 
 # Where each way of applying a matrix takes its input and its weight.
@@ -22,17 +23,16 @@ Listener = Callable[[str, Tensor, Tensor], Tensor]
 
 
 class Products(TorchFunctionMode):
-    """While active, the output of each named matrix becomes `listener(name, input, output)`.
+    """While active, the output of each `live` matrix becomes `listener(name, input, output)`.
 
     The input of an embedding lookup is its ids. This watches products, not modules, since routers
     and stacked experts have no module of their own.
     """
 
-    def __init__(self, model: Model, names: Iterable[str], listener: Listener) -> None:
+    def __init__(self, model: Model, live: Iterable[MatrixInfo], listener: Listener) -> None:
         super().__init__()
-        self._listener = listener
-        infos = (model.matrices[name] for name in names)
-        self._name_at = {i.view(model._parameters[i.tensor]).data_ptr(): i.name for i in infos}
+        self._listener, parameters = listener, model.backend.parameters
+        self._name_at = {info.view(parameters[info.tensor]).data_ptr(): info.name for info in live}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -10,10 +10,6 @@ from torch import Tensor
 from workbench.checkpoints.tensors import check_finite
 from workbench.core.errors import InputError, warn
 
-# A little of each channel's own variance makes collinear channels invertible without drowning
-# weak ones beside an outlier; a far smaller share of the mean covers channels that are all zero.
-_OWN_DAMPING, _MEAN_DAMPING = 1e-3, 1e-6
-
 
 @dataclass(frozen=True, eq=False)
 class InputStats:
@@ -39,10 +35,21 @@ class InputStats:
         """True for an expert that no token reached, and for inputs that were all zero."""
         return not self.covariance.diagonal().any()
 
-    def root(self) -> Tensor:
-        """Lower-triangular float64 L: L·Lᵀ is the damped covariance, scaled to a mean of 1."""
-        covariance = self.covariance.double() / self.covariance.diagonal().double().mean()
-        covariance.diagonal().mul_(1 + _OWN_DAMPING).add_(_MEAN_DAMPING)
+    def root(
+        self,
+        own: float = 1e-3,
+        mean: float = 1e-6,
+        order: Tensor | None = None,
+        dtype: torch.dtype = torch.float64,
+    ) -> Tensor:
+        """Lower-triangular L: L·Lᵀ is the damped covariance in `order`, over its mean variance.
+
+        A share of each channel's `own` variance makes collinear channels invertible without
+        drowning weak ones beside an outlier; a share of the `mean` covers those that are all zero.
+        """
+        covariance = self.covariance if order is None else self.covariance[order[:, None], order]
+        covariance = covariance.to(dtype) / float(covariance.diagonal().double().mean())
+        covariance.diagonal().mul_(1 + own).add_(mean)
         root: Tensor
         root, failed = torch.linalg.cholesky_ex(covariance)
         if failed:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench.checkpoints import genesis as layout
@@ -17,7 +18,8 @@ from workbench.checkpoints.tensors import MatrixInfo
 from workbench.core.errors import InputError, check_count, warn
 from workbench.core.files import StrPath
 from workbench.core.progress import progress
-from workbench.weights.calibration.calibrate import Calibration
+from workbench.models.texts import Texts
+from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.calibration.stats import InputStats, warn_if_idle
 from workbench.weights.codecs.codec import warn_if_no_saving
 from workbench.weights.svd import Factors, break_even_rank, factorize, rank_for_energy
@@ -45,15 +47,17 @@ def compress(
     size: int | None = None,
     residual_rank: int = 0,
     select: Patterns | None = None,
-    calibration: Calibration | None = None,
+    calibration: Texts | Calibration | None = None,
     fast: bool = False,
+    device: str | torch.device | None = None,
 ) -> GenesisFile:
     """Store every matrix but the embeddings, or the selected ones, as int8 factors.
 
     Give at most one of: `rank`; `energy`, the share to keep (one number, or four for attention,
     feed-forward, head and other); `bits` per weight; `size` of the file in bytes. With none, ranks
     are the original encoder's: 128 for feed-forward matrices and 64 for the rest.
-    A `calibration` whitens the factoring, and `fast` approximates it.
+    A `calibration`, or texts to make one from on `device`, whitens the factoring, and `fast`
+    approximates it.
     """
     rules = {"rank": rank, "energy": energy, "bits": bits, "size": size}
     if len(given := [name for name, value in rules.items() if value is not None]) > 1:
@@ -69,6 +73,8 @@ def compress(
             raise InputError(f"bits must be a positive number; got {bits}")
         size = math.floor(bits * sum(math.prod(info.shape) for info in infos) / 8)
     ranks = _fixed_ranks(infos, rank) if size is None else _ranks_within(infos, size, residual_rank)
+    if calibration is not None and not isinstance(calibration, Calibration):
+        calibration = calibrate(checkpoint, select or "*", text=calibration, device=device)
     inputs = {i.name: calibration.inputs[calibration.key(i.name)] for i in infos if calibration}
 
     def records() -> Iterator[Record]:

@@ -8,11 +8,10 @@ import torch
 from workbench.checkpoints.names import layer_and_role
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
-from workbench.models import evaluation
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
+from workbench.models.scorer import Scorer, check_same_tokens
 from workbench.models.texts import Texts, as_texts
-from workbench.models.windows import cut_windows, window_length
 
 
 def error_budget(
@@ -31,6 +30,9 @@ def error_budget(
     """
     check_choice("by", by, ("role", "layer", "tensor", "matrix"))
     texts, model, reference = as_texts(text, "evaluation"), load_model(model), load_model(reference)
+    if model.backend.parameters.keys() == reference.backend.parameters.keys():
+        # The two may come from checkpoints that name or fuse their tensors differently.
+        model = Model(model.module, model.tokenizer, model.name, conversion=reference.conversion)
     groups: dict[str, list[str]] = {}
     for name, info in reference.matrices.items():
         if not torch.equal(model.matrix(name), reference.matrix(name)):
@@ -40,14 +42,12 @@ def error_budget(
             groups.setdefault(keys[by], []).append(name)
     if not groups:
         raise InputError(f"{model.name} and {reference.name} have the same matrices")
-    evaluation.check_same_tokens(model, reference, texts)
-    length = window_length(reference, window)
-    cut = [part for item in texts for part in cut_windows(reference, item, length, windows)]
-    original = [evaluation.predictions(reference, part) for part in cut]
+    check_same_tokens(model, reference, texts)
+    scorer = Scorer.on(reference, texts, window, windows).against(reference, keep=True)
 
     def kl(host: Model, donor: Model, names: list[str]) -> float:
         mixed = host.with_matrices({name: donor.matrix(name) for name in names})
-        return evaluation.score(mixed, cut, original)["kl"]
+        return scorer.score(mixed)["kl"]
 
     whole = kl(model, reference, [])
     table = pd.DataFrame(

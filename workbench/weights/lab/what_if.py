@@ -1,6 +1,5 @@
 """Try codecs on a live model, leaving the original as it was."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,10 @@ from workbench.checkpoints.names import Patterns
 from workbench.core import display
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.models import evaluation
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
+from workbench.models.scorer import Scorer, score_passage
 from workbench.models.texts import Texts, as_texts
-from workbench.models.windows import cut_windows, window_length
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec, RoundTrip, run_codec, warn_if_no_saving
@@ -101,16 +99,12 @@ def compare(
         calibration.check_unseen(texts)
     model = load_model(model)
     matrices = list(load_matrices(model, select, calibration))
-    cuts = [cut_windows(model, item, window_length(model, window), windows) for item in texts]
-    originals = [
-        [evaluation.predictions(model, part) for part in progress(cut, "scoring the original")]
-        for cut in cuts
-    ]
-    chance = [uniform_kl(original) for original in originals]
+    scorers = [Scorer.on(model, [t], window, windows).against(model, keep=True) for t in texts]
+    chance = [scorer.uniform_kl for scorer in progress(scorers, "scoring the original")]
     rows = []
     for codec in progress(listed, "comparing"):
         result = _apply(model, codec, matrices, len(matrices))
-        for item, cut, original, uniform in zip(texts, cuts, originals, chance, strict=True):
+        for item, scorer, uniform in zip(texts, scorers, chance, strict=True):
             rows.append(
                 {
                     "method": codec.method,
@@ -121,20 +115,12 @@ def compare(
                     "bits_per_weight": result.bits_per_weight,
                     "weight_error": result.table["weight_error"].mean(),
                     "text": item.name,
-                    **evaluation.score(result.model, cut, original),
+                    **scorer.score(result.model),
                     "uniform_kl": uniform,
-                    "protocol": str(
-                        evaluation.protocol_of(model, item, cut, whole=windows is None)
-                    ),
+                    "protocol": str(scorer.protocols[0]),
                 }
             )
     return pd.DataFrame(rows)
-
-
-def uniform_kl(predictions: list[torch.Tensor]) -> float:
-    """The KL of a model that guesses every token alike: the chance level."""
-    entropy = torch.cat([torch.special.entr(logits.softmax(-1)).sum(-1) for logits in predictions])
-    return math.log(predictions[0].shape[1]) - float(entropy.mean())
 
 
 class Passage:
@@ -153,10 +139,6 @@ class Passage:
     def effect(self, trip: RoundTrip) -> tuple[dict[str, float], NDArray[Any]]:
         """Scores with this one matrix changed, and the new odds of `next_tokens`."""
         logits = self._model.with_matrices({trip.matrix.name: trip.decoded}).logits(self._tokens)
-        per_token = evaluation.score_tokens(self._tokens[1:], logits[:-1], self._original[:-1])
-        summary = evaluation.summarize(per_token)
-        scores = {
-            "tokens": len(per_token),
-            **{key: summary[key] for key in ("kl", "top1_agreement")},
-        }
-        return scores, logits[-1].softmax(-1)[self._likeliest].numpy()
+        per_token, odds = score_passage(self._tokens, logits, self._original)
+        scores = {"kl": per_token["kl"].mean(), "top1_agreement": per_token["agrees"].mean()}
+        return {"tokens": len(per_token), **scores}, odds[1, self._likeliest].numpy()

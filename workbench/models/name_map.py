@@ -1,0 +1,147 @@
+"""Where each matrix of a checkpoint is in the running module, which may rename, split and fuse.
+
+A matrix has one name, the checkpoint's. The map is made from names and shapes, never from weights:
+every stored row gets a number, and the numbers go through the conversion that the weights took.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.shards import DTYPE_NAMES
+from workbench.checkpoints.tensors import Catalog, MatrixInfo, TensorInfo, expert_name
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """`rows` of the checkpoint's matrix `name`, times `scale`, are rows `at` of the `live` one."""
+
+    name: str
+    rows: Tensor
+    live: MatrixInfo
+    at: Tensor
+    scale: float = 1.0
+
+    @classmethod
+    def whole(cls, name: str, live: MatrixInfo) -> "Part":
+        return cls(name, rows := torch.arange(live.shape[0]), live, rows)
+
+
+class RowNumbers:
+    """Stand-ins for a checkpoint's matrices, in which each entry holds the number of its row."""
+
+    def __init__(self, stored: Catalog) -> None:
+        self._stored, self._matrices = stored, list(stored.matrices.values())
+        self._starts = torch.tensor([0, *accumulate(info.shape[0] for info in self._matrices)])
+        self._first = {i.tensor: (n, i) for n, i in reversed(list(enumerate(self._matrices)))}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._first
+
+    def __getitem__(self, name: str) -> Tensor:
+        (number, info), shape = self._first[name], self._stored.tensors[name].shape
+        count = info.shape[0] * (shape[0] if len(shape) == 3 else 1)
+        rows = (self._starts[number] + torch.arange(count)).int().view(*shape[:-2], -1, 1)
+        return (rows.mT if info.transposed else rows).expand(shape)
+
+    def parts(self, parameter: str, converted: Tensor, scale: float = 1.0) -> Iterator[Part]:
+        """Read from a converted stand-in which rows went where."""
+        stacked = converted.ndim == 3
+        for expert, matrix in enumerate(converted if stacked else [converted]):
+            transposed = not torch.equal(matrix[:, 0], matrix[:, -1])
+            matrix = matrix.T if transposed else matrix
+            name, slot = (expert_name(parameter, expert), expert) if stacked else (parameter, None)
+            numbers = matrix[:, 0].long().contiguous()
+            owners = torch.searchsorted(self._starts, numbers, right=True) - 1
+            for owner in owners.unique().tolist():
+                info, at = self._matrices[owner], (owners == owner).nonzero()[:, 0]
+                if info.shape[1] == matrix.shape[1]:  # else its rows were cut or joined
+                    shape, nbytes = (len(matrix), info.shape[1]), info.nbytes // info.shape[0]
+                    live = MatrixInfo(
+                        name, shape, info.kind, parameter, slot, transposed, nbytes * len(matrix)
+                    )
+                    yield Part(info.name, numbers[at] - self._starts[owner], live, at, scale)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What loading did to the `stored` tensors: `renamed` them whole, or moved them in `parts`."""
+
+    stored: Catalog
+    renamed: Mapping[str, str]
+    parts: Sequence[Part] = ()
+
+
+class NameMap(Catalog):
+    """A module's tensors under the checkpoint's names; one that it lacks keeps the module's.
+
+    `parameter_of` leads from a whole tensor to its parameter, and `parts` from any matrix to its
+    rows. `live` and `parts_in` lead back, from the module's own names for its matrices.
+    """
+
+    def __init__(
+        self, conversion: Conversion, parameters: Mapping[str, Tensor], bits: float | None
+    ) -> None:
+        stored, moved = conversion.stored, {part.live.tensor for part in conversion.parts}
+        taken = {*conversion.renamed.values(), *moved}
+        renamed = {**conversion.renamed, **{name: name for name in parameters if name not in taken}}
+        first_name: dict[int, str] = {}
+        firsts = {
+            name: first_name.setdefault(id(parameters[p]), name) for name, p in renamed.items()
+        }
+        self.parameter_of = {name: renamed[name] for name in first_name.values()}
+        tensors = {
+            n: _info(n, parameters[p].shape, parameters[p], bits)
+            for n, p in self.parameter_of.items()
+        }
+        self.parts: dict[str, list[Part]] = {}
+        for part in conversion.parts:
+            whole = stored.tensors[stored.matrices[part.name].tensor]
+            tensors[whole.name] = _info(whole.name, whole.shape, parameters[part.live.tensor], bits)
+            self.parts.setdefault(part.name, []).append(part)
+        aliases = {name: first for name, first in firsts.items() if first != name}
+        super().__init__(stored.name, tensors, stored.config, aliases)
+        for name, info in self.matrices.items():
+            if parameter := self.parameter_of.get(info.tensor):
+                own = parameter if info.expert is None else expert_name(parameter, info.expert)
+                self.parts[name] = [Part.whole(name, replace(info, name=own, tensor=parameter))]
+        self.parts_in: dict[str, list[Part]] = {}
+        for part in (part for name in self.matrices for part in self.parts[name]):
+            self.parts_in.setdefault(part.live.name, []).append(part)
+        self.live = {name: parts[0].live for name, parts in self.parts_in.items()}
+
+    def parts_of(self, name: str) -> list[Part]:
+        return self.parts.get(name) or [Part.whole(name, self.live[name])]
+
+    def live_matrices(self, names: Iterable[str]) -> dict[str, MatrixInfo]:
+        """The module's matrices that hold these."""
+        return {part.live.name: part.live for name in names for part in self.parts_of(name)}
+
+
+def _info(name: str, shape: Sequence[int], parameter: Tensor, bits: float | None) -> TensorInfo:
+    nbytes = round(math.prod(shape) * (bits or 8 * parameter.element_size()) / 8)
+    return TensorInfo(name, tuple(shape), DTYPE_NAMES[parameter.dtype], nbytes)
+
+
+class WithOtherNames(dict[str, T]):
+    """Lists the checkpoint's names, and also answers to `others`: the module's own."""
+
+    def __init__(self, entries: Mapping[str, T], others: Mapping[str, T]) -> None:
+        super().__init__(entries)
+        self.others = others
+
+    def __missing__(self, name: str) -> T:
+        return self.others[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.others
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, self.others.get(name, default))

@@ -1,0 +1,170 @@
+"""Windows of text, a reference's predictions on them, and a model's scores against those."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from workbench.core.errors import InputError
+from workbench.core.progress import progress
+from workbench.models.model import Model
+from workbench.models.texts import Text
+from workbench.models.windows import TokenWindow, cut_windows, window_length
+
+_ROWS_AT_ONCE = 64
+_PROBE_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How one text was scored. Scores are comparable only if their protocols are equal."""
+
+    text: str
+    origin: str
+    sha256: str
+    window: int
+    windows: int
+    placement: str
+    stride: int
+    bos: bool
+    tokens: int
+    dtype: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.text} ({self.origin}; sha256 {self.sha256[:12]}): {self.tokens:,} tokens "
+            f"scored in {self.windows} x {self.window}, {self.placement}, stride {self.stride}, "
+            f"{'with' if self.bos else 'no'} BOS, {self.dtype}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """`reference` gives the logits to compare with, for the window of each number."""
+
+    windows: Sequence[TokenWindow]
+    protocols: Sequence[Protocol] = ()
+    reference: Callable[[int], Tensor] | None = None
+
+    @classmethod
+    def on(
+        cls,
+        model: Model,
+        texts: Sequence[Text],
+        window: int | None,
+        count: int | None,
+        stride: int | None = None,
+    ) -> "Scorer":
+        """`count` evenly spaced windows of each text, or with None all of it."""
+        length, bos, windows, protocols = (
+            window_length(model, window),
+            len(model.start_tokens),
+            [],
+            [],
+        )
+        for text in texts:
+            cut = cut_windows(model, text, length, count, stride)
+            windows += cut
+            protocols.append(
+                Protocol(
+                    text.name,
+                    text.origin,
+                    text.sha256,
+                    window=length,
+                    windows=len(cut),
+                    placement="whole text" if count is None else "evenly spaced",
+                    stride=stride or length - bos,
+                    bos=bool(bos),
+                    tokens=sum(len(part.tokens) - part.first_scored for part in cut),
+                    dtype=str(model.module.dtype).removeprefix("torch."),
+                )
+            )
+        return cls(windows, protocols)
+
+    def against(self, reference: Model | None, *, keep: bool = False) -> "Scorer":
+        """To score several models, `keep` the reference's logits: 4·vocabulary bytes a token."""
+        if reference is None:
+            return self
+
+        def logits(number: int) -> Tensor:
+            return reference.logits(self.windows[number].tokens)
+
+        return replace(self, reference=cache(logits) if keep else logits)
+
+    def score(self, model: Model) -> dict[str, float]:
+        per_token = []
+        for number, window in enumerate(progress(self.windows, "scoring")):
+            rows = slice(window.first_scored - 1, -1)
+            original = None if self.reference is None else self.reference(number)[rows]
+            targets = window.tokens[window.first_scored :]
+            per_token.append(score_tokens(targets, model.logits(window.tokens)[rows], original))
+        return summarize(pd.concat(per_token))
+
+    @property
+    def uniform_kl(self) -> float:
+        """The KL of a model that guesses every token alike: the chance level."""
+        assert self.reference is not None
+        gaps = []
+        for number, window in enumerate(self.windows):
+            odds = self.reference(number)[window.first_scored - 1 : -1].softmax(-1)
+            gaps.append(math.log(odds.shape[1]) - torch.special.entr(odds).sum(-1))
+        return float(torch.cat(gaps).mean())
+
+
+def check_same_tokens(model: Model, reference: Model, texts: Sequence[Text]) -> None:
+    probes = (text.content[:_PROBE_CHARACTERS] for text in texts)
+    if model.vocabulary != reference.vocabulary or not all(
+        torch.equal(model.tokenize(probe), reference.tokenize(probe)) for probe in probes
+    ):
+        raise InputError(
+            f"{model.name} and {reference.name} have different tokenizers or vocabularies, "
+            "so their predictions cannot be compared"
+        )
+
+
+def score_passage(tokens: Tensor, after: Tensor, before: Tensor) -> tuple[pd.DataFrame, Tensor]:
+    """From a passage's logits: `score_tokens`, and the next token's odds as [before, after]."""
+    odds = torch.stack([before[-1], after[-1]]).softmax(-1)
+    return score_tokens(tokens[1:], after[:-1], before[:-1]), odds
+
+
+def score_tokens(targets: Tensor, logits: Tensor, reference: Tensor | None) -> pd.DataFrame:
+    """Per token: the loss in nats and, given reference logits, their loss, KL and agreement."""
+    parts = []
+    for start in range(0, len(targets), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        target, log_q = targets[rows, None], logits[rows].log_softmax(-1)
+        columns = {"loss": -log_q.gather(1, target)[:, 0]}
+        if reference is not None:
+            log_p = reference[rows].log_softmax(-1)
+            columns["reference_loss"] = -log_p.gather(1, target)[:, 0]
+            columns["kl"] = (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0)
+            columns["agrees"] = log_p.argmax(-1) == log_q.argmax(-1)
+        parts.append(pd.DataFrame({key: value.double().numpy() for key, value in columns.items()}))
+    return pd.concat(parts, ignore_index=True)
+
+
+def summarize(per_token: pd.DataFrame) -> dict[str, float]:
+    """Standard errors treat tokens as independent, as llama.cpp's do."""
+    with np.errstate(over="ignore"):  # a ruined model's perplexity may be infinite
+        perplexity = np.exp(per_token.filter(like="loss").mean())
+    root_count = math.sqrt(len(per_token))
+    summary = {
+        "perplexity": perplexity["loss"],
+        "perplexity_se": perplexity["loss"] * per_token["loss"].std() / root_count,
+    }
+    if "kl" in per_token:
+        kl = per_token["kl"]
+        summary |= {
+            "reference_perplexity": perplexity["reference_loss"],
+            "kl": kl.mean(),
+            "kl_se": kl.std() / root_count,
+            **{f"kl_p{percent}": kl.quantile(percent / 100) for percent in (50, 90, 99)},
+            "top1_agreement": per_token["agrees"].mean(),
+        }
+    return summary

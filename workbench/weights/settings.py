@@ -1,0 +1,42 @@
+"""Every choice of the `.wbk` encoder. None of them changes the format."""
+
+import math
+from dataclasses import dataclass
+
+from workbench.core.errors import InputError, check_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A switch for each idea in docs/maths.md, and its constants, which measured best on GPT-2."""
+
+    feedback: bool = True  # later columns make up for earlier errors
+    column_steps: bool = True  # columns that cost more get finer steps
+    sensitivity: bool = True  # so do rows and matrices that matter more
+    trellis: bool = True  # search for the best path; without it, take the nearest level
+
+    block: int = 32  # columns rounded at once
+    rate_price: float = 0.025  # what the trellis pays for a large level, which takes more bits
+    least_variance: float = 0.05  # caps that price where nearly all levels are zero
+
+    # Damping hedges against text unlike the calibration's. It adds to each variance these shares:
+    own_damping: float = 0.015  # of itself
+    few_tokens_damping: float = 0.1  # of itself, times inputs / tokens
+    mean_damping: float = 3e-4  # of the mean variance
+    # And to each sensitivity, these shares of their mean:
+    row_damping: float = 0.1
+    token_damping: float = 1.0  # in embeddings and heads, since other text brings other tokens
+
+    calibration_tokens: int = 16_384
+    weighted_share: float = 0.5  # how far a token counts by its gradient, a noisy estimate
+    data_free_token_step: float = 0.5  # embeddings and heads need more bits than the rest
+
+    def __post_init__(self) -> None:
+        check_count("block", self.block)
+        check_count("calibration_tokens", self.calibration_tokens)
+        for name, value in vars(self).items():
+            if not 0 <= value < math.inf or (name == "weighted_share" and value > 1):
+                raise InputError(f"{name} cannot be {value}")
+
+
+DEFAULTS = Settings()
