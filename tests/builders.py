@@ -131,6 +131,7 @@ def llama_as_gguf(path):
         "llama.attention.head_count": heads,
         "llama.attention.head_count_kv": kv_heads,
         "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "llama.rope.freq_base": 10000.0,
         "tokenizer.ggml.add_bos_token": False,
     }
     tensors = {}

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.tensors import check_finite
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath
-from workbench.graph.architectures.plan import Settings
 from workbench.graph.config import Config
 from workbench.graph.step35 import Step35
 from workbench.inside.changes import Change, chosen_layers
@@ -97,7 +97,7 @@ class Lora(Change):
         required = {"general.architecture": "step35", "adapter.type": "lora"}
         file = _open(self.path, "a Step35 LoRA adapter", **required)
         alpha = Settings(file.keys).get("adapter.lora.alpha", float, 0.0)
-        weights, merged = dict(model.named_parameters()), {}
+        weights, merged = dict(model.named_parameters(remove_duplicate=False)), {}
         for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in file.tensors):
             pair = [f"{name}.lora_a", f"{name}.lora_b"]
             if name not in weights or not all(half in file.tensors for half in pair):
@@ -117,4 +117,6 @@ class Lora(Change):
                 )
             merged[name] = (weight + self.strength * (alpha / rank or 1) * left @ right).to(weight)
             check_finite(merged[name], f"{file.name}: the adapted {name}")
+        if "token_embd.weight" in merged:  # as in llama.cpp, a tied head does not follow
+            merged.setdefault("output.weight", weights["output.weight"])
         return model.replace(tensors=merged)

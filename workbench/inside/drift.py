@@ -14,6 +14,7 @@ from torch import Tensor
 from workbench.core import display
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
+from workbench.graph.sharing import untied_shapes
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
 from workbench.inside.passages import Speller
@@ -70,7 +71,10 @@ def drift(
     texts = as_texts(text, "evaluation")
     changed, original = as_graph(model), on_graph(reference)
     graph, config = original.module, original.module.config
-    if changed.config.shapes() != config.shapes() or changed.config.top_k != config.top_k:
+    if (untied_shapes(changed.config), changed.config.top_k) != (
+        untied_shapes(config),
+        config.top_k,
+    ):
         raise InputError(f"{changed.origin.name} and {original.name} are not built alike")
     length, spell = window_length(original, window), Speller(original.tokenizer)
     runs = [(t.name, w.tokens) for t in texts for w in cut_windows(original, t, length, windows)]
@@ -89,7 +93,7 @@ def drift(
         tokens.append(pd.DataFrame({"text": name, "token": spell(ids), **kls}))
         distances += [_distances(before, after, layer) for layer in range(len(config.layers))]
         for layer, kept in choices.items():
-            kept.append(torch.cat([trace[f"{_CHOICE}-{layer}"] for trace in (before, after)]).cpu())
+            kept.append(torch.cat([trace[f"{_CHOICE}-{layer}"].cpu() for trace in (before, after)]))
     picks = {layer: torch.cat(kept, 1).numpy() for layer, kept in choices.items()}
     flips = {n: (old[..., None] != new[:, None]).all(2).sum(1) for n, (old, new) in picks.items()}
     routing = pd.DataFrame(

@@ -1,7 +1,7 @@
 """The Step35 graph as a model's backend."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from torch import Tensor
 
@@ -9,8 +9,6 @@ from workbench.checkpoints.tensors import Catalog
 from workbench.graph.step35 import Step35
 from workbench.models.backend import Backend
 from workbench.models.name_map import Conversion, Part, RowNumbers
-
-_HEAD = "lm_head.weight"
 
 
 class GraphBackend(Backend):
@@ -36,25 +34,19 @@ class GraphBackend(Backend):
         return self.module.replace(tensors=changed)
 
     def conversion(self) -> Conversion:
-        origin = self.module.origin
-        sources, tensors = dict(origin.sources), dict(origin.stored)
-        if table := sources.get("token_embd.weight"):
-            head = sources.get("output.weight", table)
-            if head.name == table.name:  # tied, though the graph may hold two scaled copies
-                names = {"token_embd.weight": "model.embed_tokens.weight", "output.weight": _HEAD}
-                key = "token_embd.weight" if table.name == _HEAD else "output.weight"
-                sources[key] = replace(sources.get(key, table), name=names[key])
-                tensors[names[key]] = replace(tensors[table.name], name=names[key])
-        stored = Catalog(origin.name, tensors, {}, {})
-        numbers, renamed = RowNumbers(stored), {}
+        origin, renamed = self.module.origin, {}
+        table = origin.sources.get("token_embd.weight")
+        tied = {"lm_head.weight": table.name} if table and self.module.config.tied else {}
+        stored = Catalog(origin.name, origin.stored, {}, tied)
+        numbers = RowNumbers(stored)
         parts: list[Part] = []
         for name, parameter in self.parameters.items():
-            if (source := sources.get(name)) is None:
+            if (source := origin.sources.get(name)) is None:
                 continue
-            if source.scale == 1 and tensors[source.name].shape == parameter.shape:
-                renamed[source.name] = name
-            elif source.name in numbers:
+            if source.name in numbers and (source.scale != 1 or source.rows != slice(None)):
                 chosen = numbers[source.name][..., source.rows, :]
                 if chosen.shape == parameter.shape:  # else `replace` gave it another tensor
                     parts += numbers.parts(name, chosen, source.scale)
+            else:
+                renamed[source.name] = name
         return Conversion(stored, renamed, parts)

@@ -89,29 +89,29 @@ class NameMap(Catalog):
     def __init__(
         self, conversion: Conversion, parameters: Mapping[str, Tensor], bits: float | None
     ) -> None:
-        stored, moved = conversion.stored, {part.live.tensor for part in conversion.parts}
-        taken = {*conversion.renamed.values(), *moved}
-        renamed = {**conversion.renamed, **{name: name for name in parameters if name not in taken}}
-        first_name: dict[int, str] = {}
-        firsts = {
-            name: first_name.setdefault(id(parameters[p]), name) for name, p in renamed.items()
-        }
-        self.parameter_of = {name: renamed[name] for name in first_name.values()}
-        tensors = {
-            n: _info(n, parameters[p].shape, parameters[p], bits)
-            for n, p in self.parameter_of.items()
-        }
+        stored, tensors = conversion.stored, {}
+        owner: dict[int, str] = {}  # by parameter, the first tensor that it holds
         self.parts: dict[str, list[Part]] = {}
         for part in conversion.parts:
-            whole = stored.tensors[stored.matrices[part.name].tensor]
-            tensors[whole.name] = _info(whole.name, whole.shape, parameters[part.live.tensor], bits)
+            name, parameter = stored.matrices[part.name].tensor, parameters[part.live.tensor]
+            tensors[name] = _info(name, stored.tensors[name].shape, parameter, bits)
+            owner.setdefault(id(parameter), name)
             self.parts.setdefault(part.name, []).append(part)
-        aliases = {name: first for name, first in firsts.items() if first != name}
+        taken = {*conversion.renamed.values(), *(part.live.tensor for part in conversion.parts)}
+        unnamed = {name: name for name in parameters if name not in taken}
+        self.parameter_of, aliases = {}, {}
+        for name, own in {**conversion.renamed, **unnamed}.items():
+            if (first := owner.setdefault(id(parameters[own]), name)) != name:
+                aliases[name] = first
+            else:
+                self.parameter_of[name] = own
+                tensors[name] = _info(name, parameters[own].shape, parameters[own], bits)
+        aliases |= {a: n for a, n in stored.aliases.items() if n in tensors and a not in tensors}
         super().__init__(stored.name, tensors, stored.config, aliases)
         for name, info in self.matrices.items():
-            if parameter := self.parameter_of.get(info.tensor):
-                own = parameter if info.expert is None else expert_name(parameter, info.expert)
-                self.parts[name] = [Part.whole(name, replace(info, name=own, tensor=parameter))]
+            if stack := self.parameter_of.get(info.tensor):
+                own = stack if info.expert is None else expert_name(stack, info.expert)
+                self.parts[name] = [Part.whole(name, replace(info, name=own, tensor=stack))]
         self.parts_in: dict[str, list[Part]] = {}
         for part in (part for name in self.matrices for part in self.parts[name]):
             self.parts_in.setdefault(part.live.name, []).append(part)
