@@ -1,15 +1,17 @@
-"""Bounded reads and atomic writes."""
+"""Bounded reads, and atomic writes that replace nothing of value."""
 
 import io
 import json
 import lzma
 import os
+import re
 import secrets
 import shutil
 import struct
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +21,10 @@ StrPath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 100_000_000
 _MOST_SYNCED_ALONE = 1000  # past this, one flush of all disks beats a wait for each file
+_LOCK_SECONDS = 3
+_OUR_SUFFIXES = (".wbk", ".genesis", ".gguf", ".capsule")
+# A repository's own files, and the store that repositories share.
+_HUB_CACHE = r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/|/blobs/\w\w/[0-9a-f]{64}$"
 
 
 def bundled(*parts: str) -> Path:
@@ -175,26 +181,89 @@ def _sync(paths: list[Path]) -> None:
             os.fsync(file.fileno())
 
 
+def check_output(path: StrPath, *inputs: StrPath | None) -> None:
+    """Refuse to write a file where it cannot go, or in the place of one that must stay.
+
+    A folder among the `inputs` stands for all its files but those of the kinds that we write.
+    """
+    with _os_errors(path, "write"):
+        target = Path(os.path.realpath(path))
+        folder = next(parent for parent in (*target.parents, target) if parent.exists())
+        if Path(path).is_dir():
+            reason = "is a folder; name a file"
+        elif Path(path).exists() and not Path(path).is_file():
+            reason = "is a device or a pipe; name a plain file"
+        elif not folder.is_dir() or not os.access(folder, os.W_OK):
+            reason = f"cannot write it: {folder} is not a folder that you may write in"
+        elif not target.exists():
+            return
+        elif re.search(_HUB_CACHE, target.as_posix()):
+            reason = "is in the hub's cache, which other programs share; write somewhere else"
+        elif any(map(target.samefile, _files_of(inputs))):
+            reason = "is one of the input's own files; write somewhere else"
+        elif not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
+            reason = "is write-protected; write somewhere else, or make it writable"
+        else:
+            return
+    raise InputError(f"{path}: {reason}")
+
+
+def _files_of(inputs: Iterable[StrPath | None]) -> Iterator[Path]:
+    named = (os.path.expanduser(source) for source in inputs if source)  # noqa: PTH111 (never raises)
+    for source in map(Path, filter(os.path.exists, named)):
+        inside = chain(source.glob("*"), source.glob("*/*"))
+        others = (path for path in inside if path.suffix.lower() not in _OUR_SUFFIXES)
+        yield from filter(os.path.isfile, chain([source], others))
+
+
 @contextmanager
-def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
-    if Path(path).is_dir():
-        raise InputError(f"{path}: is a folder; name a file")
+def locked(path: StrPath) -> Iterator[None]:
+    """Keep other writers out between reading a file and replacing it."""
+    from filelock import FileLock, Timeout
+
+    with _os_errors(path, "write"):
+        target = Path(path).resolve()
+        lock = FileLock(target.with_name(f".{target.name[:64]}.lock"), timeout=_LOCK_SECONDS)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{path}: another edit of it is under way; try again") from None
+    try:
+        yield
+    finally:
+        # Safe while it is held: a waiter that gets a removed file opens the name again.
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+@contextmanager
+def atomic_file(path: StrPath, *inputs: StrPath | None) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all, if `check_output` allows it."""
+    check_output(path, *inputs)
     with _staged(path) as staging, staging.open("xb") as file:
         yield file
+
+
+def check_new_folder(path: StrPath) -> None:
+    with _os_errors(path, "write"):
+        target = Path(path)
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{path}: already exists and is not an empty folder; choose another")
+        if target.resolve() == Path.cwd():
+            raise InputError(f"{path}: is the current folder; name a new folder inside it")
+
+
+def check_space(folder: Path, nbytes: int, what: object) -> None:
+    if nbytes > (free := shutil.disk_usage(folder).free):
+        raise InputError(f"{what}: needs {nbytes:,} bytes, but the disk has {free:,} free")
 
 
 @contextmanager
 def atomic_folder(path: StrPath, *, needs_bytes: int = 0) -> Iterator[Path]:
     """Fill a folder that appears whole or not at all. It never replaces existing files."""
-    target = Path(path)
+    check_new_folder(path)
     with _staged(path) as staging:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(f"{path}: already exists and is not an empty folder; choose another")
-        if target.resolve() == Path.cwd():
-            raise InputError(f"{path}: is the current folder; name a new folder inside it")
         staging.mkdir()
-        free = shutil.disk_usage(staging).free
-        if needs_bytes > free:
-            raise InputError(f"{path}: needs {needs_bytes:,} bytes, but the disk has {free:,} free")
+        check_space(staging, needs_bytes, path)
         yield staging
