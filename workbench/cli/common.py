@@ -4,7 +4,10 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from workbench.core.errors import InputError
+
 MODEL = "a hub id, a checkpoint folder, or a .safetensors, .gguf or .wbk file"
+COLUMN = "the column or field to read from a JSONL, CSV or Parquet text"
 
 Commands = Any  # argparse keeps this type private
 
@@ -26,3 +29,12 @@ def group(commands: Commands, name: str, purpose: str) -> Commands:
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def texts(paths: list[str] | None, column: str | None) -> Any:
+    """The files of a repeatable flag as `Text` objects, or None for the default texts."""
+    from workbench.models.texts import Text
+
+    if column is not None and not paths:
+        raise InputError("--column needs a file to read it from")
+    return paths and [Text.read(path, column) for path in paths]

@@ -10,11 +10,12 @@ import inspect
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from workbench.core.errors import InputError, check_choice
 from workbench.core.files import StrPath, read_text
+from workbench.models.records import READERS, read_column
 
 CODE_MODULES = {
     "evaluation": ("argparse", "fractions", "statistics"),
@@ -24,19 +25,41 @@ CODE_MODULES = {
 
 @dataclass(frozen=True)
 class Text:
-    """A named text. Line endings and a BOM are cleaned, so they never change a score."""
+    """A named text. Line endings and a BOM are cleaned, so they never change a score.
+
+    With `conversations`, each a list of messages in JSON, a model reads those through its own chat
+    template, and `content` is only their words.
+    """
 
     name: str
     content: str = field(repr=False)
     origin: str = "given by the user"
+    _: KW_ONLY
+    conversations: tuple[str, ...] = field(default=(), repr=False)
+    path: Path | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         clean = self.content.removeprefix("\ufeff").replace("\r\n", "\n")
         object.__setattr__(self, "content", clean)
 
+    @classmethod
+    def read(cls, path: StrPath, column: str | None = None) -> "Text":
+        """A UTF-8 file, or one `column` of a .jsonl, .json, .csv, .tsv or .parquet file.
+
+        Rows are joined by blank lines. The column is by default the only one of text, or else the
+        one named "text" or "messages".
+        """
+        file = Path(path)
+        if file.suffix.lower() not in READERS:
+            return cls(file.name, read_text(path), "file", path=file.absolute())
+        column, passages, chats = read_column(file, column)
+        origin = "file" + f", column {column}" * bool(column) + ", as chats" * bool(chats)
+        content = "\n\n".join(passages)
+        return cls(file.name, content, origin, conversations=tuple(chats), path=file.absolute())
+
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(self.content.encode()).hexdigest()
+        return hashlib.sha256(("\n".join(self.conversations) or self.content).encode()).hexdigest()
 
 
 # A plain string is a file's path; wrap literal text in `Text`.
@@ -69,10 +92,7 @@ def as_texts(texts: Texts | None, purpose: str) -> tuple[Text, ...]:
     items = [texts] if isinstance(texts, Text | str | os.PathLike) else list(texts)
     if not items:
         raise InputError("the list of texts is empty")
-    return tuple(
-        item if isinstance(item, Text) else Text(Path(item).name, read_text(item), "file")
-        for item in items
-    )
+    return tuple(item if isinstance(item, Text) else Text.read(item) for item in items)
 
 
 def window_spans(

@@ -1,15 +1,22 @@
 """A text cut into the token windows that a model reads."""
 
+import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import InputError, check_count, first_line
 from workbench.models.model import Model
 from workbench.models.texts import Text, window_spans
 
 DEFAULT_WINDOW = 512
+# In characters. A tokenizer takes some 170 bytes for each that it is given at once.
+_PIECE, _MARGIN = 16_384, 256
+_LONG_TEXT = 4_000_000
+_WORD_END = re.compile(r"\w(?=\W)")
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,12 @@ def window_length(model: Model, window: int | None) -> int:
 def cut_windows(
     model: Model, text: Text, length: int, count: int | None, stride: int | None = None
 ) -> list[TokenWindow]:
-    """Windows of `length` tokens, of which a BOS token, if the model wants one, is the first."""
-    tokens, start_tokens = model.tokenize(text.content), model.start_tokens
+    """Windows of `length` tokens, of which a BOS token, if the model wants one, is the first.
+
+    They are evenly spaced by tokens. In a long text each starts an equal share of the characters
+    or conversations instead, so that the rest need not be tokenized.
+    """
+    start_tokens = model.start_tokens
     length -= len(start_tokens)
     if count is not None:
         check_count("windows", count)
@@ -44,7 +55,11 @@ def cut_windows(
         check_count("stride", stride)
         if stride > length:
             raise InputError(f"a stride of {stride} would skip text between windows of {length}")
-    if len(tokens) < length:
+    if count and len(text.content) > _LONG_TEXT:
+        samples = [text_tokens(model, text, length, part, count) for part in range(count)]
+        if min(map(len, samples)) == length:
+            return [TokenWindow(torch.cat([start_tokens, tokens]), 1) for tokens in samples]
+    if len(tokens := text_tokens(model, text)) < length:
         raise InputError(
             f"{text.name}: too short: {len(tokens)} tokens, and one window takes {length}; "
             "give a longer text or a smaller window"
@@ -56,3 +71,67 @@ def cut_windows(
         )
         for start, first, stop in spans
     ]
+
+
+def text_tokens(
+    model: Model, text: Text, most: int | None = None, part: int = 0, parts: int = 1
+) -> Tensor:
+    """The token ids of a text, or the first `most` in one of its equal `parts`, without a BOS."""
+    size = len(text.conversations or text.content)
+    start, stop = part * size // parts, (part + 1) * size // parts
+    chats = _chats(model, text, start, stop)
+    found, count = [torch.zeros(0, dtype=torch.long)], 0
+    for piece in chats if text.conversations else _pieces(model, text.content, start, stop):
+        found.append(piece)
+        if most is not None and (count := count + len(piece)) > most:
+            break
+    tokens, bos = torch.cat(found), model.start_tokens
+    # A template writes the BOS that each window gets anyway.
+    has_bos = bool(text.conversations) and torch.equal(tokens[: len(bos)], bos)
+    return tokens[len(bos) * has_bos :][:most]
+
+
+def _chats(model: Model, text: Text, start: int, stop: int) -> Iterator[Tensor]:
+    if not model.tokenizer.chat_template:
+        raise InputError(
+            f"{text.name}: holds chat messages, but {model.name} has no chat template; "
+            "give plain text, or the model's instruction-tuned version"
+        )
+    for number in range(start, stop):
+        try:
+            messages = json.loads(text.conversations[number])
+            rendered = model.tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise InputError(
+                f"{text.name}: the chat template of {model.name} refuses conversation "
+                f"{number + 1:,}: {first_line(error)}"
+            ) from error
+        yield from _pieces(model, rendered, 0, len(rendered))
+
+
+def _pieces(model: Model, content: str, start: int, stop: int) -> Iterator[Tensor]:
+    """The tokens that the whole `content` has from about `start` to about `stop`, in pieces.
+
+    Each piece is tokenized after a margin of what precedes it, whose tokens are then dropped.
+    Alone, it would get what a tokenizer adds to the start of a text, such as a space.
+    """
+    cut, stop = _next_cut(model, content, start), _next_cut(model, content, stop)
+    while cut < stop:
+        margin, end = max(cut - _MARGIN, 0), min(_next_cut(model, content, cut + _PIECE), stop)
+        dropped = len(model.tokenize(content[margin:cut]))
+        yield model.tokenize(content[margin:end])[dropped:]
+        cut = end
+
+
+def _next_cut(model: Model, content: str, at: int) -> int:
+    """A place soon after `at` where a token ends, and what follows changes no token before it."""
+    if not 0 < at < len(content):
+        return min(at, len(content))
+    near = range(at, min(at + _PIECE // 8, len(content)))
+    word_ends = [word.end() for word in _WORD_END.finditer(content, near.start, near.stop)]
+    for cut in (*word_ends, *near):
+        margin = max(cut - _MARGIN, 0)
+        before = model.tokenize(content[margin:cut])
+        if torch.equal(model.tokenize(content[margin : cut + _MARGIN])[: len(before)], before):
+            return cut
+    return len(content)
