@@ -18,13 +18,20 @@ def run_jobs(
     total: int | None,
     what: str,
     executor: Executor | None,
+    salvage: Callable[[T], object] = lambda _: None,
 ) -> Iterable[T]:
-    """`work(*job)` for each job, in order."""
-    results = (work(*job) for job in jobs) if executor is None else _on(executor, work, jobs)
-    return progress(results, what, total)
+    """`work(*job)` for each job, in order. On a stop, `salvage` gets what finished ahead."""
+    if executor is None:
+        return progress((work(*job) for job in jobs), what, total)
+    return progress(_on(executor, work, jobs, salvage), what, total)
 
 
-def _on(executor: Executor, work: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+def _on(
+    executor: Executor,
+    work: Callable[..., T],
+    jobs: Iterable[tuple[Any, ...]],
+    salvage: Callable[[T], object],
+) -> Iterator[T]:
     waiting: deque[Future[T]] = deque()
     try:
         for job in jobs:
@@ -36,3 +43,6 @@ def _on(executor: Executor, work: Callable[..., T], jobs: Iterable[tuple[Any, ..
     finally:
         for future in waiting:
             future.cancel()
+        for future in waiting:
+            if future.done() and not future.cancelled() and future.exception() is None:
+                salvage(future.result())

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -15,14 +14,14 @@ import pandas as pd
 
 from workbench.checkpoints.tensors import check_finite
 from workbench.core.errors import InputError, check_count
-from workbench.core.files import StrPath, atomic_file, read_json_object
+from workbench.core.files import StrPath, atomic_file, check_output, locked, read_json_object
 from workbench.core.jobs import run_jobs
 from workbench.core.progress import progress
 from workbench.weights.codecs.codec import Codec, check_codec, measure, run_codec
 from workbench.weights.codecs.low_rank import LowRank
 from workbench.weights.matrix import Matrix
 
-Rows = dict[str, dict[str, Any]]
+Row = dict[str, Any]
 
 
 def as_codecs(codecs: Codec | Iterable[Codec]) -> list[Codec]:
@@ -43,36 +42,57 @@ def sweep(
 ) -> pd.DataFrame:
     """One row per matrix and codec: bytes written, and the errors after decoding them.
 
-    An `executor` gets one job per matrix. A `journal` is a folder that keeps finished rows, so
-    that an interrupted sweep resumes. It knows a codec by its label: empty it if you edit one.
+    A `journal` is a folder that keeps each finished row, so that an interrupted sweep resumes. It
+    knows a codec by its label: empty it if you edit one. An `executor` gets one job per matrix, or
+    with a journal one per row.
     """
     listed = as_codecs(codecs)
     each = [matrices] if isinstance(matrices, Matrix) else matrices
-    finished: deque[tuple[Path | None, Rows]] = deque()
+    rows: dict[int, Row] = {}
 
-    def jobs() -> Iterator[tuple[Matrix, list[Codec]]]:
-        for matrix in each:
-            page = None if journal is None else Path(journal, f"{_fingerprint(matrix)}.json")
-            known = read_json_object(page) if page and page.exists() else {}
-            finished.append((page, known))
-            yield matrix, [codec for codec in listed if codec.label not in known]
+    def jobs() -> Iterator[tuple[Matrix, dict[int, Codec], Path | None]]:
+        for number, matrix in enumerate(each):
+            numbered = dict(enumerate(listed, number * len(listed)))
+            if journal is None:
+                yield matrix, numbered, None
+                continue
+            known = _read_page(page := Path(journal, f"{_fingerprint(matrix)}.json"))
+            for place, codec in numbered.items():
+                if codec.label in known:
+                    rows[place] = known[codec.label]
+                else:
+                    yield matrix, {place: codec}, page
 
-    rows, total = [], len(each) if isinstance(each, list) else None
-    for fresh in run_jobs(_rows, jobs(), total, "sweeping", executor):
-        page, known = finished.popleft()
-        if page and fresh:
-            with atomic_file(page) as file:
-                file.write(json.dumps(known | dict(fresh), default=float).encode())
-        new = (row for _, row in fresh)
-        rows += [known.get(codec.label) or next(new) for codec in listed]
-    return pd.DataFrame(rows)
+    def keep(result: tuple[dict[int, Row], Path | None]) -> None:
+        fresh, page = result
+        rows.update(fresh)
+        if page:
+            labelled = {listed[place % len(listed)].label: row for place, row in fresh.items()}
+            # Another sweep may share the journal.
+            with locked(page), atomic_file(page) as file:
+                file.write(json.dumps(_read_page(page) | labelled, default=float).encode())
+
+    total = len(each) * (len(listed) if journal else 1) if isinstance(each, list) else None
+    for result in run_jobs(_rows, jobs(), total, "sweeping", executor, salvage=keep):
+        keep(result)
+    return pd.DataFrame([rows[place] for place in sorted(rows)])
 
 
-def _rows(matrix: Matrix, codecs: list[Codec]) -> list[tuple[str, dict[str, Any]]]:
-    return [
-        (codec.label, run_codec(matrix, codec).row() | {"floor": codec.floor(matrix)})
-        for codec in progress(codecs, matrix.name)
-    ]
+def _rows(
+    matrix: Matrix, codecs: dict[int, Codec], page: Path | None
+) -> tuple[dict[int, Row], Path | None]:
+    return {
+        place: run_codec(matrix, codec).row() | {"floor": codec.floor(matrix)}
+        for place, codec in progress(codecs.items(), matrix.name)
+    }, page
+
+
+def _read_page(page: Path) -> dict[str, Row]:
+    check_output(page)
+    known = read_json_object(page) if page.exists() else {}
+    if not all(isinstance(row, dict) for row in known.values()):
+        raise InputError(f"{page}: is not a page of a journal; remove it")
+    return known
 
 
 def _fingerprint(matrix: Matrix) -> str:
