@@ -210,3 +210,15 @@ def test_plots_draw_the_numbers():
     ax = plots.airtime({r"$\x$": time}, ax=Figure().subplots())
     ax.figure.draw_without_rendering()
     assert [line.get_xdata()[0] for line in ax.lines] == [time.on_air, time.elapsed]
+
+
+@pytest.mark.parametrize("again", [{}, {"packet_size": 51, "code": "xor", "parity": 1}])
+def test_a_resend_in_another_layout_arrives(again):
+    payload = bytes(range(250)) * 20
+    partial, whole = link.split(payload, packet_size=51)[:100], link.split(payload, **again)
+    stranger = link.split(bytes(20_000))[:60]
+    assert link.join([*partial, *whole, *stranger]) == payload
+    assert link.join([*whole, *partial]) == payload
+    with pytest.raises(link.IncompleteTransfer, match="100 of another sending") as caught:
+        link.join([*partial, *whole[: whole.plan.data - 1]])
+    assert caught.value.needed == 1

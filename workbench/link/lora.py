@@ -16,6 +16,7 @@ _LIMITS = {
     "EU868": {7: 242, 8: 242, 9: 115, 10: 51, 11: 51, 12: 51},
     "US915": _DWELL_LIMITED,
     "AS923": _DWELL_LIMITED,
+    "AS923-no-dwell": {7: 242, 8: 242, 9: 115, 10: 115, 11: 51, 12: 51},
     "bare": dict.fromkeys(SPREADING_FACTORS, RADIO_BYTES),
 }
 _DUTY_CYCLES = {"EU868": 0.01}

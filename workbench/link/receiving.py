@@ -88,6 +88,9 @@ class Receiver:
         self._wanted = transfer and transfer.lower()
         self._assemblies: dict[tuple[Layout, bytes], Assembly] = {}
         self._leader: Assembly | None = None
+        # One payload may be sent again in another layout: the sending nearest its end counts.
+        self._counts: Counter[str] = Counter()
+        self._nearest: dict[str, Assembly] = {}
 
     def add(self, data: bytes) -> int | None:
         """Take one packet, and return `needed`. A bad packet is counted, and raises nothing."""
@@ -104,10 +107,14 @@ class Receiver:
             assembly = self._assemblies[layout, transfer] = Assembly(layout, transfer)
         if index in assembly.seen:
             self.ignored["repeated"] += 1
-        else:
-            assembly.add(index, body)
-        if self._leader is None or len(assembly.seen) > len(self._leader.seen):
-            self._leader = assembly
+            return self.needed
+        assembly.add(index, body)
+        name = assembly.id
+        self._counts[name] += 1
+        if assembly.needed < self._nearest.setdefault(name, assembly).needed:
+            self._nearest[name] = assembly
+        leading = name if self._leader is None else self._leader.id
+        self._leader = self._nearest[max(leading, name, key=self._counts.__getitem__)]
         return self.needed
 
     @property
@@ -137,12 +144,12 @@ class Receiver:
         return leader.payload()
 
     def __repr__(self) -> str:
-        others = sum(len(a.seen) for a in self._assemblies.values() if a is not self._leader)
-        ignored = self.ignored + Counter({"of another transfer": others})
+        own = self._counts[self._leader.id] if self._leader else 0
+        others = {"of another transfer": self._counts.total() - own}
+        ignored = self.ignored + Counter(others | {"of another sending": own - self.packets})
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in ignored.items())
-        return f"{self._leader or 'no good packet has arrived'}" + f" (ignored: {reasons})" * bool(
-            reasons
-        )
+        state = str(self._leader or "no good packet has arrived")
+        return f"{state} (ignored: {reasons})" if reasons else state
 
 
 def join(packets: Iterable[bytes], transfer: str | None = None) -> bytes:
