@@ -11,9 +11,14 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("workbench needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -c constraints.txt hatchling editables
+	$(CPU_TORCH)
 	$(BIN)/python -m pip install -c constraints.txt --no-build-isolation -e '.[dev]'
 	touch $@
 
+# On Linux, PyPI's torch brings several GB of CUDA, which only an NVIDIA GPU can use.
+lab: CPU_TORCH = if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi; then \
+	$(BIN)/python -m pip install -c constraints.txt --no-deps --retries 1 torch \
+	--index-url https://download.pytorch.org/whl/cpu || echo 'No CPU build found: taking torch from PyPI'; fi
 lab: setup
 	$(BIN)/workbench lab notebooks
 
