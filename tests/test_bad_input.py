@@ -93,5 +93,6 @@ def stop_halfway(tmp_path_factory):
 def test_what_was_there_survives_a_full_disk_and_a_kill(command, stop_halfway):
     (message, status), added = stop_halfway(command, kill=False)
     assert "cannot write it" in message and status == "status 1\n" and not added
-    (status,), (added,) = stop_halfway(command, kill=True)
+    (status,), added = stop_halfway(command, kill=True)
+    (added,) = set(added) - {".old.gguf.lock"}  # unlocked by the kill, so it stops no later edit
     assert status == f"status {-signal.SIGXFSZ}\n" and added.endswith(".partial")

@@ -13,7 +13,7 @@ from nbconvert import HTMLExporter
 
 from workbench.core import hub
 from workbench.core.errors import InputError, first_line
-from workbench.core.files import StrPath, atomic_file, bundled, read_text
+from workbench.core.files import StrPath, atomic_file, bundled, check_output, read_text
 from workbench.core.progress import progress
 
 __all__ = ["report"]
@@ -58,6 +58,8 @@ def report(
         exclude_output_prompt=True,
     )
     pages = [Path(folder, f"{path.stem}.html") for path in paths]
+    for page in pages:
+        check_output(page, *paths)
     for path, notebook, page in progress(list(zip(paths, loaded, pages, strict=True)), "reporting"):
         if run:
             execute(notebook, path)
@@ -86,8 +88,7 @@ def read_notebook(path: Path) -> Any:
 
 def _point_at(notebook: Any, model: StrPath, path: Path) -> None:
     # The notebook runs in its own folder, so a relative path would point elsewhere.
-    is_hub_id = hub.is_hub_id(model) and not Path(model).exists()
-    line = f"MODEL = {model if is_hub_id else str(hub.locate(model).absolute())!r}"
+    line = f"MODEL = {model if hub.hub_name(model) else str(hub.locate(model).absolute())!r}"
     for cell in notebook.cells:
         if cell.cell_type == "code" and _MODEL_LINE.search(cell.source):
             cell.source = _MODEL_LINE.sub(lambda _: line, cell.source, count=1)

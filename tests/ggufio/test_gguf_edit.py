@@ -262,3 +262,18 @@ def test_the_explorer_shows_the_bytes_of_its_item(path):
     )
     with pytest.raises(InputError, match="part must be one of 1"):
         plots.byte_map(ggufio.open_gguf(path).byte_map(), 2)
+
+
+def test_a_whole_file_with_stale_split_keys_is_shown_and_mended(tmp_path, capsys):
+    stale = {"split.no": 0, "split.count": 3, "split.tensors.count": len(TENSORS)}
+    path = write_gguf(tmp_path / "joined.gguf", KEYS | stale, TENSORS)
+    assert main(["gguf", "show", str(path)]) == 0
+    assert "remove split.count" in capsys.readouterr().out
+    with pytest.raises(InputError, match=r"remove split\.count first"):
+        ggufio.remove_key(path, "split.tensors.count")
+    assert "split.count" not in ggufio.set_key(path, "split.count", 0, out=tmp_path / "b").summary()
+    for key in stale:
+        ggufio.remove_key(path, key)
+    assert path.read_bytes() == write_gguf(tmp_path / "plain.gguf", KEYS, TENSORS).read_bytes()
+    with pytest.raises(InputError, match="would corrupt"):
+        ggufio.remove_key(split_model(tmp_path)[0], "split.count")

@@ -1,11 +1,14 @@
 """The `workbench` command: arguments and printing only."""
 
 import argparse
+import io
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import NoReturn, TextIO
 
 import workbench
 from workbench.cli import gguf, packets, tokenizer, weights
@@ -18,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Leaving by an exception lets a half-written output be removed.
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stdout(_Escaping(sys.stdout)):
             warnings.simplefilter("always", WorkbenchWarning)
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             arguments.run(arguments)
@@ -36,12 +39,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _Escaping(io.TextIOBase):
+    """Whatever a command prints, no name in it can steer the terminal."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write("\n".join(map(printable, text.split("\n"))))
+        self._stream.flush()
+        return len(text)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _tell(message: str) -> None:
     print(f"workbench: {printable(message)}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="workbench",
         description="Shrink language models and measure the cost.",
         allow_abbrev=False,
@@ -67,7 +87,8 @@ def _report(arguments: argparse.Namespace) -> None:
     from workbench import reports
 
     options = {"model": arguments.model, "code": not arguments.no_code, "run": not arguments.no_run}
-    print(*reports.report(arguments.folder, arguments.notebooks, **options), sep="\n")
+    for page in reports.report(arguments.folder, arguments.notebooks, **options):
+        print(printable(str(page)))
 
 
 def _lab(arguments: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@ import argparse
 
 from workbench.cli.common import MODEL, Commands, command, group
 from workbench.core.errors import naming, printable
-from workbench.core.files import read_text
+from workbench.core.files import check_output, read_text
 
 _OUT = "write here; by default FILE is replaced atomically"
 
@@ -68,7 +68,10 @@ def _set(arguments: argparse.Namespace) -> None:
     from workbench.ggufio import values
 
     key, keys = arguments.key, ggufio.open_gguf(arguments.file).keys
-    text = read_text(arguments.value) if arguments.from_file else arguments.value
+    text = arguments.value
+    if arguments.from_file:
+        check_output(arguments.out or arguments.file, arguments.value)
+        text = read_text(arguments.value)
     with naming(arguments.file):
         kind = arguments.type or (keys.type(key) if key in keys else None)
         value = values.parse_value(text, kind and values.parse_type(kind))
@@ -79,7 +82,7 @@ def _set(arguments: argparse.Namespace) -> None:
 def _remove(arguments: argparse.Namespace) -> None:
     from workbench import ggufio
 
-    print(printable(ggufio.remove_key(arguments.file, arguments.key, out=arguments.out).summary()))
+    print(ggufio.remove_key(arguments.file, arguments.key, out=arguments.out).summary())
 
 
 def _mask(arguments: argparse.Namespace) -> None:

@@ -1,11 +1,10 @@
 """packets split and join."""
 
 import argparse
-from pathlib import Path
 
 from workbench.cli.common import Commands, command, given, group
-from workbench.core.errors import InputError, naming
-from workbench.core.files import atomic_file, read_bytes
+from workbench.core.errors import InputError, naming, printable
+from workbench.core.files import atomic_file, check_new_folder, check_output, read_bytes
 
 
 def add_commands(commands: Commands) -> None:
@@ -29,11 +28,6 @@ def add_commands(commands: Commands) -> None:
     add("--transfer", metavar="ID", help="which one, if DIR holds several")
 
 
-def _check_apart(source: str, out: str) -> None:
-    if Path(source).resolve() == Path(out).resolve():
-        raise InputError(f"{out}: is the input; write somewhere else")
-
-
 def _split(arguments: argparse.Namespace) -> None:
     from workbench import link
 
@@ -42,7 +36,10 @@ def _split(arguments: argparse.Namespace) -> None:
         options.keys() - {"code"} or arguments.single_file or arguments.code not in (None, "xor")
     ):
         raise InputError("--chirp28 is one fixed layout, and takes no other option")
-    _check_apart(arguments.file, arguments.folder)
+    if arguments.single_file:
+        check_output(arguments.folder, arguments.file)
+    else:
+        check_new_folder(arguments.folder)
     payload = read_bytes(arguments.file, link.packet.MAX_TRANSFER_BYTES)
     if arguments.chirp28:
         with naming(arguments.file):
@@ -59,8 +56,8 @@ def _split(arguments: argparse.Namespace) -> None:
 def _join(arguments: argparse.Namespace) -> None:
     from workbench import link
 
-    _check_apart(arguments.folder, arguments.out)
+    check_output(arguments.out, arguments.folder)
     payload = link.receive(arguments.folder, arguments.transfer)
     with atomic_file(arguments.out) as file:
         file.write(payload)
-    print(f"{arguments.out}: {len(payload):,} bytes")
+    print(f"{printable(arguments.out)}: {len(payload):,} bytes")

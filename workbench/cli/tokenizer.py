@@ -3,6 +3,8 @@
 import argparse
 
 from workbench.cli.common import Commands, command, group
+from workbench.core.errors import printable
+from workbench.core.files import check_new_folder, check_output
 
 
 def add_commands(commands: Commands) -> None:
@@ -27,6 +29,7 @@ def add_commands(commands: Commands) -> None:
 def _pack(arguments: argparse.Namespace) -> None:
     from workbench import tokenizer
 
+    check_output(arguments.out, arguments.source, arguments.base)
     capsule = tokenizer.pack(arguments.source, base=arguments.base, legacy=arguments.legacy)
     capsule.save(arguments.out)
     print(capsule)
@@ -35,6 +38,7 @@ def _pack(arguments: argparse.Namespace) -> None:
 def _unpack(arguments: argparse.Namespace) -> None:
     from workbench import tokenizer
 
+    check_new_folder(arguments.folder)
     files = tokenizer.unpack(arguments.file, base=arguments.base, fetch=arguments.fetch)
     files.save(arguments.folder)
-    print(f"{arguments.folder}: {len(files)} files, {files.nbytes:,} bytes")
+    print(f"{printable(arguments.folder)}: {len(files)} files, {files.nbytes:,} bytes")

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
+from workbench.core.errors import printable
+
 T = TypeVar("T")
 
 _QUIET_SECONDS = 1
@@ -26,4 +28,4 @@ def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterato
     for done, item in enumerate(rest, 1):
         yield item
         if time.monotonic() - started > _QUIET_SECONDS:
-            yield from Bar(rest, desc=what, total=total, initial=done, delay=0)
+            yield from Bar(rest, desc=printable(what), total=total, initial=done, delay=0)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from workbench.core.errors import InputError, naming, no_match, warn
-from workbench.core.files import StrPath, atomic_file, reading
+from workbench.core.files import StrPath, atomic_file, check_output, locked, reading
 from workbench.core.progress import Bar
 from workbench.ggufio import values
 from workbench.ggufio.file import GgufFile, open_gguf, part_paths
@@ -27,11 +27,11 @@ def set_key(
             raise InputError("a key needs a name")
         kind = type or (file.keys.type(key) if key in file.keys else values.infer_type(value))
         record = values.encode_key(key, values.parse_type(kind), value)
-        if key != "general.alignment" or record != values.encode_key(
-            key, "u32", file.parts[0].alignment
-        ):
-            _check_editable(key)
-    return _rewrite(file, key, record, out)
+        if key == "general.alignment":
+            _check_harmless(key, record == values.encode_key(key, "u32", file.parts[0].alignment))
+        elif key.startswith("split."):
+            _check_harmless(key, key == "split.count" and len(file.parts) == 1 and _is_one(value))
+    return _edit(file, key, record, out)
 
 
 def remove_key(path: StrPath, key: str, *, out: StrPath | None = None) -> GgufFile:
@@ -39,9 +39,13 @@ def remove_key(path: StrPath, key: str, *, out: StrPath | None = None) -> GgufFi
     if key not in file.keys:
         raise no_match(list(file.keys), key, str(path))
     with naming(path):
-        if key != "general.alignment" or file.keys[key] != DEFAULT_ALIGNMENT:
-            _check_editable(key)
-    return _rewrite(file, key, b"", out)
+        if key == "general.alignment":
+            _check_harmless(key, file.keys[key] == DEFAULT_ALIGNMENT)
+        elif key.startswith("split."):
+            _check_harmless(key, len(file.parts) == 1)
+            if key == "split.tensors.count" and not _is_one(file.keys.get("split.count", 1)):
+                raise InputError(f"remove split.count first: only {key} shows that it is whole")
+    return _edit(file, key, b"", out)
 
 
 def add_mask_token(
@@ -76,22 +80,33 @@ def add_mask_token(
     return written
 
 
-def _check_editable(key: str) -> None:
-    if key == "general.alignment" or key.startswith("split."):
+def _is_one(split_count: object) -> bool:
+    return type(split_count) is int and split_count in (0, 1)
+
+
+def _check_harmless(key: str, harmless: bool) -> None:
+    if not harmless:
         raise InputError(f"{key} says where the tensors lie, so changing it would corrupt them")
 
 
-def _rewrite(file: GgufFile, key: str, record: bytes, out: StrPath | None) -> GgufFile:
-    """Put `record` in the place of the key, or after the last one."""
+def _edit(file: GgufFile, key: str, record: bytes, out: StrPath | None) -> GgufFile:
     file.check()
+    targets = file.paths
+    if out is not None:
+        targets = part_paths(Path(out), len(targets)) if len(targets) > 1 else [Path(out)]
+    if targets[0].resolve() != file.paths[0].resolve():
+        for target in targets:
+            check_output(target, *file.paths)
+        return _rewrite(file, key, record, targets)
+    check_output(targets[0])
+    with locked(targets[0]):
+        # Opened again, since another edit may have landed in the meantime.
+        return _rewrite(open_gguf(targets[0]), key, record, targets[:1])
+
+
+def _rewrite(file: GgufFile, key: str, record: bytes, targets: list[Path]) -> GgufFile:
+    """Put `record` in the place of the key, or after the last one. A part with no target stays."""
     first, *others = file.parts
-    targets = (
-        file.paths
-        if out is None
-        else part_paths(Path(out), len(file.paths))
-        if others
-        else [Path(out)]
-    )
     old = first.keys.get(key)
     start, stop = (old.start, old.stop) if old else (first.table_start, first.table_start)
     count = len(first.keys) - bool(old) + bool(record)
@@ -99,8 +114,7 @@ def _rewrite(file: GgufFile, key: str, record: bytes, out: StrPath | None) -> Gg
         header = reader.take(first.table_stop, "the header")
     preamble = MAGIC + struct.pack("<IQQ", first.version, len(first.tensors), count)
     edited = b"".join([preamble, header[len(preamble) : start], record, header[stop:]])
-    in_place = targets[0].resolve() == first.path.resolve()
-    if in_place and edited == header:
+    if edited == header and targets[0].resolve() == first.path.resolve():
         return file
     # The part with the keys is opened first, and so appears last.
     with ExitStack() as stack:
@@ -108,9 +122,8 @@ def _rewrite(file: GgufFile, key: str, record: bytes, out: StrPath | None) -> Gg
         written.write(edited + bytes(-len(edited) % first.alignment))
         _copy(first.path, first.data_start, written)
         _read_back(written, edited, first)
-        for part, target in zip(others, targets[1:], strict=True):
-            if not in_place:
-                _copy(part.path, 0, stack.enter_context(atomic_file(target)))
+        for part, target in zip(others, targets[1:], strict=False):
+            _copy(part.path, 0, stack.enter_context(atomic_file(target)))
     return open_gguf(targets[0])
 
 

@@ -130,18 +130,21 @@ class GgufFile:
     def summary(self) -> str:
         parameters = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
         parts = f" in {len(self.parts)} parts" * (len(self.parts) > 1)
+        stale = self.keys.get("split.count", 1) > len(self.parts)
+        notes = " (whole, but llama.cpp will want more parts: remove split.count)" * stale
+        notes += " (cut short)" * bool(self.damage)
         return (
-            f"{self.paths[0].name}: GGUF {self.parts[0].version}, "
+            f"{printable(self.paths[0].name)}: GGUF {self.parts[0].version}, "
             f"{sum(part.size for part in self.parts):,} bytes{parts}, {len(self.keys):,} keys, "
-            f"{len(self.tensors):,} tensors, {parameters:,} values"
-        ) + " (cut short)" * bool(self.damage)
+            f"{len(self.tensors):,} tensors, {parameters:,} values{notes}"
+        )
 
     def __repr__(self) -> str:
         return f"<{self.summary()}>"
 
     def __str__(self) -> str:
         tables = (display.columns(table) for table in (self.key_table(), self.tensor_table()))
-        return "\n\n".join([printable(self.summary()), *tables])
+        return "\n\n".join([self.summary(), *tables])
 
     def _repr_html_(self) -> str:
         return display.paragraph(self.summary()) + display.text_table(self.key_table())
@@ -190,10 +193,12 @@ def open_gguf(path: StrPath | GgufFile) -> GgufFile:
     count = Keys(parts[0].keys).get("split.count", 1)
     if type(count) is not int or count > MAX_PARTS:
         raise InputError(f"{path}: corrupt: split.count is {count!r:.40}")
-    if count > 1:
-        paths = part_paths(Path(path), count)
-        if missing := next((part for part in paths if not part.exists()), None):
+    paths = part_paths(Path(path), count) if count > 1 else []
+    if missing := next((part for part in paths if not part.exists()), None):
+        # A file that holds every tensor was joined by a tool that left the split keys in.
+        if Keys(parts[0].keys).get("split.tensors.count") != len(parts[0].tensors):
             raise InputError(f"{path}: is one of {count} parts, and {missing.name} is missing")
+    elif paths:
         parts = [parts[0] if part == parts[0].path else read_header(part) for part in paths]
         for number, part in enumerate(parts):
             if Keys(part.keys).get("split.no", number) != number:

@@ -23,9 +23,7 @@ class Capsule:
     _sources: frozenset[Path] = frozenset()
 
     def save(self, path: StrPath) -> None:
-        if Path(path).resolve() in self._sources:
-            raise InputError(f"{path}: is one of the tokenizer's own files; write somewhere else")
-        with atomic_file(path) as file:
+        with atomic_file(path, *self._sources) as file:
             file.write(self.data)
 
     def __repr__(self) -> str:

@@ -22,7 +22,7 @@ class Files(Mapping[str, bytes]):
 
     def __init__(self, contents: Mapping[str, bytes], name: str = "the tokenizer") -> None:
         self._contents, self.name = dict(sorted(contents.items())), name
-        self.paths: frozenset[Path] = frozenset()
+        self.paths: frozenset[Path] = frozenset()  # the files and folder that it was read from
         check_size(len(self), MAX_FILES, "files")
         check_size(self.nbytes)
         for file in self:
@@ -80,7 +80,6 @@ class Files(Mapping[str, bytes]):
 
 
 TokenizerSource = StrPath | Mapping[str, bytes]
-Source = TokenizerSource
 
 
 def read_files(source: TokenizerSource) -> Files:
@@ -100,5 +99,5 @@ def read_files(source: TokenizerSource) -> Files:
     contents = {p.relative_to(folder).as_posix(): read_bytes(p, MAX_BYTES) for p in paths}
     with naming(name):
         files = Files(contents, name)
-    files.paths = frozenset(p.resolve() for p in paths)
+    files.paths = frozenset(p.absolute() for p in (*paths, path))
     return files
