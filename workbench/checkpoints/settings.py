@@ -5,11 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import InputError, check_count, warn
 
 MAX_LAYERS = 1000
 _REQUIRED: Any = object()
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+}
 
 
 @dataclass(frozen=True)
@@ -45,14 +51,11 @@ class Settings:
         if value is not None and value not in supported:
             raise InputError(f"{key} = {value!r} is not implemented")
 
-    def unscaled_rope(self) -> "Settings":
-        """The RoPE settings, whether at the top or under `rope_parameters`. Scaling is refused."""
-        rope = Settings({**self.values, **self.get("rope_parameters", dict, {})})
-        for described in (rope, Settings(self.get("rope_scaling", dict, {}))):
-            described.refuse_unless("rope_type", "default")
-            described.refuse_unless("type", "default")
-        rope.refuse_unless("partial_rotary_factor", 1)
-        return rope
+    def assumed(self, key: str, kind: type, default: Any) -> Any:
+        """For a key that llama.cpp does without, though the logits depend on it."""
+        if self.values.get(key) is None:
+            warn(f"{key} is missing, so {default} is assumed, as llama.cpp does")
+        return self.get(key, kind, default)
 
 
 def _typed(key: str, value: Any, kind: type, default: Any) -> Any:

@@ -1,91 +1,100 @@
 """A checkpoint's tokenizer, from the files beside it or from a GGUF file's keys."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.core.errors import InputError, WorkbenchError, first_line
-from workbench.ggufio.pretokenizers import PRE_TOKENIZERS
+from workbench.checkpoints.gguf_tokenizer import from_keys
+from workbench.core.errors import InputError, WorkbenchError, first_line, naming
+from workbench.core.files import json_object, read_text
+from workbench.core.hub import VOCABULARY_FILES, tokenizer_paths
 
-_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
-_CONTROL, _USER_DEFINED = 3, 4
+_TOKEN, _IDS = (str, dict), (int, list)
+_ROLES = dict.fromkeys(["bos_token", "eos_token", "unk_token", "pad_token", "mask_token"], _TOKEN)
+# The types that transformers counts on, without checking them.
+_SETTINGS: dict[str, dict[str, tuple[type, ...]]] = {
+    "tokenizer_config.json": {
+        **_ROLES,
+        "add_bos_token": (bool,),
+        "added_tokens_decoder": (dict,),
+        "chat_template": (str, list, dict),
+        "model_max_length": (int, float),
+        "tokenizer_class": (str,),
+    },
+    "special_tokens_map.json": {**_ROLES},
+    "added_tokens.json": {},
+    "generation_config.json": {"eos_token_id": _IDS},
+}
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    if checkpoint.is_gguf:
+    if checkpoint.keys:
         return bool(checkpoint.keys.get("tokenizer.ggml.model", "none") != "none")
-    return any((checkpoint.folder / name).exists() for name in _FILES)
+    return bool(tokenizer_paths(checkpoint.folder, VOCABULARY_FILES))
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    with naming(checkpoint.name), transformers_errors(checkpoint.name):
+        if checkpoint.keys:
+            tokenizer, stops = from_keys(checkpoint.keys)
+        elif has_tokenizer(checkpoint):
+            with tempfile.TemporaryDirectory() as clean:
+                checkpoint.copy_side_files(Path(clean))
+                tokenizer, stops = _from_files(Path(clean), checkpoint)
+        else:
+            raise InputError("cannot run without a tokenizer.json beside it")
+    tokenizer.further_stops = stops
+    return tokenizer
+
+
+def stop_ids(tokenizer: Any) -> list[int]:
+    """Every id that ends generation, as far as the files that it was loaded from tell."""
+    ids = [tokenizer.eos_token_id, *vars(tokenizer).get("further_stops", ())]
+    return [number for number in dict.fromkeys(ids) if number is not None]
+
+
+def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
     import tokenizers
     import transformers
 
-    with transformers_errors(checkpoint.name):
-        if checkpoint.is_gguf:
-            return _from_keys(checkpoint.name, checkpoint.keys)
-        if not has_tokenizer(checkpoint):
-            raise InputError(f"{checkpoint.name}: cannot run without a tokenizer.json beside it")
-        with tempfile.TemporaryDirectory() as clean:
-            checkpoint.copy_side_files(Path(clean))
-            loaded = transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
-            # Some classes cut text their own way: SmolLM2 would lose its split at digits.
-            if (stored := Path(clean, "tokenizer.json")).exists():
-                own, backend = tokenizers.Tokenizer.from_file(str(stored)), loaded.backend_tokenizer
-                backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
-        return loaded
+    settings = {name: _settings(folder / name) for name in _SETTINGS}
+    own = None
+    if (stored := folder / "tokenizer.json").exists():
+        with transformers_errors(stored.name):
+            own = tokenizers.Tokenizer.from_str(read_text(stored))
+    elif (stored := folder / "vocab.json").exists():
+        json_object(read_text(stored), stored.name)
+    with transformers_errors(", ".join(sorted(path.name for path in tokenizer_paths(folder)))):
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if own:  # Some classes cut text their own way: SmolLM2 would lose its split at digits.
+        backend = loaded.backend_tokenizer
+        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
 
-
-def _from_keys(name: str, keys: Mapping[str, Any]) -> Any:
-    import tokenizers
-    import transformers
-    from tokenizers import decoders, pre_tokenizers
-
-    def key(suffix: str, default: Any = None) -> Any:
-        return keys.get(f"tokenizer.ggml.{suffix}", default)
-
-    if (kind := key("model", "none")) != "gpt2" or key("pre") not in PRE_TOKENIZERS:
-        raise InputError(
-            f"{name}: tokenizer {kind!r} with pre-tokenizer {key('pre')!r} is not implemented, "
-            f"only gpt2 with {', '.join(PRE_TOKENIZERS)}"
-        )
-    pre, tokens = PRE_TOKENIZERS[key("pre")], key("tokens")
-    merges = [tuple(merge.split(" ", 1)) for merge in key("merges", [])]
-    ids = {token: number for number, token in enumerate(tokens)}
-    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=pre.whole_words))
-    bpe.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            *(pre_tokenizers.Split(tokenizers.Regex(split), "isolated") for split in pre.splits),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+    def named(key: str) -> list[int]:
+        given = [
+            source.get(key) for source in (checkpoint.config, settings["generation_config.json"])
         ]
-    )
-    bpe.decoder = decoders.ByteLevel()
-    bpe.add_tokens(
-        [
-            tokenizers.AddedToken(token, special=role == _CONTROL, normalized=False)
-            for token, role in zip(tokens, key("token_type", []), strict=False)
-            if role in (_CONTROL, _USER_DEFINED)
-        ]
-    )
-    special = {
-        f"{role}_token": tokens[key(f"{role}_token_id")]
-        for role in ("bos", "eos")
-        if key(f"{role}_token_id") is not None
-    }
-    if key("add_bos_token", pre.adds_bos) and "bos_token" in special:
-        bpe.post_processor = tokenizers.processors.TemplateProcessing(
-            single="bos $A",
-            special_tokens=[
-                {"id": "bos", "ids": [key("bos_token_id")], "tokens": [special["bos_token"]]}
-            ],
-        )
-    template = keys.get("tokenizer.chat_template")
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=bpe, chat_template=template, **special
-    )
+        ids = [n for value in given for n in (value if isinstance(value, list) else [value])]
+        return [n for n in ids if type(n) is int and 0 <= n < len(loaded)]
+
+    if loaded.eos_token is None and named("eos_token_id"):
+        loaded.eos_token = loaded.convert_ids_to_tokens(named("eos_token_id")[0])
+    # transformers drops this key when there is a tokenizer.json; llama.cpp's converter obeys it.
+    wants_bos = settings["tokenizer_config.json"].get("add_bos_token") and loaded.bos_token
+    if wants_bos and loaded("a")["input_ids"][:1] != [loaded.bos_token_id]:
+        loaded.add_bos_token = True
+    return loaded, named("eos_token_id")
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    values = json_object(read_text(path), path.name) if path.exists() else {}
+    for key, kinds in _SETTINGS[path.name].items():
+        if values.get(key) is not None and not isinstance(values[key], kinds):
+            raise InputError(f"{path.name}: {key} cannot be {values[key]!r:.60}")
+    return values
 
 
 @contextmanager

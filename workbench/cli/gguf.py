@@ -39,10 +39,11 @@ def add_commands(commands: Commands) -> None:
     add("-o", "--out", help=_OUT)
 
     add = command(commands, "convert", _convert, "write a model as GGUF").add_argument
-    add("model", metavar="MODEL", help=f"GLM-DSA, Step35, Llama or GraniteMoE: {MODEL}")
+    add("model", metavar="MODEL", help=MODEL)
     add("out", metavar="OUT")
     add("--type", help="f32, f16, bf16 or q8_0; default: the checkpoint's own")
-    add("--architecture", help="step35 writes a Llama as the graph sees it; default: its own")
+    add("--architecture", help="step35, for Llama or GraniteMoE; default: the family's own")
+    add("--template", metavar="GGUF", help="for other families: an unquantized GGUF of MODEL")
     add("--copy-indexers", action="store_true", help="GLM-DSA: fill shared layers, for build 9222")
     add("--no-mtp", action="store_true", help="GLM-DSA: leave out the draft layers")
 
@@ -96,5 +97,5 @@ def _convert(arguments: argparse.Namespace) -> None:
     from workbench import convert
 
     options = {"copy_indexers": arguments.copy_indexers, "mtp": not arguments.no_mtp}
-    options["architecture"] = arguments.architecture
+    options |= {"architecture": arguments.architecture, "template": arguments.template}
     print(convert.to_gguf(arguments.model, arguments.out, arguments.type, **options).summary())

@@ -1,34 +1,67 @@
 """What a GGUF file will hold, written with one tensor, or one expert, in memory at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
+from torch import Tensor
 
 from workbench.checkpoints.shards import DTYPES, Pending
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath
 from workbench.ggufio import GgufFile, open_gguf
-from workbench.ggufio.writer import write_gguf
+from workbench.ggufio.writer import Tensors, encode_header, stored_bytes, write_gguf
 
 TYPES = ("f32", "f16", "bf16", "q8_0")
 _Q8_BLOCK, _VALUES_AT_ONCE = 32, 1 << 20
 
 
 @dataclass(frozen=True)
+class Rows:
+    """`checkpoint.matrix(matrix)[rows] * scale`."""
+
+    matrix: str
+    rows: Tensor
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class Contents:
+    """`rows` tells the checkpoint's rows that make up a tensor, if it is made of such.
+
+    The tensors named in `precise` must stay float32.
+    """
+
     keys: Mapping[str, Any]
     tensors: Mapping[str, Pending]
+    rows: Callable[[str], Sequence[Rows]] = lambda name: ()
+    precise: Collection[str] = ()
+
+    @cached_property
+    def header_bytes(self) -> int:
+        """The same whatever the types."""
+        types = self.plain_types("f32")
+        return len(encode_header(self._keys(types), self._table(types)))
+
+    def nbytes(self, types: Mapping[str, str]) -> int:
+        return self.header_bytes + sum(
+            stored_bytes(*entry) for entry in self._table(types).values()
+        )
 
     def plain_types(self, wanted: str) -> dict[str, str]:
         """One of `TYPES` for each tensor that can take it."""
 
         def fitting(tensor: Pending) -> str:
             # llama.cpp aborts on 16-bit norms, and a rounded router would pick other experts.
-            if len(tensor.shape) == 1 or "ffn_gate_inp" in tensor.name:
+            if (
+                len(tensor.shape) == 1
+                or "ffn_gate_inp" in tensor.name
+                or tensor.name in self.precise
+            ):
                 return "F32"
             return "F16" if wanted == "q8_0" and tensor.shape[-1] % _Q8_BLOCK else wanted.upper()
 
@@ -41,14 +74,16 @@ class Contents:
         packed: Callable[[str], Iterable[bytes] | None] = lambda name: None,
     ) -> GgufFile:
         """A tensor for which `packed` gives no blocks is rounded plainly."""
-        table = {name: (tensor.shape, types[name]) for name, tensor in self.tensors.items()}
         write_gguf(
             path,
             self._keys(types),
-            table,
+            self._table(types),
             lambda name: packed(name) or _rounded(self.tensors[name], types[name]),
         )
         return open_gguf(path)
+
+    def _table(self, types: Mapping[str, str]) -> Tensors:
+        return {name: (tensor.shape, types[name]) for name, tensor in self.tensors.items()}
 
     def _keys(self, types: Mapping[str, str]) -> dict[str, Any]:
         """The file's type is only a label: that of the most weights."""

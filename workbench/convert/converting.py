@@ -1,27 +1,30 @@
 """Choose the conversion that a model needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.shards import Pending
 from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
-from workbench.convert.contents import TYPES, Contents
+from workbench.convert.contents import TYPES, Contents, Rows
+from workbench.convert.template import template_contents
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.core.errors import InputError, check_choice, naming, warn
 from workbench.core.files import StrPath
 from workbench.ggufio import GgufFile
 from workbench.graph.architectures import glm
-from workbench.graph.architectures.llama import LLAMA
+from workbench.graph.architectures.families import FAMILIES, unpacked
 from workbench.graph.architectures.plan import Plan
 from workbench.graph.architectures.step35 import as_step35
-from workbench.graph.load import MODEL_TYPES, graph_plan
+from workbench.graph.load import graph_plan, hub_plan
 from workbench.graph.origin import Source
 from workbench.graph.step35 import Step35
 from workbench.models.load import ModelSource, as_graph
@@ -36,39 +39,77 @@ def to_gguf(
     copy_indexers: bool = False,
     mtp: bool = True,
     architecture: str | None = None,
+    template: StrPath | None = None,
 ) -> GgufFile:
-    """Convert GLM-DSA, or a checkpoint or live model that runs on the Step35 graph.
+    """Convert a checkpoint under its family's architecture, or a live graph as `step35`.
 
     `type` is f32, f16, bf16 or q8_0; by default the checkpoint's own, or f32. For GLM-DSA,
     `copy_indexers` fills shared layers for builds that need it, and `mtp=False` drops draft layers.
-    `architecture="step35"` writes a Llama as the graph sees it.
+    `architecture="step35"` writes Llama or GraniteMoE as the graph sees it. Any other family needs
+    a `template`: an unquantized GGUF of the same model.
     """
     if type is not None:
         check_choice("type", type := type.lower(), TYPES)
     if isinstance(source, Model | torch.nn.Module):
         with naming((live := as_graph(source)).origin.name):
+            if template or architecture not in (None, "step35"):
+                raise InputError("a live graph is always written as step35, with no template")
             contents = _graph_contents(live)
             return contents.write(path, contents.plain_types(type or "f32"))
     checkpoint = open_checkpoint(source)
     if Path(path).resolve() in [file.resolve() for file in checkpoint.files]:
         raise InputError(f"{path}: is the checkpoint being read; write somewhere else")
+    contents = gguf_contents(
+        checkpoint, template, architecture=architecture, copy_indexers=copy_indexers, mtp=mtp
+    )
     with naming(checkpoint.name):
-        kind, settings = checkpoint.config.get("model_type"), Settings(checkpoint.config)
-        if kind == glm.MODEL_TYPE:
-            plan = glm.glm_plan(settings, checkpoint.tensors, copy_indexers=copy_indexers, mtp=mtp)
-        elif kind == "llama" and architecture != "step35":
-            plan = LLAMA.plan(settings, checkpoint.tensors)
-        elif kind is None or kind in MODEL_TYPES:
-            plan = as_step35(*graph_plan(checkpoint, None))
-        else:
-            known = ", ".join([glm.MODEL_TYPE, *MODEL_TYPES])
-            raise InputError(f"model_type {kind!r} cannot be converted, only {known}")
-        check_choice("architecture", architecture or plan.architecture, [plan.architecture])
-        tokenizer = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
-        contents = _contents(
-            checkpoint.name, plan.checked(checkpoint), checkpoint.tensor, tokenizer
-        )
         return contents.write(path, contents.plain_types(type or _own_type(checkpoint)))
+
+
+def gguf_contents(
+    checkpoint: Checkpoint,
+    template: StrPath | None = None,
+    *,
+    architecture: str | None = None,
+    **glm_options: bool,
+) -> Contents:
+    """The keys and lazy tensors of a checkpoint's GGUF. Reads weights only to check a template."""
+    checkpoint = unpacked(checkpoint)
+    with naming(checkpoint.name):
+        if template is not None:
+            contents = template_contents(checkpoint, template)
+        else:
+            if checkpoint.is_gguf:
+                plan = as_step35(*graph_plan(checkpoint, None))
+            else:
+                plan = file_plan(checkpoint.config, checkpoint.tensors, architecture, **glm_options)
+            plan = plan.checked(checkpoint)
+            tokenizer = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
+            contents = _contents(checkpoint.name, plan, checkpoint.tensor, tokenizer)
+            contents = replace(contents, rows=partial(_rows, checkpoint, plan))
+        written = contents.keys["general.architecture"]
+        check_choice("architecture", architecture or written, [written])
+    return contents
+
+
+def file_plan(
+    config: Mapping[str, Any],
+    stored: Collection[str] | None = None,
+    architecture: str | None = None,
+    **glm_options: bool,
+) -> Plan:
+    """Without the `stored` names, this refuses all that a config alone can show."""
+    kind = Settings(config).get("model_type", str, None)
+    if kind in (None, "step3p5") or architecture == "step35":
+        return as_step35(*hub_plan(config, stored))
+    if kind not in FAMILIES:
+        raise InputError(
+            f"model_type {kind!r} cannot be converted without --template, an unquantized GGUF of "
+            f"it from llama.cpp's converter; those that can are {', '.join(FAMILIES)}, step3p5"
+        )
+    if FAMILIES[kind] is glm:
+        return glm.plan(Settings(config), stored, **glm_options)
+    return FAMILIES[kind].plan(Settings(config), stored)
 
 
 def _graph_contents(graph: Step35) -> Contents:
@@ -80,21 +121,38 @@ def _graph_contents(graph: Step35) -> Contents:
     return _contents(graph.origin.name, plan, graph.get_parameter, tokenizer)
 
 
-def _contents(name: str, plan: Plan, read: Callable[[str], Any], tokenizer: Any) -> Contents:
-    keys: dict[str, Any] = {"general.architecture": plan.architecture}
+def _contents(name: str, plan: Plan, read: Callable[[str], Tensor], tokenizer: Any) -> Contents:
+    keys: dict[str, Any] = {"general.architecture": plan.architecture, "general.name": _title(name)}
     keys |= {f"{plan.architecture}.{key}": value for key, value in plan.keys.items()}
     if tokenizer is None:
         warn(f"{name}: has no tokenizer, so llama.cpp will take only token ids")
         keys["tokenizer.ggml.model"] = "none"
-    elif plan.architecture == glm.ARCHITECTURE:
-        keys |= tokenizer_keys(tokenizer, plan.keys["vocab_size"], named=glm.TOKENS, prefer="glm4")
     else:
-        keys |= tokenizer_keys(tokenizer, plan.keys["vocab_size"])
+        keys |= tokenizer_keys(tokenizer, plan.keys["vocab_size"], plan.architecture)
     tensors = {
         name: Pending(name, shape, torch.float32, partial(plan.pieces, name, read))
         for name, shape in plan.shapes.items()
     }
     return Contents(keys, tensors)
+
+
+def _title(source: str) -> str:
+    """Never a whole path: the file may be published."""
+    path = Path(source).resolve() if Path(source).name in ("", "..") else Path(source)
+    return path.stem if path.suffix.lower() in (".gguf", ".wbk", ".safetensors") else path.name
+
+
+def _rows(checkpoint: Checkpoint, plan: Plan, name: str) -> list[Rows]:
+    source, shape = plan.sources.get(name), plan.shapes[name]
+    if source is None or len(shape) == 1 or (source.groups and source.transposed):
+        return []
+    stacked = len(shape) == 3 and not (source.experts or source.groups)
+    matrices = (
+        [f"{source.name}.expert_{n}" for n in range(shape[0])] if stacked else [*source.names()]
+    )
+    numbers = torch.arange(checkpoint.matrices[matrices[0]].shape[0])[:, None]
+    rows = replace(source, scale=1.0, transposed=False).convert(numbers).flatten()
+    return [Rows(matrix, rows, source.scale) for matrix in matrices]
 
 
 def _own_type(checkpoint: Checkpoint) -> str:

@@ -1,79 +1,144 @@
-"""A byte-level BPE tokenizer as GGUF keys. What llama.cpp would cut otherwise is refused."""
+"""A BPE or SentencePiece tokenizer as GGUF keys. What llama.cpp would cut otherwise is refused."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.core.errors import InputError
-from workbench.ggufio.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS
+from gguf import TokenType
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
+from workbench.checkpoints.tokenizers import stop_ids
+from workbench.core.errors import InputError, warn
+from workbench.ggufio.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS, SPACE, STOP_TOKENS
+
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "mask": "mask"}
+_GLM_ROLES = {
+    "bos": "[gMASK]",
+    "eot": "<|user|>",
+    "eom": "<|observation|>",
+    "unknown": "<|endoftext|>",
+}
+# Of the names that cut text alike, the one that llama.cpp's converter gives an architecture.
+_USUAL_PRE = {"glm-dsa": "glm4", "granitemoe": "refact"}
+
+Step = dict[str, Any]
 
 
-def tokenizer_keys(
-    tokenizer: Any, size: int, *, named: Mapping[str, str] | None = None, prefer: str | None = None
-) -> dict[str, Any]:
-    """For a transformers tokenizer, filled up to `size`. `named` gives further roles by token."""
+def tokenizer_keys(tokenizer: Any, size: int, architecture: str) -> dict[str, Any]:
+    """For a transformers tokenizer, filled up to `size` tokens."""
     whole = json.loads(tokenizer.backend_tokenizer.to_str())
     model = whole["model"]
     if model["type"] != "BPE":
-        raise InputError(f"a {model['type']} tokenizer is not supported, only byte-level BPE")
-    for option in ("byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        raise InputError(f"a {model['type']} tokenizer is not supported, only BPE")
+    for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(option):
             raise InputError(f"a tokenizer with {option} is not supported")
-    if normalizers := _steps(whole["normalizer"], "normalizers"):
-        raise InputError(f"the tokenizer's normalizer {normalizers[0]['type']} is not supported")
-    entries = {number: (token, _NORMAL) for token, number in model["vocab"].items()}
+    tokens, kinds = _tokens(whole, size)
+    normalizers, cutters = (
+        _steps(whole["normalizer"], "normalizers"),
+        _steps(whole["pre_tokenizer"], "pretokenizers"),
+    )
+    if model.get("byte_fallback"):
+        keys = _sentencepiece(model, tokens, kinds, normalizers + cutters)
+    else:
+        keys = _byte_level(whole, normalizers, cutters, _USUAL_PRE.get(architecture))
+    keys |= {"tokens": tokens, "token_type": list(map(int, kinds))}
+    keys |= _special_ids(tokenizer, tokens, _GLM_ROLES if architecture == "glm-dsa" else {})
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(tokenizer)
+
+
+def _tokens(whole: Mapping[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+    entries = {
+        number: (token, TokenType.NORMAL) for token, number in whole["model"]["vocab"].items()
+    }
     for added in whole["added_tokens"]:
         if added["lstrip"] or added["rstrip"] or added["single_word"]:
             raise InputError(
                 f"lstrip, rstrip or single_word on {added['content']!r} is not supported"
             )
-        entries[added["id"]] = added["content"], _CONTROL if added["special"] else _USER_DEFINED
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        entries[added["id"]] = added["content"], kind
     if max(entries) >= size:
         raise InputError(
             f"the tokenizer has id {max(entries):,}, but the model has {size:,} embeddings"
         )
-    tokens, kinds = zip(*(entries.get(n, (f"[PAD{n}]", _UNUSED)) for n in range(size)), strict=True)
-    ids = {token: number for number, token in enumerate(tokens)}
-    spelled = {role: getattr(tokenizer, f"{name}_token") for role, name in _ROLES.items()}
-    spelled |= {role: token for role, token in (named or {}).items() if token in ids}
-    keys = {
-        "model": "gpt2",
-        "pre": _pre_tokenizer(whole["pre_tokenizer"], bool(model.get("ignore_merges")), prefer),
-        "tokens": list(tokens),
-        "token_type": list(kinds),
-        "merges": [" ".join(pair) for pair in model["merges"]],
-        **{f"{role}_token_id": ids[token] for role, token in spelled.items() if token in ids},
-    }
+    filled = [entries.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(size)]
+    return [token for token, _ in filled], [kind for _, kind in filled]
+
+
+def _special_ids(tokenizer: Any, tokens: list[str], named: Mapping[str, str]) -> dict[str, Any]:
+    ids = {role: getattr(tokenizer, f"{name}_token_id") for role, name in _ROLES.items()}
+    ids |= {role: tokens.index(token) for role, token in named.items() if token in tokens}
+    if ids["eos"] is None:
+        warn("neither the tokenizer nor the config names an end token, so llama.cpp will guess one")
+    elif ids["bos"] is None:
+        ids["bos"] = ids["eos"]  # else llama.cpp takes whatever has id 11
+    # There are two more keys for stop tokens, beside those that llama.cpp knows by name.
+    for stop in stop_ids(tokenizer):
+        if stop not in map(ids.get, ("eos", "eot", "eom")) and tokens[stop] not in STOP_TOKENS:
+            if role := next((role for role in ("eot", "eom") if role not in ids), None):
+                ids[role] = stop
+            else:
+                warn(f"GGUF has no key left for the stop token {tokens[stop]!r}")
+    keys = {f"{role}_token_id": number for role, number in ids.items() if number is not None}
+    if named:  # GLM's chat template spells out its own start
+        return keys
     plain, wrapped = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
-    if wrapped not in (plain, [keys.get("bos_token_id"), *plain]) and not named:
-        raise InputError(
-            "a tokenizer that adds more than a BOS token to each text is not supported"
-        )
-    if not named:  # GLM's chat template spells out its own start
-        keys["add_bos_token"] = wrapped != plain
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(tokenizer)
+    bos, eos = wrapped[:1] == [ids["bos"]], wrapped[-1:] == [ids["eos"]]
+    if wrapped != [ids["bos"]] * bos + plain + [ids["eos"]] * eos:
+        raise InputError("a tokenizer that adds more than BOS and EOS to a text is not supported")
+    return keys | {"add_bos_token": bos, "add_eos_token": eos}
 
 
 def _templates(tokenizer: Any) -> dict[str, Any]:
     given = tokenizer.chat_template or {}
-    by_name = given if isinstance(given, dict) else {"default": given}
-    return {
-        "tokenizer.chat_template" + f".{name}" * (name != "default"): template
-        for name, template in by_name.items()
+    by_name = dict(given) if isinstance(given, dict) else {"default": given}
+    keys = {"tokenizer.chat_template": by_name.pop("default")} if "default" in by_name else {}
+    further = {
+        re.sub(r"\W", "_", name, flags=re.ASCII): text for name, text in sorted(by_name.items())
     }
+    keys |= {f"tokenizer.chat_template.{name}": text for name, text in further.items()}
+    return keys | ({"tokenizer.chat_templates": list(further)} if further else {})
 
 
-def _steps(step: dict[str, Any] | None, inner: str) -> list[dict[str, Any]]:
+def _steps(step: Step | None, inner: str) -> list[Step]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
     return [leaf for child in step[inner] for leaf in _steps(child, inner)]
 
 
-def _pre_tokenizer(described: dict[str, Any] | None, whole_words: bool, prefer: str | None) -> str:
-    steps = _steps(described, "pretokenizers")
+def _sentencepiece(
+    model: Mapping[str, Any], tokens: list[str], kinds: list[TokenType], steps: list[Step]
+) -> dict[str, Any]:
+    """llama.cpp joins the pair whose token scores highest, so a merge's rank becomes a score."""
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    match steps:
+        case [{"type": "Metaspace", "split": False} as step] if step["replacement"] == SPACE:
+            prefixed = step["prepend_scheme"] != "never"
+        case _ if steps in ([replace], [{"type": "Prepend", "prepend": SPACE}, replace]):
+            prefixed = len(steps) == 2
+        case _:
+            raise InputError(f"SentencePiece with steps {json.dumps(steps)[:300]} is not supported")
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+    scores = [-float(ranks.get(token, len(model["merges"]))) for token in tokens]
+    for number, token in enumerate(tokens):
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            kinds[number] = TokenType.BYTE
+        elif token == model["unk_token"]:
+            kinds[number] = TokenType.UNKNOWN
+        elif kinds[number] == TokenType.USER_DEFINED:  # these are found in the text as it is
+            tokens[number] = token.replace(SPACE, " ")
+    if kinds.count(TokenType.BYTE) != 256:
+        raise InputError("a tokenizer with byte_fallback must have a token for each of 256 bytes")
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}
+
+
+def _byte_level(
+    whole: Mapping[str, Any], normalizers: list[Step], steps: list[Step], usual: str | None
+) -> dict[str, Any]:
+    # llama.cpp never normalizes. NFC, which Qwen asks for, leaves nearly all text as it is.
+    if other := [step["type"] for step in normalizers if step["type"] != "NFC"]:
+        raise InputError(f"the tokenizer's normalizer {other[0]} is not supported")
     splits: list[str | None] = []
     for step in steps:
         match step:
@@ -90,14 +155,17 @@ def _pre_tokenizer(described: dict[str, Any] | None, whole_words: bool, prefer: 
                 splits.append(text.replace("\r", r"\r").replace("\n", r"\n"))
             case _:
                 splits.append(None)
+    whole_words = bool(whole["model"].get("ignore_merges"))
     fitting = [
         name
         for name, pre in PRE_TOKENIZERS.items()
-        if list(pre.splits) == splits and (pre.whole_words == whole_words or name == prefer)
+        if tuple(splits) in (pre.splits, pre.stands_for)
+        and (pre.whole_words == whole_words or name == usual == "glm4")
     ]
     if not fitting or steps[-1]["type"] != "ByteLevel":
         raise InputError(
-            f"pre-tokenizer {json.dumps(described)[:300]} with ignore_merges {whole_words} is none "
-            f"of those supported: {', '.join(PRE_TOKENIZERS)}"
+            f"pre-tokenizer {json.dumps(whole['pre_tokenizer'])[:300]} with ignore_merges "
+            f"{whole_words} is none of those supported: {', '.join(PRE_TOKENIZERS)}"
         )
-    return prefer if prefer in fitting else fitting[0]
+    merges = [" ".join(pair) for pair in whole["model"]["merges"]]
+    return {"model": "gpt2", "pre": usual if usual in fitting else fitting[0], "merges": merges}

@@ -1,15 +1,19 @@
-"""What llama.cpp means by `tokenizer.ggml.pre`: a GGUF file stores only the name."""
+"""What llama.cpp means by `tokenizer.ggml.pre`, and the stop tokens that it knows by name."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """Text is cut by each of `splits` in turn. `whole_words` looks a piece up before merging."""
+    """Text is cut by each of `splits` in turn. `whole_words` looks a piece up before merging.
+
+    `stands_for` are the splits of the original, where llama.cpp's only come near them.
+    """
 
     splits: tuple[str, ...]
     whole_words: bool = False
     adds_bos: bool = False
+    stands_for: tuple[str, ...] | None = None
 
 
 GPT2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -24,12 +28,38 @@ _DEEPSEEK = (
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
 
-PRE_TOKENIZERS = {
-    "gpt-2": PreTokenizer((GPT2_SPLIT,)),
-    "smollm": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
-    "refact": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
+
+def _by_case(upper: str, lower: str) -> tuple[str]:
+    start = r"[^\r\n\p{L}\p{N}]?"
+    rest = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return (f"{start}{upper}*{lower}+|{start}{upper}+{lower}*|{rest}",)
+
+
+_ALIKE = {
+    "gpt-2 phi-2 mpt olmo": PreTokenizer((GPT2_SPLIT,)),
+    "smollm refact starcoder command-r exaone": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
     "deepseek-v3": PreTokenizer(_DEEPSEEK),
-    "llama-bpe": PreTokenizer((_GPT4,), whole_words=True, adds_bos=True),
-    "glm4": PreTokenizer((_GPT4,)),
-    "qwen2": PreTokenizer((_GPT4.replace(r"\p{N}{1,3}", r"\p{N}"),)),
+    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_GPT4,), whole_words=True, adds_bos=True),
+    "glm4 dbrx smaug-bpe": PreTokenizer((_GPT4,)),
+    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_GPT4.replace(r"\p{N}{1,3}", r"\p{N}"),)),
+    "tekken": PreTokenizer(
+        _by_case(r"[^\P{L}a-z]", r"[^\P{L}A-Z]"),
+        whole_words=True,
+        adds_bos=True,
+        stands_for=_by_case(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
+    ),
 }
+PRE_TOKENIZERS = {name: pre for names, pre in _ALIKE.items() for name in names.split()}
+
+SPACE = "\u2581"  # how SentencePiece spells it
+STOP_TOKENS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<EOT>",
+    "</s>",
+)

@@ -33,9 +33,12 @@ def stored_bytes(shape: tuple[int, ...], kind: str) -> int:
 
 
 def encode_header(keys: Mapping[str, Any], tensors: Tensors) -> bytes:
-    """A key's type follows from its Python value, as `infer_type` has it."""
+    """A key's type follows from its Python value, as `infer_type` has it. Bytes are a whole key."""
     parts, offset = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(keys))], 0
-    parts += [encode_key(key, infer_type(value), value) for key, value in keys.items()]
+    for key, value in keys.items():
+        parts.append(
+            value if isinstance(value, bytes) else encode_key(key, infer_type(value), value)
+        )
     for name, (shape, kind) in tensors.items():
         entry = (len(shape), *reversed(shape), gguf.GGMLQuantizationType[kind], offset)
         parts.append(encode_string(name) + struct.pack(f"<I{len(shape)}QIQ", *entry))

@@ -21,6 +21,7 @@ from workbench.core.errors import InputError, check_choice, check_count, naming
 from workbench.core.files import StrPath, read_json_object
 from workbench.core.hub import display_name, locate, sample_model
 from workbench.core.progress import progress
+from workbench.graph.architectures.families import unpacked
 from workbench.graph.architectures.llama import GRANITE_MOE, LLAMA, on_graph
 from workbench.graph.architectures.plan import Plan
 from workbench.graph.architectures.step3p5 import step3p5_plan
@@ -50,7 +51,7 @@ def load(
     source, cast = sample_model() if source is None else source, _dtype(dtype)
     # Before any weight is downloaded.
     _check_memory(_name(source), load_config(source, context=context).shapes(), cast, device)
-    checkpoint = open_checkpoint(source)
+    checkpoint = unpacked(open_checkpoint(source))
     with naming(checkpoint.name):
         config, plan = graph_plan(checkpoint, context)
         plan = plan.checked(checkpoint)
@@ -88,7 +89,7 @@ def load_layer(
     if needed and not isinstance(source, Checkpoint):
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
     with naming(name):
-        checkpoint = open_checkpoint(source)
+        checkpoint = unpacked(open_checkpoint(source))
         return Block(config, layer, _read(checkpoint, plan.checked(checkpoint), cast, device))
 
 
@@ -106,19 +107,23 @@ def _survey(source: Source, context: int | None) -> tuple[Config, Plan, dict[str
             shard_of = read_index(folder) if (folder / INDEX).exists() else {}
             config = read_json_object(folder / "config.json")
             with naming(_name(source)):
-                return *_hub_plan(config, shard_of or None), shard_of
-    checkpoint = open_checkpoint(source)
+                return *hub_plan(config, shard_of or None), shard_of
+    checkpoint = unpacked(open_checkpoint(source))
     with naming(checkpoint.name):
         return *graph_plan(checkpoint, context), {}
 
 
 def graph_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan]:
-    if checkpoint.is_gguf:
-        return gguf_plan(checkpoint, context)
-    return _hub_plan(checkpoint.config, checkpoint.tensors)
+    if not checkpoint.is_gguf:
+        return hub_plan(checkpoint.config, checkpoint.tensors)
+    if (architecture := checkpoint.keys.get("general.architecture")) != "step35":
+        raise InputError(
+            f"GGUF architecture {architecture!r} is not implemented, only step35, llama, granitemoe"
+        )
+    return gguf_plan(checkpoint, context)
 
 
-def _hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> tuple[Config, Plan]:
+def hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> tuple[Config, Plan]:
     settings = Settings(config)
     match config.get("model_type"):
         case "step3p5":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench.checkpoints.tensors import TensorInfo
@@ -51,6 +52,17 @@ class Source:
         x = x.mT if self.transposed else x
         x = rope_permutation(x, self.interleaved) if self.interleaved else x
         return x if (self.scale, self.offset) == (1, 0) else x.float() * self.scale + self.offset
+
+    def restore(self, converted: Tensor) -> Tensor:
+        """The chosen rows as they were stored, by group if there are groups."""
+        x = (
+            converted
+            if (self.scale, self.offset) == (1, 0)
+            else (converted - self.offset) / self.scale
+        )
+        if self.interleaved:
+            x = x[rope_permutation(torch.arange(len(x)), self.interleaved).argsort()]
+        return x.mT if self.transposed else x
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The least that each stored tensor must be, for a result of this shape."""

@@ -10,20 +10,24 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.settings import Settings
 from workbench.core.errors import InputError, check_count, naming, warn
 from workbench.core.files import StrPath
-from workbench.graph.architectures.plan import ONE_BY_ONE, Plan, Table, ends, layer_of, swiglu
+from workbench.graph.architectures.plan import (
+    FUSED,
+    ONE_BY_ONE,
+    Experts,
+    Plan,
+    Table,
+    ends,
+    layer_of,
+    layout_of,
+    swiglu,
+)
+from workbench.graph.architectures.rope import read_rope, rope_parameters
 from workbench.graph.origin import Source
 
-MODEL_TYPE, ARCHITECTURE = "glm_moe_dsa", "glm-dsa"
+ARCHITECTURE = "glm-dsa"
 _INDEXER = ("wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias")
-TOKENS = {
-    "bos": "[gMASK]",
-    "eot": "<|user|>",
-    "eom": "<|observation|>",
-    "unknown": "<|endoftext|>",
-}
 # Each GGUF key, and the names that configs give it.
 _SIZES = {
-    "vocab_size": ["vocab_size"],
     "context_length": ["max_position_embeddings"],
     "embedding_length": ["hidden_size"],
     "feed_forward_length": ["intermediate_size"],
@@ -41,42 +45,71 @@ _SIZES = {
     "expert_feed_forward_length": ["moe_intermediate_size"],
     "leading_dense_block_count": ["first_k_dense_replace"],
 }
-_SIGMOID = 2
+_SIGMOID, _ROLES = 2, "attention.indexer.types"
 
 
 def _size(settings: Settings, names: Sequence[str]) -> int:
     return settings.size(next((name for name in names if name in settings.values), names[0]))
 
 
-def glm_plan(
-    settings: Settings, stored: Collection[str], *, copy_indexers: bool, mtp: bool
+def plan(
+    settings: Settings,
+    stored: Collection[str] | None,
+    *,
+    copy_indexers: bool = False,
+    mtp: bool = True,
 ) -> Plan:
+    """Without the `stored` names: no draft layers, and an indexer in each full layer."""
     keys, roles = _keys(settings), _roles(settings, stored)
-    count, drafts = len(roles), _draft_layers(settings, stored, len(roles))
+    count = len(roles)
+    drafts = _draft_layers(settings, stored, count) if stored else 0
     blocks = count + drafts * mtp
-    keys |= {"block_count": blocks, "attention.indexer.types": roles}
+    keys |= {"block_count": blocks, _ROLES: roles}
     if blocks > count:
         keys["nextn_predict_layers"] = drafts
-    plan = Plan({}, {}, lambda name: blocks <= layer_of(name) < count + drafts, ARCHITECTURE, keys)
-    plan.add(ends(settings, stored))
+    made = Plan({}, {}, lambda name: blocks <= layer_of(name) < count + drafts, ARCHITECTURE, keys)
+    made.add(ends(settings, stored, keys["embedding_length"]))
     last_full, lacking = 0, 0
-    for block, has_indexer in enumerate(_stored_roles(stored, blocks)):
+    for block, has_indexer in enumerate(_stored_roles(stored, blocks) if stored else roles):
         prefix = f"model.layers.{block}."
-        plan.add(_attention(keys) | _feed_forward(keys, block), block, prefix)
+        experts = layout_of([ONE_BY_ONE, FUSED], prefix, stored)
+        made.add(_attention(keys) | _feed_forward(keys, block, experts), block, prefix)
         last_full = block if block < count and roles[block] else last_full
         if has_indexer or copy_indexers:
             owner = block if has_indexer else last_full
-            plan.add(_indexer(keys), block, f"model.layers.{owner}.self_attn.indexer.")
+            made.add(_indexer(keys), block, f"model.layers.{owner}.self_attn.indexer.")
         elif block < count:
             lacking += 1
         if block >= count:
-            plan.add(_draft_head(keys, prefix, stored), block, prefix)
-    if lacking:
+            made.add(_draft_head(keys, prefix, stored or ()), block, prefix)
+    if lacking and stored:
         warn(
             f"{lacking} shared layers have no indexer tensors, and llama.cpp build 9222 will not "
             "load that; --copy-indexers gives them copies"
         )
-    return plan
+    return made
+
+
+def config(keys: Settings, file: Checkpoint) -> dict[str, Any]:
+    keys.refuse_unless("expert_gating_func", _SIGMOID)
+    count = keys.layer_count("block_count") - keys.get("nextn_predict_layers", int, 0)
+    check_count("block_count less nextn_predict_layers", count)
+    roles = [f"blk.{n}.indexer.attn_k.weight" in file.tensors for n in range(count)]
+    if _ROLES in keys.values:
+        roles = keys.per_layer(_ROLES, bool, count)
+    sizes = {names[0]: keys.size(key) for key, names in _SIZES.items()}
+    return sizes | {
+        "num_hidden_layers": count,
+        "num_key_value_heads": sizes["num_attention_heads"],
+        "qk_nope_head_dim": keys.size("attention.key_length_mla") - sizes["qk_rope_head_dim"],
+        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
+        "routed_scaling_factor": keys.assumed("expert_weights_scale", float, 1.0) or 1.0,
+        "norm_topk_prob": keys.assumed("expert_weights_norm", bool, False),
+        "n_group": keys.get("expert_group_count", int, 1) or 1,
+        "topk_group": keys.get("expert_group_used_count", int, 1) or 1,
+        "rope_parameters": rope_parameters(keys, file),
+        "indexer_types": ["full" if full else "shared" for full in roles],
+    }
 
 
 def _attention(keys: Mapping[str, Any]) -> Table:
@@ -112,7 +145,7 @@ def _indexer(keys: Mapping[str, Any]) -> Table:
     }
 
 
-def _feed_forward(keys: Mapping[str, Any], block: int) -> Table:
+def _feed_forward(keys: Mapping[str, Any], block: int, experts: Experts) -> Table:
     width, count = keys["embedding_length"], keys["expert_count"]
     if block < keys["leading_dense_block_count"]:
         return swiglu("mlp", keys["feed_forward_length"], width)
@@ -120,7 +153,7 @@ def _feed_forward(keys: Mapping[str, Any], block: int) -> Table:
     return {
         "exp_probs_b.bias": ("mlp.gate.e_score_correction_bias", (count,)),
         **swiglu("mlp.shared_experts", hidden * keys["expert_shared_count"], width, "_shexp"),
-        **ONE_BY_ONE.table(count, hidden, width),
+        **experts.table(count, hidden, width),
     }
 
 
@@ -168,6 +201,7 @@ def _keys(settings: Settings) -> dict[str, Any]:
     if keys["leading_dense_block_count"] >= settings.layer_count("num_hidden_layers"):
         raise InputError("first_k_dense_replace leaves no layer with experts")
     return keys | {
+        "vocab_size": settings.size("vocab_size"),
         "attention.head_count_kv": 1,  # all heads share one latent vector
         "attention.key_length": latent + rotary,
         "attention.value_length": latent,
@@ -178,7 +212,7 @@ def _keys(settings: Settings) -> dict[str, Any]:
         "expert_weights_norm": settings.get("norm_topk_prob", bool),
         "expert_group_count": settings.size("n_group", 1),
         "expert_group_used_count": settings.size("topk_group", 1),
-        "rope.freq_base": settings.unscaled_rope().get("rope_theta", float),
+        "rope.freq_base": read_rope(settings).get("rope_theta", float),
     }
 
 
@@ -209,8 +243,9 @@ def _stored_roles(stored: Collection[str], count: int) -> list[bool]:
     return roles
 
 
-def _roles(settings: Settings, stored: Collection[str]) -> list[bool]:
-    found = _stored_roles(stored, settings.layer_count("num_hidden_layers"))
+def _roles(settings: Settings, stored: Collection[str] | None) -> list[bool]:
+    count = settings.layer_count("num_hidden_layers")
+    found = [True] * count if stored is None else _stored_roles(stored, count)
     roles = _declared_roles(settings) or found
     for layer, (full, has_tensors) in enumerate(zip(roles, found, strict=True)):
         if full and not has_tensors:
@@ -223,8 +258,7 @@ def _roles(settings: Settings, stored: Collection[str]) -> list[bool]:
 def indexer_table(source: StrPath | Checkpoint | dict[str, Any]) -> pd.DataFrame:
     """Each layer's role and whose pick of tokens it `uses`, from a checkpoint or a config alone."""
     if isinstance(source, dict):
-        settings = Settings(source)
-        roles = _declared_roles(settings) or [True] * settings.layer_count("num_hidden_layers")
+        roles = _roles(Settings(source), None)
     else:
         checkpoint = open_checkpoint(source)
         with naming(checkpoint.name):

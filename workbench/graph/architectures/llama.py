@@ -1,19 +1,35 @@
 """Llama, and the families that differ from it by a few tensors."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.settings import Settings
-from workbench.core.errors import InputError
-from workbench.graph.architectures.plan import Experts, Plan, Table, ends, swiglu
+from workbench.core.errors import InputError, warn
+from workbench.graph.architectures.plan import (
+    FUSED,
+    ONE_BY_ONE,
+    Experts,
+    Plan,
+    Table,
+    ends,
+    layout_of,
+    swiglu,
+)
+from workbench.graph.architectures.rope import (
+    FACTORS,
+    read_rope,
+    rope_factors,
+    rope_keys,
+    rope_parameters,
+)
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.origin import Source
 
 # Each GGUF key, and its name in the config.
 _SIZES = {
-    "vocab_size": "vocab_size",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
@@ -22,78 +38,181 @@ _SIZES = {
 _ROUTING = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 _EPSILON = "attention.layer_norm_rms_epsilon"
 
+_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+_FIXED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_interleaved": False,
+}
+
 
 @dataclass(frozen=True)
 class Family:
-    """`multipliers` are further keys, which default to 1."""
+    """How a family differs from Llama.
+
+    `sizes` and `multipliers` are further keys. `defaults` are transformers' for a config that is
+    silent, and `fixed` is what llama.cpp takes for granted.
+    """
 
     architecture: str
-    experts: Experts | None = None
+    sizes: Mapping[str, str] = field(default_factory=dict)
     multipliers: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    experts: Sequence[Experts] = ()
+    interleaved: bool = True  # llama.cpp turns neighbours, where transformers turns halves
+    biases: bool = False
+    head_norms: bool = False
 
     def plan(self, settings: Settings, stored: Collection[str] | None) -> Plan:
-        keys = self._keys(settings)
+        settings = Settings({**_DEFAULTS, **self.defaults, **settings.values})
+        for key, value in {**_FIXED, **self.fixed}.items():
+            settings.refuse_unless(key, value)
+        by_pair = ["llama3", "longrope"] * (self.architecture == "llama")
+        rope = read_rope(settings, ["linear", "yarn", *by_pair])
+        keys = self._keys(settings) | rope_keys(rope)
         plan = Plan(ignores=_is_rope_table, architecture=self.architecture, keys=keys)
-        plan.add(ends(settings, stored))
+        plan.add(ends(settings, stored, keys["embedding_length"]))
+        plan.hold(FACTORS, rope_factors(rope, keys["rope.dimension_count"]))
         for block in range(keys["block_count"]):
-            plan.add(self._block(keys), block, f"model.layers.{block}.")
+            prefix = f"model.layers.{block}."
+            plan.add(
+                self._attention(keys) | self._feed_forward(keys, prefix, stored), block, prefix
+            )
         return plan
 
     def _keys(self, settings: Settings) -> dict[str, Any]:
-        settings.refuse_unless("hidden_act", "silu")
-        for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
-            settings.refuse_unless(key, False)
-        sizes = _SIZES | (_ROUTING if self.experts else {})
-        keys: dict[str, Any] = {key: settings.size(name) for key, name in sizes.items()}
+        if "num_experts" in settings.values:  # Qwen's spelling
+            settings = Settings(
+                {"num_local_experts": settings.values["num_experts"], **settings.values}
+            )
+        keys: dict[str, Any] = {
+            k: settings.size(name) for k, name in {**_SIZES, **self.sizes}.items()
+        }
         heads = keys["attention.head_count"]
         head_width = settings.size("head_dim", keys["embedding_length"] // heads)
+        window = settings.get("use_sliding_window", bool, False) and settings.get(
+            "sliding_window", int, 0
+        )
+        if 0 < window < keys["context_length"]:
+            warn(
+                f"llama.cpp ignores its sliding window, so the file's context is {window:,} tokens"
+            )
+            keys["context_length"] = window
+        for key, name in self.multipliers.items():
+            keys[key] = settings.get(name, float, 1.0)
+            if not keys[key]:
+                raise InputError(f"{name} is 0")
         return keys | {
+            "vocab_size": settings.size("vocab_size"),
             "block_count": settings.layer_count("num_hidden_layers"),
             "attention.head_count_kv": settings.size("num_key_value_heads", heads),
             "attention.key_length": head_width,
             "attention.value_length": head_width,
             "rope.dimension_count": head_width,
-            "rope.freq_base": settings.unscaled_rope().get("rope_theta", float, 10000.0),
-            _EPSILON: settings.get("rms_norm_eps", float, 1e-6),
-            **{key: settings.get(name, float, 1.0) for key, name in self.multipliers.items()},
+            _EPSILON: settings.get("rms_norm_eps", float),
         }
 
-    def _block(self, keys: Mapping[str, Any]) -> Table:
-        width, hidden = keys["embedding_length"], keys["feed_forward_length"]
-        heads, kv_heads = keys["attention.head_count"], keys["attention.head_count_kv"]
-        q, kv = (count * keys["attention.key_length"] for count in (heads, kv_heads))
-        table: Table = {
-            "attn_norm": ("input_layernorm", (width,)),
-            "attn_q": (Source("self_attn.q_proj.weight", interleaved=heads), (q, width)),
-            "attn_k": (Source("self_attn.k_proj.weight", interleaved=kv_heads), (kv, width)),
-            "attn_v": ("self_attn.v_proj", (kv, width)),
-            "attn_output": ("self_attn.o_proj", (width, q)),
-            "ffn_norm": ("post_attention_layernorm", (width,)),
+    def config(self, keys: Settings, file: Checkpoint) -> dict[str, Any]:
+        config = {name: keys.size(key) for key, name in {**_SIZES, **self.sizes}.items()}
+        heads = config["num_attention_heads"]
+        head_width = keys.size("attention.key_length", config["hidden_size"] // heads)
+        keys.refuse_unless("attention.value_length", head_width)
+        keys.refuse_unless("rope.dimension_count", head_width)
+        if self.multipliers:
+            keys.refuse_unless("rope.scaling.finetuned", True)  # Granite's switch for RoPE itself
+        neutral = {
+            key: head_width**-0.5 if key == "attention.scale" else 1.0 for key in self.multipliers
         }
-        if self.experts:
-            return table | self.experts.table(keys["expert_count"], hidden, width)
-        return table | swiglu("mlp", hidden, width)
+        return {
+            **config,
+            **self.fixed,
+            **{
+                name: keys.assumed(k, float, neutral[k]) or neutral[k]
+                for k, name in self.multipliers.items()
+            },
+            "num_hidden_layers": keys.layer_count("block_count"),
+            "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+            "head_dim": head_width,
+            "rms_norm_eps": keys.get(_EPSILON, float),
+            "rope_parameters": rope_parameters(keys, file),
+        }
+
+    def _attention(self, keys: Mapping[str, Any]) -> Table:
+        width, head = keys["embedding_length"], keys["attention.key_length"]
+        heads = {
+            "q": keys["attention.head_count"],
+            **dict.fromkeys("kv", keys["attention.head_count_kv"]),
+        }
+        table: Table = {"attn_norm": ("input_layernorm", (width,))}
+        for x, count in heads.items():
+            turned = count * (self.interleaved and x != "v")
+            source = Source(f"self_attn.{x}_proj.weight", interleaved=turned)
+            table[f"attn_{x}"] = source, (count * head, width)
+            if self.biases:
+                table[f"attn_{x}.bias"] = f"self_attn.{x}_proj.bias", (count * head,)
+            if self.head_norms and x != "v":
+                table[f"attn_{x}_norm"] = f"self_attn.{x}_norm", (head,)
+        return table | {"attn_output": ("self_attn.o_proj", (width, heads["q"] * head))}
+
+    def _feed_forward(
+        self, keys: Mapping[str, Any], prefix: str, stored: Collection[str] | None
+    ) -> Table:
+        width, hidden = keys["embedding_length"], keys["feed_forward_length"]
+        table: Table = {"ffn_norm": ("post_attention_layernorm", (width,))}
+        if not self.experts:
+            return table | swiglu("mlp", hidden, width)
+        count, hidden = keys["expert_count"], keys.get("expert_feed_forward_length", hidden)
+        return table | layout_of(self.experts, prefix, stored).table(count, hidden, width)
 
 
 def _is_rope_table(name: str) -> bool:
     return name.endswith("rotary_emb.inv_freq")
 
 
+def _sparse(router: str, gate: str, up: str | None, down: str) -> Experts:
+    module = "block_sparse_moe."
+    return Experts(module + router, module + gate, up and module + up, module + down)
+
+
 LLAMA = Family("llama")
+MISTRAL = Family("llama", defaults={"use_sliding_window": True, "sliding_window": 4096})
+MIXTRAL = Family(
+    "llama",
+    _ROUTING,
+    defaults={"use_sliding_window": True, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    experts=[
+        _sparse("gate", "experts.{}.w1.weight", "experts.{}.w3.weight", "experts.{}.w2.weight"),
+        FUSED,
+    ],
+)
+QWEN2 = Family("qwen2", defaults={"sliding_window": 4096}, interleaved=False, biases=True)
+QWEN3 = Family(
+    "qwen3", defaults={"sliding_window": 4096, "head_dim": 128}, interleaved=False, head_norms=True
+)
+QWEN3_MOE = Family(
+    "qwen3moe",
+    _ROUTING | {"expert_feed_forward_length": "moe_intermediate_size"},
+    defaults={"sliding_window": 4096, "norm_topk_prob": False},
+    fixed={"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+    experts=[ONE_BY_ONE, FUSED],
+    interleaved=False,
+    head_norms=True,
+)
 GRANITE_MOE = Family(
     "granitemoe",
-    Experts(
-        "block_sparse_moe.router.layer",
-        "block_sparse_moe.input_linear.weight",
-        None,
-        "block_sparse_moe.output_linear.weight",
-    ),
-    {
+    _ROUTING,
+    multipliers={
         "embedding_scale": "embedding_multiplier",
         "attention.scale": "attention_multiplier",
         "residual_scale": "residual_multiplier",
         "logit_scale": "logits_scaling",
     },
+    experts=[
+        _sparse("router.layer", "input_linear.weight", None, "output_linear.weight"),
+        _sparse("router", "experts.gate_up_proj", None, "experts.down_proj"),
+    ],
 )
 
 
@@ -104,8 +223,6 @@ def on_graph(plan: Plan) -> tuple[Config, Plan]:
     """
     keys, config = plan.keys, _config(plan)
     embedding, logits = keys.get("embedding_scale", 1.0), keys.get("logit_scale", 1.0)
-    if not embedding * logits:
-        raise InputError("embedding_multiplier or logits_scaling is 0")
     scales = {
         "token_embd": embedding,
         "output": 1 / logits,
@@ -123,7 +240,9 @@ def on_graph(plan: Plan) -> tuple[Config, Plan]:
 
 def _config(plan: Plan) -> Config:
     keys, moe = plan.keys, "expert_count" in plan.keys
-    rope = Rope(keys["rope.dimension_count"], keys["rope.freq_base"])
+    Settings(keys).refuse_unless("rope.scaling.type", "linear")
+    factors, scale = tuple(plan.constants.get(FACTORS, ())), keys.get("rope.scaling.factor", 1.0)
+    rope = Rope(keys["rope.dimension_count"], keys["rope.freq_base"], factors, scale)
     # llama.cpp needs a layer of each kind, and a window as long as the context hides nothing.
     first = Layer(keys["attention.head_count"], keys["attention.head_count_kv"], False, moe)
     return Config(

@@ -1,13 +1,14 @@
 """The map from a checkpoint's tensors to GGUF's names, which the graph uses too."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.settings import Settings as Settings
 from workbench.checkpoints.tensors import TensorSource, check_finite
 from workbench.core.errors import InputError
@@ -30,7 +31,7 @@ class Plan:
     ignores: Callable[[str], bool] = lambda name: False
     architecture: str = "step35"
     keys: dict[str, Any] = field(default_factory=dict)
-    constants: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    constants: dict[str, Sequence[float]] = field(default_factory=dict)
 
     def add(self, table: Table, block: int | None = None, prefix: str = "") -> None:
         for part, (stored, shape) in table.items():
@@ -39,6 +40,10 @@ class Plan:
             name = f"blk.{block}." * (block is not None) + part + suffix
             self.shapes[name] = shape
             self.sources[name] = replace(source, name=prefix + source.name)
+
+    def hold(self, name: str, values: Sequence[float]) -> None:
+        if values:
+            self.shapes[name], self.constants[name] = (len(values),), values
 
     def stored_shapes(self) -> Iterator[tuple[str, Shape]]:
         # Where several tensors are cut from one, the last of them reaches its end.
@@ -79,17 +84,29 @@ class Plan:
                 yield piece
 
 
-def ends(settings: Settings, stored: Collection[str] | None) -> Table:
+def model_keys(file: Checkpoint) -> Settings:
+    """A GGUF file's keys for its architecture, without their prefix."""
+    if file.keys.get("general.type") == "adapter":
+        raise InputError("is an adapter, not a model; apply it with Lora")
+    prefix = f"{file.keys.get('general.architecture')}."
+    return Settings(
+        {k.removeprefix(prefix): file.keys[k] for k in file.keys if k.startswith(prefix)}
+    )
+
+
+def ends(
+    settings: Settings,
+    stored: Collection[str] | None,
+    width: int,
+    embedding: str = "model.embed_tokens",
+    norm: str = "model.norm",
+) -> Table:
     """The embedding, the last norm, and the head unless it is the embedding again."""
-    table = (settings.size("vocab_size"), settings.size("hidden_size"))
-    both = {"model.embed_tokens.weight", "lm_head.weight"} <= {*(stored or ())}
+    table = (settings.size("vocab_size"), width)
+    both = {f"{embedding}.weight", "lm_head.weight"} <= {*(stored or ())}
     tied = settings.get("tie_word_embeddings", bool, stored is not None) and not both
     head: Table = {} if tied else {"output": ("lm_head", table)}
-    return {
-        "token_embd": ("model.embed_tokens", table),
-        "output_norm": ("model.norm", table[1:]),
-        **head,
-    }
+    return {"token_embd": (embedding, table), "output_norm": (norm, (width,)), **head}
 
 
 def swiglu(module: str, hidden: int, width: int, suffix: str = "") -> Table:
@@ -127,6 +144,14 @@ class Experts:
 ONE_BY_ONE = Experts(
     "mlp.gate", *(f"mlp.experts.{{}}.{x}_proj.weight" for x in ("gate", "up", "down"))
 )
+
+
+FUSED = Experts("mlp.gate", "mlp.experts.gate_up_proj", None, "mlp.experts.down_proj")
+
+
+def layout_of(layouts: Sequence[Experts], prefix: str, stored: Collection[str] | None) -> Experts:
+    """transformers saves experts in either of two ways; the first is that of the hub."""
+    return next((x for x in layouts if prefix + x.down.format(0) in (stored or ())), layouts[0])
 
 
 def layer_of(name: str) -> int:

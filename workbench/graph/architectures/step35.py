@@ -1,13 +1,13 @@
 """A `step35` GGUF file's keys, read as llama.cpp reads them, and written."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.settings import Settings
 from workbench.core.errors import InputError, check_choice, check_count, warn
-from workbench.graph.architectures.plan import Plan, layer_of
+from workbench.graph.architectures.plan import Plan, layer_of, model_keys
+from workbench.graph.architectures.rope import FACTORS
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.origin import Source
 from workbench.graph.step35 import LEAST_CLAMP
@@ -18,16 +18,7 @@ _IGNORED = r"rope_(freqs|factors_long|factors_short)\.weight|blk\.\d+\.attn_q\.b
 
 
 def gguf_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan]:
-    architecture = checkpoint.keys.get("general.architecture")
-    if architecture != "step35":
-        raise InputError(
-            f"GGUF architecture {architecture!r} is not implemented, only step35; "
-            "Llama and GraniteMoE load from their safetensors"
-        )
-    if checkpoint.keys.get("general.type") == "adapter":
-        raise InputError("is an adapter, not a model; apply it with Lora")
-    ours = (key for key in checkpoint.keys if key.startswith("step35."))
-    keys = Settings({key.removeprefix("step35."): checkpoint.keys[key] for key in ours})
+    keys = model_keys(checkpoint)
     keys.refuse_unless("expert_group_count", 0, 1)
     keys.refuse_unless("rope.scaling.type", "linear", "none", "longrope")
     blocks = keys.layer_count("block_count")
@@ -76,7 +67,7 @@ def _config(
     key_width = keys.get("attention.key_length", int, width // layers[0].heads)
     rotary = keys.get("rope.dimension_count", int, key_width)
     scaling = keys.get("rope.scaling.type", str, "linear")
-    factors_name, max_tokens = "rope_freqs.weight", None
+    factors_name, max_tokens = FACTORS, None
     if scaling == "longrope":
         # llama.cpp picks the factors by the context it allocates, whatever the input's length.
         original = keys.get("rope.scaling.original_context_length", int, trained)
@@ -92,6 +83,8 @@ def _config(
     magnitude = keys.get("rope.scaling.attn_factor", float, 1.0)
     gating = keys.get("expert_gating_func", int, 0)
     check_choice("expert_gating_func", gating, GATING_CODES)
+    # A router with a bias comes with both keys below; a plainer one rightly has neither.
+    routing = keys.assumed if any(layer.router_bias for layer in layers) else keys.get
     return Config(
         vocabulary=checkpoint.keys.length("tokenizer.ggml.tokens") or keys.get("vocab_size", int),
         width=width,
@@ -102,7 +95,7 @@ def _config(
         window=keys.get("attention.sliding_window", int),
         full_rope=Rope(
             rotary // 2,
-            keys.get("rope.freq_base", float, 10000.0),
+            keys.assumed("rope.freq_base", float, 10000.0),
             () if factors is None else tuple(factors[: rotary // 4].tolist()),
             1.0 if scaling == "none" else keys.get("rope.scaling.factor", float, 0) or 1.0,
             magnitude,
@@ -119,24 +112,23 @@ def _config(
         expert_width=keys.get("expert_feed_forward_length", int, 0),
         shared_width=keys.get("expert_shared_feed_forward_length", int, 0),
         gating=GATING_CODES[gating],
-        normalize=keys.get("expert_weights_norm", bool, False),
-        route_scale=keys.get("expert_weights_scale", float, 0) or 1.0,
+        normalize=routing("expert_weights_norm", bool, False),
+        route_scale=routing("expert_weights_scale", float, 1.0) or 1.0,
         max_tokens=max_tokens,
     )
 
 
 def as_step35(config: Config, plan: Plan) -> Plan:
     """A plan for the graph, with what a file needs besides. llama.cpp's Step35 is never tied."""
-    shapes, sources, constants = dict(plan.shapes), dict(plan.sources), {}
-    shapes.setdefault("output.weight", shapes["token_embd.weight"])
-    sources.setdefault("output.weight", sources["token_embd.weight"])
+    file = Plan(dict(plan.shapes), dict(plan.sources), plan.ignores, "step35", _keys(config))
+    file.shapes.setdefault("output.weight", plan.shapes["token_embd.weight"])
+    file.sources.setdefault("output.weight", plan.sources["token_embd.weight"])
     if factors := config.full_rope.factors:
         pairs = max(config.full_rope.width, config.sliding_rope.width) // 2
-        shapes["rope_freqs.weight"] = (pairs,)
-        constants["rope_freqs.weight"] = [*factors, *[1.0] * (pairs - len(factors))]
+        file.hold(FACTORS, [*factors, *[1.0] * (pairs - len(factors))])
     if config.max_tokens:
         warn(f"only the short longrope factors are written, for {config.max_tokens} tokens")
-    return replace(plan, shapes=shapes, sources=sources, keys=_keys(config), constants=constants)
+    return file
 
 
 def _keys(config: Config) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """Step-3.5's own layout on the hub: `model_type` step3p5."""
 
-import math
 import re
 from collections.abc import Collection
-from typing import Any
 
 from workbench.checkpoints.settings import Settings
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import InputError
 from workbench.graph.architectures.plan import Plan, layer_of
+from workbench.graph.architectures.rope import MOST_HEAD_WIDTH, read_rope, rope_factors
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.origin import Source
 
@@ -29,7 +28,6 @@ _HUB_PARTS = {
     },
 }
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_MOST_HEAD_WIDTH = 65536
 
 
 def hub_name(name: str) -> str:
@@ -48,8 +46,8 @@ def step3p5_plan(settings: Settings, stored: Collection[str] | None) -> tuple[Co
     settings.refuse_unless("hidden_act", "silu")
     settings.refuse_unless("moe_router_activation", "sigmoid", "softmax")
     count, key_width = settings.layer_count("num_hidden_layers"), settings.get("head_dim", int)
-    if not 0 < key_width <= _MOST_HEAD_WIDTH:
-        raise InputError(f"head_dim is {key_width:,}; the limit is 1 to {_MOST_HEAD_WIDTH:,}")
+    if not 0 < key_width <= MOST_HEAD_WIDTH:
+        raise InputError(f"head_dim is {key_width:,}; the limit is 1 to {MOST_HEAD_WIDTH:,}")
     settings.refuse_unless("query_pre_attn_scalar", key_width)
     layers = _layers(settings, count, stored)
     config = Config(
@@ -133,24 +131,5 @@ def _rope(settings: Settings, layers: tuple[Layer, ...], *, sliding: bool) -> Ro
     scaling = settings.get("rope_scaling", dict, None)
     if scaling and settings.values.get("yarn_only_types") not in (None, [_FULL]):
         raise InputError(f"yarn_only_types other than [{_FULL!r}] is not implemented")
-    return Rope(
-        width, base, _llama3_factors(scaling, width, base) if scaling and not sliding else ()
-    )
-
-
-def _llama3_factors(scaling: dict[str, Any], width: int, base: float) -> tuple[float, ...]:
-    """Slow pairs turn `factor` times slower, fast ones as before, and those between are blended."""
-    kind = scaling.get("rope_type", scaling.get("type"))
-    if kind == "default":
-        return ()
-    if kind != "llama3":
-        raise InputError(f"rope_scaling of type {kind!r} is not implemented")
-    keys = ("factor", "low_freq_factor", "high_freq_factor")
-    factor, low, high = (Settings(scaling).get(key, float) for key in keys)
-    original = Settings(scaling).get("original_max_position_embeddings", int)
-    check_count("original_max_position_embeddings", original)
-    if factor <= 0 or base <= 0 or high <= low:
-        raise InputError(f"rope_scaling {scaling} with base {base} is impossible")
-    turns = (original / (2 * math.pi * base ** (2 * j / width)) for j in range(width // 2))
-    blends = (min(max((count - low) / (high - low), 0.0), 1.0) for count in turns)
-    return tuple(1 / (blend + (1 - blend) / factor) for blend in blends)
+    rope = read_rope(Settings({"rope_scaling": scaling, "rope_theta": base}), ["llama3"])
+    return Rope(width, base, () if sliding else rope_factors(rope, width))

@@ -1,0 +1,138 @@
+"""Any family, by way of a GGUF that llama.cpp's converter made of the same model.
+
+The template gives keys, names and shapes. Converters cut, join and reorder a matrix's rows, so each
+row is looked for, by value, among those of the checkpoint's matrices of the same layer.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import groupby, takewhile
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.names import layer_and_role
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.shards import DTYPES, Pending
+from workbench.checkpoints.tensors import TensorInfo
+from workbench.convert.contents import Contents, Rows
+from workbench.convert.transforms import negative_exp
+from workbench.core.errors import InputError, warn
+from workbench.core.files import StrPath, reading
+from workbench.core.progress import progress
+from workbench.ggufio import open_gguf
+
+_OF_THE_FILE = ("split.", "general.alignment", "general.file_type", "general.quantization_version")
+_VALUES_AT_ONCE = 1 << 22
+
+
+def template_contents(checkpoint: Checkpoint, path: StrPath) -> Contents:
+    template = open_checkpoint(path)
+    if not template.is_gguf or not template.tensors:
+        raise InputError(f"the template {path} is not a GGUF model")
+    for info in template.tensors.values():
+        if info.dtype not in ("F32", "F16", "BF16"):
+            raise InputError(
+                f"the template must be unquantized, but its {info.name} is {info.dtype}"
+            )
+    rows = _match(checkpoint, template)
+    used = {part.matrix for parts in rows.values() for part in parts}
+    if unused := [name for name in checkpoint.select() if name not in used]:
+        warn(f"{checkpoint.name}: {len(unused)} matrices are not in the template: {unused[0]}, ...")
+
+    def pieces(name: str) -> Iterator[Tensor]:
+        if name not in rows:
+            yield template.tensor(name)
+        for part in rows.get(name, ()):
+            yield checkpoint.matrix(part.matrix)[part.rows]
+
+    infos = template.tensors.values()
+    is_16_bit = any(info.dtype != "F32" for info in infos)
+    return Contents(
+        _keys(template),
+        {i.name: Pending(i.name, i.shape, torch.float32, partial(pieces, i.name)) for i in infos},
+        lambda name: rows.get(name, ()),
+        {i.name for i in infos if i.name not in rows or (is_16_bit and i.dtype == "F32")},
+    )
+
+
+def _keys(template: Checkpoint) -> dict[str, object]:
+    """Arrays and rare types keep their bytes, since llama.cpp is strict about types."""
+    keys, header = {}, open_gguf(template.files[0]).parts[0]
+    for name, key in header.keys.items():
+        if not name.startswith(_OF_THE_FILE):
+            with reading(header.path, key.start) as reader:
+                simple = key.type in ("string", "u32", "f32", "bool")
+                keys[name] = key.value if simple else reader.take(key.stop - key.start, name)
+    return keys
+
+
+def _layer(name: str) -> int:
+    return -1 if (layer := layer_and_role(name)[0]) is None else layer
+
+
+def _match(checkpoint: Checkpoint, template: Checkpoint) -> dict[str, list[Rows]]:
+    found = {}
+    names = progress(sorted(template.tensors, key=_layer), "checking the template")
+    for layer, group in groupby(names, _layer):
+        matrices = [info for info in checkpoint.matrices.values() if _layer(info.tensor) == layer]
+        others = [info for info in checkpoint.tensors.values() if _layer(info.name) == layer]
+        marks = cache(lambda name, kind: _marks(checkpoint.matrix(name).to(DTYPES[kind])))
+        for name in group:
+            info, values = template.tensors[name], template.tensor(name)
+            if values.ndim > 1 and name.endswith("weight"):
+                alike = [m.name for m in matrices if m.shape[1] == info.shape[-1]]
+                if parts := _find_rows(_marks(values), {m: marks(m, info.dtype) for m in alike}):
+                    found[name] = parts
+                    continue
+            # RoPE's factors come from the config, and so are in no tensor.
+            if not name.startswith("rope_") and not _is_among(values, checkpoint, others):
+                raise InputError(
+                    f"nothing in it matches {name} of the template {template.name}, which is of "
+                    "another model, or was changed by more than a new order of rows"
+                )
+    return found
+
+
+def _marks(values: Tensor) -> list[int]:
+    """A 64-bit hash of each row."""
+    width, seeded = values.shape[-1], torch.Generator().manual_seed(0)
+    salt = torch.randint(-(2**62), 2**62, (width,), generator=seeded)
+    bits = values.reshape(-1, width).view(torch.int32 if values.itemsize == 4 else torch.int16)
+    sums = [(rows * salt).sum(1) for rows in bits.split(_VALUES_AT_ONCE // width + 1)]
+    return torch.cat(sums).tolist()
+
+
+def _find_rows(wanted: list[int], matrices: Mapping[str, list[int]]) -> list[Rows]:
+    """The longest run that one matrix holds, again and again; nothing if a row is nowhere."""
+    places = {name: {mark: n for n, mark in enumerate(marks)} for name, marks in matrices.items()}
+    parts, at = [], 0
+
+    def run(name: str) -> list[int]:
+        if wanted[at : at + len(matrices[name])] == matrices[name]:  # keeps equal rows apart
+            return list(range(len(matrices[name])))
+        ahead = map(wanted.__getitem__, range(at, len(wanted)))
+        return [places[name][mark] for mark in takewhile(places[name].__contains__, ahead)]
+
+    while at < len(wanted):
+        runs = {name: run(name) for name in matrices if wanted[at] in places[name]}
+        if not runs:
+            return []
+        best = max(runs, key=lambda name: len(runs[name]))
+        parts.append(Rows(best, torch.tensor(runs[best])))
+        at += len(runs[best])
+    return parts
+
+
+def _is_among(values: Tensor, checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> bool:
+    """Whether a tensor that is no matrix holds these values in some order, less 1, or as logs."""
+    wanted = values.flatten().sort().values
+    for info in infos:
+        is_matrix = len(info.shape) == 2 and info.name.endswith("weight") and min(info.shape) > 1
+        if not is_matrix and torch.Size(info.shape).numel() == len(wanted):
+            stored = checkpoint.tensor(info.name).float().flatten()
+            for changed in (stored, stored + 1, negative_exp(stored)):
+                if torch.allclose(changed.sort().values.to(wanted), wanted, rtol=1e-6, atol=0):
+                    return True
+    return False

@@ -1,0 +1,92 @@
+"""RoPE's settings, between a config and GGUF. Per-pair factors are a tensor there."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.settings import Settings
+from workbench.core.errors import InputError
+
+FACTORS = "rope_freqs.weight"
+MOST_HEAD_WIDTH = 65536
+
+
+def read_rope(settings: Settings, kinds: Sequence[str] = ()) -> Settings:
+    """The RoPE settings, wherever the config has them. Scaling not among `kinds` is refused."""
+    inner = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
+    kind = inner.get("rope_type") or inner.get("type") or "default"
+    rope = Settings({**settings.values, **inner, "rope_type": kind})
+    rope.refuse_unless("rope_type", "default", *kinds)
+    rope.refuse_unless("partial_rotary_factor", 1)
+    return rope
+
+
+def rope_keys(rope: Settings) -> dict[str, Any]:
+    keys = {"rope.freq_base": rope.get("rope_theta", float)}
+    if (kind := rope.get("rope_type", str)) in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.get("factor", float)}
+    if kind == "yarn":
+        for key in ("attention_factor", "mscale", "mscale_all_dim"):
+            rope.refuse_unless(key)
+        for key, value in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
+            rope.refuse_unless(key, value)
+        trained = rope.size(
+            "original_max_position_embeddings", rope.size("max_position_embeddings")
+        )
+        keys["rope.scaling.original_context_length"] = trained
+    return keys
+
+
+def rope_factors(rope: Settings, width: int) -> tuple[float, ...]:
+    """How many times slower each pair turns; nothing if all turn as usual."""
+    if width > MOST_HEAD_WIDTH:
+        raise InputError(f"head_dim is {width:,}; the limit is 1 to {MOST_HEAD_WIDTH:,}")
+    match rope.get("rope_type", str):
+        case "llama3":
+            return _llama3_factors(rope, width)
+        case "longrope":
+            short, long = (
+                rope.per_layer(f"{x}_factor", float, width // 2) for x in ("short", "long")
+            )
+            if short != long or rope.get("attention_factor", float, None) != 1:
+                raise InputError("rope_type = 'longrope' is not implemented")
+            return tuple(short)
+    return ()
+
+
+def _llama3_factors(rope: Settings, width: int) -> tuple[float, ...]:
+    """Slow pairs turn `factor` times slower, fast ones as before, and those between are blended."""
+    keys = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor")
+    base, factor, low, high = (rope.get(key, float) for key in keys)
+    original = rope.size("original_max_position_embeddings")
+    if factor <= 0 or base <= 0 or high <= low:
+        raise InputError(
+            f"llama3 scaling by {factor}, {low} to {high}, of base {base} is impossible"
+        )
+    turns = (original / (2 * math.pi * base ** (2 * j / width)) for j in range(width // 2))
+    blends = (min(max((count - low) / (high - low), 0.0), 1.0) for count in turns)
+    return tuple(1 / (blend + (1 - blend) / factor) for blend in blends)
+
+
+def rope_parameters(keys: Settings, file: Checkpoint) -> dict[str, Any]:
+    """A file's RoPE as transformers spells it."""
+    keys.refuse_unless("rope.scaling.type", "none", "linear", "yarn")
+    for key in ("attn_factor", "yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor"):
+        keys.refuse_unless(f"rope.scaling.{key}", *[1] * (key == "attn_factor"))
+    kind = keys.get("rope.scaling.type", str, "linear")
+    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0))
+    factor = 1.0 if kind == "none" else factor or 1.0
+    trained = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
+    rope = {"rope_theta": keys.assumed("rope.freq_base", float, 10000.0)}
+    scaled = rope | {"factor": factor, "original_max_position_embeddings": trained}
+    if FACTORS not in file.tensors:
+        if factor == 1:
+            return rope | {"rope_type": "default"}
+        return (scaled if kind == "yarn" else rope) | {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        raise InputError(f"{FACTORS} together with yarn is not implemented")
+    # Only longrope lets transformers take a factor for each pair.
+    factors = (file.tensor(FACTORS).float().flatten() * factor).tolist()
+    both = {"short_factor": factors, "long_factor": factors, "attention_factor": 1.0}
+    return scaled | both | {"rope_type": "longrope", "factor": 1.0}
