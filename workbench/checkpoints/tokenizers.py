@@ -83,7 +83,9 @@ def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
     if loaded.eos_token is None and named("eos_token_id"):
         loaded.eos_token = loaded.convert_ids_to_tokens(named("eos_token_id")[0])
     # transformers drops this key when there is a tokenizer.json; llama.cpp's converter obeys it.
-    wants_bos = settings["tokenizer_config.json"].get("add_bos_token") and loaded.bos_token
+    # A lone tokenizer.model does not say, and llama.cpp then starts with BOS.
+    lone = not own and (folder / "tokenizer.model").exists()
+    wants_bos = settings["tokenizer_config.json"].get("add_bos_token", lone) and loaded.bos_token
     if wants_bos and loaded("a")["input_ids"][:1] != [loaded.bos_token_id]:
         loaded.add_bos_token = True
     return loaded, named("eos_token_id")

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.shards import DTYPES, Pending
 from workbench.core.errors import InputError
-from workbench.core.files import StrPath
+from workbench.core.files import StrPath, reading
 from workbench.ggufio import GgufFile, open_gguf
 from workbench.ggufio.writer import Tensors, encode_header, stored_bytes, write_gguf
 
@@ -96,6 +97,16 @@ class Contents:
             "general.file_type": next(t.value for t in gguf.LlamaFileType if f"_{most}" in t.name),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
+
+
+def copied_keys(file: Checkpoint) -> dict[str, Any]:
+    """Arrays and rare types keep their bytes, since llama.cpp is strict about types."""
+    keys, header = {}, open_gguf(file.files[0]).parts[0]
+    for name, key in header.keys.items():
+        with reading(header.path, key.start) as reader:
+            simple = key.type in ("string", "u32", "f32", "bool")
+            keys[name] = key.value if simple else reader.take(key.stop - key.start, name)
+    return keys
 
 
 def _rounded(tensor: Pending, kind: str) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.shards import Pending
 from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
-from workbench.convert.contents import TYPES, Contents, Rows
+from workbench.convert.contents import TYPES, Contents, Rows, copied_keys
 from workbench.convert.template import template_contents
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.core.errors import InputError, check_choice, naming, warn
@@ -79,14 +79,7 @@ def gguf_contents(
         if template is not None:
             contents = template_contents(checkpoint, template)
         else:
-            if checkpoint.is_gguf:
-                plan = as_step35(*graph_plan(checkpoint, None))
-            else:
-                plan = file_plan(checkpoint.config, checkpoint.tensors, architecture, **glm_options)
-            plan = plan.checked(checkpoint)
-            tokenizer = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
-            contents = _contents(checkpoint.name, plan, checkpoint.tensor, tokenizer)
-            contents = replace(contents, rows=partial(_rows, checkpoint, plan))
+            contents = _checkpoint_contents(checkpoint, architecture, glm_options)
         written = contents.keys["general.architecture"]
         check_choice("architecture", architecture or written, [written])
     return contents
@@ -112,23 +105,44 @@ def file_plan(
     return FAMILIES[kind].plan(Settings(config), stored)
 
 
+def _checkpoint_contents(
+    checkpoint: Checkpoint, architecture: str | None, glm_options: Mapping[str, bool]
+) -> Contents:
+    if checkpoint.is_gguf:
+        plan = as_step35(*graph_plan(checkpoint, None))
+    else:
+        plan = file_plan(checkpoint.config, checkpoint.tensors, architecture, **glm_options)
+    plan, vocabulary = plan.checked(checkpoint), {}
+    if checkpoint.keys and has_tokenizer(checkpoint):
+        vocabulary = {
+            k: v for k, v in copied_keys(checkpoint).items() if k.startswith("tokenizer.")
+        }
+    elif has_tokenizer(checkpoint):
+        vocabulary = tokenizer_keys(load_tokenizer(checkpoint), plan)
+    contents = _contents(checkpoint.name, plan, checkpoint.tensor, vocabulary)
+    return replace(contents, rows=partial(_rows, checkpoint, plan))
+
+
 def _graph_contents(graph: Step35) -> Contents:
     if graph.edits:
         raise InputError(f"its edit of {graph.edits[0][0]} is not a weight, so no GGUF can hold it")
     shapes = graph.config.shapes()
     plan = as_step35(graph.config, Plan(shapes, {name: Source(name) for name in shapes}))
-    tokenizer = graph.tokenizer if graph.origin.load_tokenizer else None
-    return _contents(graph.origin.name, plan, graph.get_parameter, tokenizer)
+    vocabulary = tokenizer_keys(graph.tokenizer, plan) if graph.origin.load_tokenizer else {}
+    return _contents(graph.origin.name, plan, graph.get_parameter, vocabulary)
 
 
-def _contents(name: str, plan: Plan, read: Callable[[str], Tensor], tokenizer: Any) -> Contents:
-    keys: dict[str, Any] = {"general.architecture": plan.architecture, "general.name": _title(name)}
-    keys |= {f"{plan.architecture}.{key}": value for key, value in plan.keys.items()}
-    if tokenizer is None:
+def _contents(
+    name: str, plan: Plan, read: Callable[[str], Tensor], vocabulary: Mapping[str, Any]
+) -> Contents:
+    if not vocabulary:
         warn(f"{name}: has no tokenizer, so llama.cpp will take only token ids")
-        keys["tokenizer.ggml.model"] = "none"
-    else:
-        keys |= tokenizer_keys(tokenizer, plan.keys["vocab_size"], plan.architecture)
+    keys = {
+        "general.architecture": plan.architecture,
+        "general.name": _title(name),
+        **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
+        **(vocabulary or {"tokenizer.ggml.model": "none"}),
+    }
     tensors = {
         name: Pending(name, shape, torch.float32, partial(plan.pieces, name, read))
         for name, shape in plan.shapes.items()

@@ -16,12 +16,11 @@ from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.shards import DTYPES, Pending
 from workbench.checkpoints.tensors import TensorInfo
-from workbench.convert.contents import Contents, Rows
+from workbench.convert.contents import Contents, Rows, copied_keys
 from workbench.convert.transforms import negative_exp
 from workbench.core.errors import InputError, warn
-from workbench.core.files import StrPath, reading
+from workbench.core.files import StrPath
 from workbench.core.progress import progress
-from workbench.ggufio import open_gguf
 
 _OF_THE_FILE = ("split.", "general.alignment", "general.file_type", "general.quantization_version")
 _VALUES_AT_ONCE = 1 << 22
@@ -50,22 +49,15 @@ def template_contents(checkpoint: Checkpoint, path: StrPath) -> Contents:
     infos = template.tensors.values()
     is_16_bit = any(info.dtype != "F32" for info in infos)
     return Contents(
-        _keys(template),
+        {
+            name: key
+            for name, key in copied_keys(template).items()
+            if not name.startswith(_OF_THE_FILE)
+        },
         {i.name: Pending(i.name, i.shape, torch.float32, partial(pieces, i.name)) for i in infos},
         lambda name: rows.get(name, ()),
         {i.name for i in infos if i.name not in rows or (is_16_bit and i.dtype == "F32")},
     )
-
-
-def _keys(template: Checkpoint) -> dict[str, object]:
-    """Arrays and rare types keep their bytes, since llama.cpp is strict about types."""
-    keys, header = {}, open_gguf(template.files[0]).parts[0]
-    for name, key in header.keys.items():
-        if not name.startswith(_OF_THE_FILE):
-            with reading(header.path, key.start) as reader:
-                simple = key.type in ("string", "u32", "f32", "bool")
-                keys[name] = key.value if simple else reader.take(key.stop - key.start, name)
-    return keys
 
 
 def _layer(name: str) -> int:

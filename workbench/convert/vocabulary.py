@@ -10,6 +10,7 @@ from gguf import TokenType
 from workbench.checkpoints.tokenizers import stop_ids
 from workbench.core.errors import InputError, warn
 from workbench.ggufio.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS, SPACE, STOP_TOKENS
+from workbench.graph.architectures.plan import Plan
 
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "mask": "mask"}
 _GLM_ROLES = {
@@ -24,8 +25,8 @@ _USUAL_PRE = {"glm-dsa": "glm4", "granitemoe": "refact"}
 Step = dict[str, Any]
 
 
-def tokenizer_keys(tokenizer: Any, size: int, architecture: str) -> dict[str, Any]:
-    """For a transformers tokenizer, filled up to `size` tokens."""
+def tokenizer_keys(tokenizer: Any, plan: Plan) -> dict[str, Any]:
+    """For a transformers tokenizer, filled up to the model's vocabulary."""
     whole = json.loads(tokenizer.backend_tokenizer.to_str())
     model = whole["model"]
     if model["type"] != "BPE":
@@ -33,7 +34,7 @@ def tokenizer_keys(tokenizer: Any, size: int, architecture: str) -> dict[str, An
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(option):
             raise InputError(f"a tokenizer with {option} is not supported")
-    tokens, kinds = _tokens(whole, size)
+    tokens, kinds = _tokens(whole, plan.keys["vocab_size"])
     normalizers, cutters = (
         _steps(whole["normalizer"], "normalizers"),
         _steps(whole["pre_tokenizer"], "pretokenizers"),
@@ -41,9 +42,9 @@ def tokenizer_keys(tokenizer: Any, size: int, architecture: str) -> dict[str, An
     if model.get("byte_fallback"):
         keys = _sentencepiece(model, tokens, kinds, normalizers + cutters)
     else:
-        keys = _byte_level(whole, normalizers, cutters, _USUAL_PRE.get(architecture))
+        keys = _byte_level(whole, normalizers, cutters, _USUAL_PRE.get(plan.architecture))
     keys |= {"tokens": tokens, "token_type": list(map(int, kinds))}
-    keys |= _special_ids(tokenizer, tokens, _GLM_ROLES if architecture == "glm-dsa" else {})
+    keys |= _special_ids(tokenizer, tokens, _GLM_ROLES if plan.architecture == "glm-dsa" else {})
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(tokenizer)
 
 
@@ -112,8 +113,11 @@ def _sentencepiece(
 ) -> dict[str, Any]:
     """llama.cpp joins the pair whose token scores highest, so a merge's rank becomes a score."""
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    doubled = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
     match steps:
-        case [{"type": "Metaspace", "split": False} as step] if step["replacement"] == SPACE:
+        case [*before, {"type": "Metaspace", "split": False} as step] if (
+            before in ([], [replace], [replace, doubled]) and step["replacement"] == SPACE
+        ):
             prefixed = step["prepend_scheme"] != "never"
         case _ if steps in ([replace], [{"type": "Prepend", "prepend": SPACE}, replace]):
             prefixed = len(steps) == 2

@@ -1,0 +1,131 @@
+"""Other families by way of a template. The templates are written here with the `gguf` package."""
+
+import gguf
+import pytest
+import torch
+from builders import (
+    TINY_LLAMA,
+    edit_tensors,
+    llama_as_gguf,
+    llama_logits,
+    tokenizer_keys,
+    write_gguf,
+)
+from family_builders import PROMPT, byte_level, miniature
+from safetensors.torch import load_file
+
+from workbench import InputError, WorkbenchWarning, convert, ggufio, models
+from workbench.cli import main
+from workbench.convert.converting import gguf_contents
+
+
+def neox_template(folder, path, dtype=torch.float32):
+    """GPT-NeoX stores q, k and v head by head, and llama.cpp wants all of q first."""
+    keys = {
+        "context_length": 256,
+        "embedding_length": 64,
+        "block_count": 2,
+        "feed_forward_length": 96,
+        "rope.dimension_count": 4,
+        "attention.head_count": 4,
+        "use_parallel_residual": True,
+        "attention.layer_norm_epsilon": 1e-5,
+    }
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPTNEOX, 2), {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if "query_key_value" in name:
+            tensor = tensor.unflatten(0, (4, 3, 16)).transpose(0, 1).flatten(0, 2)
+        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        tensors[name] = (tensor.to(dtype) if tensor.ndim == 2 else tensor).numpy()
+    keys = {f"gptneox.{key}": value for key, value in keys.items()}
+    return write_gguf(
+        path, {"general.architecture": "gptneox"} | keys | tokenizer_keys(), tensors, 64
+    )
+
+
+@pytest.fixture
+def neox(tmp_path):
+    config = {"vocab_size": 1024, "hidden_act": "gelu_pytorch_tanh"}
+    return tmp_path / "neox", miniature(tmp_path / "neox", "gpt_neox", byte_level(), config)
+
+
+def test_a_16_bit_template_gives_the_checkpoints_own_values(neox, tmp_path):
+    folder, out = neox[0], tmp_path / "out.gguf"
+    with pytest.raises(InputError, match="'gpt_neox' cannot be converted without --template"):
+        convert.to_gguf(folder, out)
+    template = neox_template(folder, tmp_path / "f16.gguf", torch.float16)
+    assert main(["gguf", "convert", str(folder), str(out), "--template", str(template)]) == 0
+    differing = ggufio.diff(out, neox_template(folder, tmp_path / "f32.gguf")).name
+    assert {*differing} == {
+        "general.alignment",
+        "general.file_type",
+        "general.quantization_version",
+    }
+    (part,) = gguf_contents(models.open_checkpoint(folder), template).rows("blk.1.attn_qkv.weight")
+    assert part.matrix == "gpt_neox.layers.1.attention.query_key_value.weight"
+    assert part.rows[[0, 16, 64]].tolist() == [0, 48, 16]
+
+
+@pytest.mark.peer
+def test_llama_cpp_runs_a_file_made_from_a_template(neox, tmp_path):
+    (folder, module), out = neox, tmp_path / "out.gguf"
+    convert.to_gguf(folder, out, template=neox_template(folder, tmp_path / "a.gguf", torch.float16))
+    expected = module(models.load_model(folder).tokenize(PROMPT)[None]).logits[0, -1]
+    torch.testing.assert_close(llama_logits(out, PROMPT), expected, atol=5e-3, rtol=0)
+
+
+def test_stacks_joins_and_changed_vectors_are_found(tmp_path):
+    folder = tmp_path / "moe"
+    miniature(
+        folder,
+        "olmoe",
+        byte_level(),
+        {"num_experts": 3, "num_experts_per_tok": 2, "num_hidden_layers": 1},
+    )
+    stored = {
+        k.removeprefix("model.layers.0."): v
+        for k, v in load_file(folder / "model.safetensors").items()
+    }
+    ups = torch.stack([stored[f"mlp.experts.{n}.up_proj.weight"] for n in range(3)])
+    tensors = {
+        "blk.0.ffn_up_exps.weight": ups,
+        "blk.0.attn_qkv.weight": torch.cat([stored[f"self_attn.{x}_proj.weight"] for x in "qkv"]),
+        "blk.0.attn_norm.weight": stored["input_layernorm.weight"] + 1,
+        "blk.0.ssm_a": -stored["post_attention_layernorm.weight"].exp()[:, None],
+        "rope_freqs.weight": torch.ones(8),
+    }
+    template = write_gguf(
+        tmp_path / "a.gguf",
+        {"general.architecture": "x"},
+        {k: v.numpy() for k, v in tensors.items()},
+    )
+    with pytest.warns(WorkbenchWarning, match="7 matrices are not in the template"):
+        contents = gguf_contents(models.open_checkpoint(folder), template)
+    assert [part.matrix.split(".")[5] for part in contents.rows("blk.0.ffn_up_exps.weight")] == [
+        *"012"
+    ]
+    assert [len(part.rows) for part in contents.rows("blk.0.attn_qkv.weight")] == [64, 32, 32]
+    assert list(contents.plain_types("q8_0").values()) == ["Q8_0", "Q8_0", "F32", "F32", "F32"]
+    contents.write(tmp_path / "out.gguf", contents.plain_types("f32"))
+    assert "tensor" not in {*ggufio.diff(tmp_path / "out.gguf", template).kind}
+
+
+@pytest.mark.parametrize(
+    ("changed", "named"),
+    [
+        ("model.layers.2.self_attn.k_proj.weight", "blk.2.attn_k"),
+        ("model.norm.weight", "output_norm"),
+    ],
+)
+def test_a_template_of_another_model_is_refused(changed, named, folder, tmp_path):
+    template = llama_as_gguf(tmp_path / "a.gguf")
+    convert.to_gguf(folder, tmp_path / "out.gguf", template=template)
+    edit_tensors(folder, lambda tensors: tensors[changed].view(-1)[7].mul_(1.02))
+    with pytest.raises(InputError, match=f"nothing in it matches {named}"):
+        convert.to_gguf(folder, tmp_path / "out.gguf", template=template)
+
+
+def test_a_quantized_template_is_refused_and_none_is_overwritten(tmp_path):
+    template = convert.to_gguf(TINY_LLAMA, tmp_path / "a.gguf", "q8_0").paths[0]
+    with pytest.raises(InputError, match="must be unquantized"):
+        convert.to_gguf(TINY_LLAMA, tmp_path / "out.gguf", template=template)
