@@ -10,8 +10,18 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-from builders import FIXTURES, STEP35, edit_config, llama_logits, llama_tokens, program
-from family_builders import MINIATURES, PROMPT, edit_json, miniature, sample_text
+from builders import (
+    FIXTURES,
+    STEP35,
+    TINY_LLAMA,
+    edit_config,
+    llama_logits,
+    llama_tokens,
+    program,
+    tokenizer_keys,
+)
+from builders import write_gguf as write_theirs
+from family_builders import MINIATURES, PROMPT, byte_level, edit_json, miniature, sample_text
 
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models, step35
 from workbench.checkpoints.tokenizers import load_tokenizer, stop_ids
@@ -22,10 +32,6 @@ from workbench.graph.architectures.families import unpacked
 
 GLM = FIXTURES / "glm-dsa"
 each_family = pytest.mark.parametrize("family", MINIATURES)
-
-
-def load_model(path):
-    return models.load_model(unpacked(models.open_checkpoint(path)))
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +84,7 @@ def test_a_file_reads_back_as_its_source(family, made, out):
     assert back.matrices.keys() == source.matrices.keys()
     assert all(torch.equal(back.tensor(name), source.tensor(name)) for name in source.tensors)
     assert all(torch.equal(back.matrix(name), source.matrix(name)) for name in source.matrices)
-    model, text = load_model(path), sample_text()
+    model, text = models.load_model(path), sample_text()
     assert model.tokenizer(text)["input_ids"] == tokenizer_of(folder)(text)["input_ids"]
     assert model.tokenizer.decode(model.tokenize(text)) == text
     tokens = model.tokenize(text)[:100]
@@ -93,7 +99,7 @@ def test_glm_reads_back_without_its_idle_tensors(tmp_path, out):
     folder = shutil.copytree(GLM, tmp_path / "glm")
     edit_config(folder, index_topk_pattern="FSF")
     convert.to_gguf(folder, out, "f32")
-    model, arrays = load_model(out), np.load(GLM / "expected.npz")
+    model, arrays = models.load_model(out), np.load(GLM / "expected.npz")
     assert model.config["indexer_types"] == ["full", "shared", "full"]
     assert model.tokenize(str(arrays["text"])).tolist() == arrays["input_ids"].tolist()
     logits = model.logits(torch.tensor(arrays["input_ids"]))
@@ -141,7 +147,7 @@ def test_a_quantized_and_split_file_of_llama_cpps_runs(family, made, out):
     split = [program("llama-gguf-split"), "--split-max-tensors", "9", out, out.with_name("part")]
     subprocess.run(split, check=True, capture_output=True)
     part = sorted(out.parent.glob("part-*"))[1]
-    scores = models.evaluate(load_model(part), made(family)[0], windows=1, prompts=()).scores
+    scores = models.evaluate(part, made(family)[0], windows=1, prompts=()).scores
     assert scores.kl.between(1e-7, 0.02).all()
 
 
@@ -153,6 +159,36 @@ def test_the_graph_runs_scaled_rope_and_gguf_files(family, made):
         torch.testing.assert_close(
             step35.load(source)(tokens), module(tokens).logits, atol=1e-4, rtol=0
         )
+
+
+def test_another_architecture_runs_through_transformers_with_our_tokenizer(tmp_path, out):
+    module = miniature(tmp_path / "model", "starcoder2", byte_level(), {"vocab_size": 1024})
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.STARCODER2, 2)
+    tensors = {
+        names.get_name(name, (".weight", ".bias")): tensor.numpy()
+        for name, tensor in module.state_dict().items()
+    }
+    sizes = {
+        "block_count": 2,
+        "context_length": 256,
+        "embedding_length": 64,
+        "feed_forward_length": 96,
+    }
+    sizes |= {
+        "attention.head_count": 4,
+        "attention.head_count_kv": 2,
+        "attention.layer_norm_epsilon": 1e-5,
+    }
+    keys = {"general.architecture": "starcoder2"} | {f"starcoder2.{k}": v for k, v in sizes.items()}
+    model = models.load_model(write_theirs(out, keys | tokenizer_keys(pre="starcoder"), tensors))
+    tokens = model.tokenize(PROMPT)
+    assert tokenizer_of(out).tokenize(" 1") == ["Ġ", "1"] != tokenizer_of(TINY_LLAMA).tokenize(" 1")
+    torch.testing.assert_close(model.logits(tokens), module(tokens[None]).logits[0])
+    with pytest.warns(WorkbenchWarning, match="'martian' is not implemented"):
+        tokenizer_of(write_theirs(out, keys | tokenizer_keys(pre="martian"), tensors))
+    tensors["rope_freqs.weight"] = np.full(8, 2, "f4")
+    with pytest.raises(InputError, match=r"rope_freqs\.weight is not implemented for 'starcoder2'"):
+        models.load_model(write_theirs(out, keys | tokenizer_keys(), tensors))
 
 
 def test_a_lone_tokenizer_model_cuts_as_sentencepiece_does(made):
@@ -206,7 +242,7 @@ def test_a_sliding_window_becomes_the_context(made, tmp_path, out):
 def test_a_file_that_we_would_run_otherwise_is_refused(key, value, message, made, out):
     ggufio.set_key(made("llama3")[2], key, value, out=out)
     with pytest.raises(InputError, match=rf"out\.gguf: .*{message}"):
-        load_model(out)
+        models.load_model(out)
 
 
 @pytest.mark.parametrize(
@@ -247,6 +283,12 @@ def test_stop_tokens_and_every_chat_template_are_kept(chatty, out):
     edit_json(chatty / "generation_config.json", eos_token_id=[0, 700, 701, 702])
     with pytest.warns(WorkbenchWarning, match="no key left for the stop token"):
         convert.to_gguf(chatty, out)
+
+
+def test_generation_ends_at_any_stop_token(model, folder):
+    first, second = model.tokenize(model.generate("The", 8))[:2].tolist()
+    edit_json(folder / "generation_config.json", eos_token_id=[0, second])
+    assert models.load_model(folder).generate("The", 8) == model.tokenizer.decode([first, second])
 
 
 @pytest.mark.peer

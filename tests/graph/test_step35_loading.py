@@ -10,7 +10,6 @@ from builders import (
     TINY_LLAMA,
     edit_config,
     edit_tensors,
-    llama_as_gguf,
     step35_variant,
     step35_with_tokenizer,
     write_gguf,
@@ -168,11 +167,11 @@ def test_other_models_are_refused_with_the_reason(folder, tmp_path):
     edit_tensors(folder, lambda t: t.update({"model.layers.0.mlp.up_proj.bias": torch.ones(256)}))
     with pytest.raises(InputError, match=r"up_proj\.bias is not implemented"):
         step35.load(folder)
-    edit_config(folder, rope_parameters={"rope_type": "llama3"})
-    with pytest.raises(InputError, match="rope_type = 'llama3' is not implemented"):
+    edit_config(folder, rope_parameters={"rope_type": "dynamic"})
+    with pytest.raises(InputError, match="rope_type = 'dynamic' is not implemented"):
         step35.load(folder)
-    with pytest.raises(InputError, match="architecture 'llama' is not implemented"):
-        step35.load(llama_as_gguf(tmp_path / "a.gguf"))
+    with pytest.raises(InputError, match="architecture 'mamba' is not implemented"):
+        step35.load(write_gguf(tmp_path / "a.gguf", {"general.architecture": "mamba"}, {}))
     with pytest.raises(InputError, match="is an adapter"):
         step35.load(STEP35 / "flash-like.lora.gguf")
     with pytest.raises(InputError, match="device 'abacus' cannot be used"):

@@ -82,11 +82,6 @@ class Origin:
     stored_bits: float | None = None
     load_tokenizer: Callable[[], Any] | None = None
 
-    @property
-    def stored_names(self) -> dict[str, str]:
-        names = {name: source.name for name, source in self.sources.items()}
-        return names if len(set(names.values())) == len(names) else {}
-
     @cached_property
     def tokenizer(self) -> Any:
         if self.load_tokenizer is None:

@@ -6,6 +6,7 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath
+from workbench.graph.architectures.families import check_foreign, unpacked
 from workbench.graph.load import load
 from workbench.graph.step35 import Step35
 from workbench.models.model import Model
@@ -23,9 +24,11 @@ def load_model(source: ModelSource) -> Model:
         return source
     if isinstance(source, torch.nn.Module):
         return on_graph(source)
-    checkpoint = open_checkpoint(source)
+    checkpoint = unpacked(open_checkpoint(source))
     if checkpoint.is_step35:
         return on_graph(checkpoint)
+    if checkpoint.is_gguf:
+        check_foreign(checkpoint)
     module, tokenizer = load_module(checkpoint)
     conversion = None if checkpoint.is_gguf else conversion_from(checkpoint, module)
     bits = checkpoint.bits_per_weight

@@ -16,6 +16,7 @@ from workbench.checkpoints.tensors import (
     check_device,
     check_finite,
 )
+from workbench.checkpoints.tokenizers import stop_ids
 from workbench.core.errors import InputError, check_count
 from workbench.graph.step35 import Step35
 from workbench.models.backend import Backend
@@ -141,9 +142,10 @@ class Model(TensorSource):
                 f"more in a context of {self.context}"
             )
         with self.running():
-            whole = torch.cat(
-                [ids, self.backend.greedy(ids[None], tokens, self.tokenizer.eos_token_id)[0]]
-            )
+            made = self.backend.greedy(ids[None], tokens, self.tokenizer.eos_token_id)[0]
+        stops = stop_ids(self.tokenizer)
+        end = next((n for n, token in enumerate(made.tolist(), 1) if token in stops), None)
+        whole = torch.cat([ids, made[:end]])
         # Decoded together, since some tokenizers drop the space that starts a text.
         return str(self.tokenizer.decode(whole).removeprefix(self.tokenizer.decode(ids)))
 

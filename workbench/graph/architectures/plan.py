@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.settings import Settings as Settings
+from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.tensors import TensorSource, check_finite
 from workbench.core.errors import InputError
 from workbench.graph.origin import Source
