@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.settings import Settings
-from workbench.core.errors import InputError
+from workbench.core.errors import InputError, naming
 
 FACTORS = "rope_freqs.weight"
 MOST_HEAD_WIDTH = 65536
@@ -14,10 +14,12 @@ MOST_HEAD_WIDTH = 65536
 
 def read_rope(settings: Settings, kinds: Sequence[str] = ()) -> Settings:
     """The RoPE settings, wherever the config has them. Scaling not among `kinds` is refused."""
-    inner = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
+    where = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
+    inner = settings.get(where, dict, {})
     kind = inner.get("rope_type") or inner.get("type") or "default"
     rope = Settings({**settings.values, **inner, "rope_type": kind})
-    rope.refuse_unless("rope_type", "default", *kinds)
+    with naming(where):
+        rope.refuse_unless("rope_type", "default", *kinds)
     rope.refuse_unless("partial_rotary_factor", 1)
     return rope
 
