@@ -129,3 +129,5 @@ def test_a_quantized_template_is_refused_and_none_is_overwritten(tmp_path):
     template = convert.to_gguf(TINY_LLAMA, tmp_path / "a.gguf", "q8_0").paths[0]
     with pytest.raises(InputError, match="must be unquantized"):
         convert.to_gguf(TINY_LLAMA, tmp_path / "out.gguf", template=template)
+    with pytest.raises(InputError, match="one of the input's own files"):
+        convert.to_gguf(TINY_LLAMA, llama_as_gguf(template), template=template)

@@ -18,8 +18,8 @@ from workbench.convert.contents import TYPES, Contents, Rows, copied_keys
 from workbench.convert.template import template_contents
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.core.errors import InputError, check_choice, naming, warn
-from workbench.core.files import StrPath
-from workbench.ggufio import GgufFile
+from workbench.core.files import StrPath, check_output
+from workbench.ggufio import GgufFile, open_gguf
 from workbench.graph.architectures import glm
 from workbench.graph.architectures.families import FAMILIES, unpacked
 from workbench.graph.architectures.plan import Plan
@@ -57,8 +57,9 @@ def to_gguf(
             contents = _graph_contents(live)
             return contents.write(path, contents.plain_types(type or "f32"))
     checkpoint = open_checkpoint(source)
-    if Path(path).resolve() in [file.resolve() for file in checkpoint.files]:
-        raise InputError(f"{path}: is the checkpoint being read; write somewhere else")
+    check_output(
+        path, *checkpoint.files, checkpoint.folder, *(open_gguf(template).paths if template else ())
+    )
     contents = gguf_contents(
         checkpoint, template, architecture=architecture, copy_indexers=copy_indexers, mtp=mtp
     )

@@ -1,7 +1,6 @@
 """Write a GGUF file from packed blocks, with a type for each tensor."""
 
 import math
-import shutil
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import gguf
 
 from workbench.core.errors import InputError
-from workbench.core.files import StrPath, atomic_file
+from workbench.core.files import StrPath, atomic_file, check_space
 from workbench.core.progress import progress
 from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC
 from workbench.ggufio.values import encode_key, encode_string, infer_type
@@ -53,8 +52,7 @@ def write_gguf(
     header = encode_header(keys, tensors)
     needed = len(header) + sum(stored_bytes(*tensor) for tensor in tensors.values())
     with atomic_file(path) as file:
-        if needed > (free := shutil.disk_usage(Path(file.name).parent).free):
-            raise InputError(f"{path}: needs {needed:,} bytes, but the disk has {free:,} free")
+        check_space(Path(file.name).parent, needed, path)
         file.write(header)
         for name, (shape, kind) in progress(tensors.items(), "writing"):
             if (written := sum(map(file.write, pack(name)))) != _packed_bytes(shape, kind):
