@@ -117,7 +117,7 @@ class Scorer:
 
 
 def check_same_tokens(model: Model, reference: Model, texts: Sequence[Text]) -> None:
-    probes = (text.content[:_PROBE_CHARACTERS] for text in texts)
+    probes = (text.content[:_PROBE_CHARACTERS].lstrip() for text in texts)
     if model.vocabulary != reference.vocabulary or not all(
         torch.equal(model.tokenize(probe), reference.tokenize(probe)) for probe in probes
     ):

@@ -1,5 +1,6 @@
 """Run a model on text and record what flows into each of its matrices."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,9 @@ from workbench.core.progress import progress
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.name_map import WithOtherNames
-from workbench.models.sampling import sampled_text
+from workbench.models.sampling import sampled_chats, sampled_text
 from workbench.models.texts import Text, Texts, as_texts
-from workbench.models.windows import cut_windows, window_length
+from workbench.models.windows import DEFAULT_WINDOW, cut_windows, window_length
 from workbench.weights.calibration.fisher import InputRecorder, SensitivityRecorder
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.settings import DEFAULTS, Settings
@@ -107,7 +108,10 @@ def calibrate_whole(
     model, texts = model.on(device), as_texts(text, "calibration")
     if text is None:
         # The default texts are all about Python; the model's own cover what else it knows.
-        texts = (*texts, sampled_text(model, settings.calibration_tokens // (len(texts) + 1)))
+        has_room = (model.context or math.inf) >= DEFAULT_WINDOW
+        kinds = [sampled_text, *[sampled_chats] * bool(model.tokenizer.chat_template and has_room)]
+        share = settings.calibration_tokens // (len(texts) + len(kinds))
+        texts = (*texts, *(sample(model, share) for sample in kinds))
     length = window_length(model, None)
     count = max(1, settings.calibration_tokens // length // len(texts))
     # Statistics can bear bfloat16 products. Allowing them selects oneDNN, which is also the
