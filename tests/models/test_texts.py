@@ -70,6 +70,11 @@ def test_a_bad_row_is_named(name, content, message, tmp_path):
         Text.read(tmp_path / name)
 
 
+def test_a_texts_name_is_printable(tmp_path):
+    (path := tmp_path / "a\n\x1b.txt").write_text("words")
+    assert Text.read(path).name == r"a\n\x1b.txt"
+
+
 def with_tokenizer(model, **settings):
     changed = copy.copy(model)
     changed.tokenizer = copy.deepcopy(model.tokenizer)

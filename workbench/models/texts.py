@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
-from workbench.core.errors import InputError, check_choice
+from workbench.core.errors import InputError, check_choice, printable
 from workbench.core.files import StrPath, read_text
 from workbench.models.records import READERS, read_column
 
@@ -49,13 +49,15 @@ class Text:
         Rows are joined by blank lines. The column is by default the only one of text, or else the
         one named "text" or "messages".
         """
-        file = Path(path)
+        file, name = Path(path), printable(Path(path).name)
         if file.suffix.lower() not in READERS:
-            return cls(file.name, read_text(path), "file", path=file.absolute())
+            return cls(name, read_text(path), "file", path=file.absolute())
         column, passages, chats = read_column(file, column)
-        origin = "file" + f", column {column}" * bool(column) + ", as chats" * bool(chats)
+        origin = (
+            "file" + f", column {printable(column)}" * bool(column) + ", as chats" * bool(chats)
+        )
         content = "\n\n".join(passages)
-        return cls(file.name, content, origin, conversations=tuple(chats), path=file.absolute())
+        return cls(name, content, origin, conversations=tuple(chats), path=file.absolute())
 
     @property
     def sha256(self) -> str:

@@ -9,7 +9,7 @@ from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from workbench.core.errors import InputError
+from workbench.core.errors import InputError, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; markers say it again.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -77,8 +77,8 @@ def series(number: int) -> dict[str, Any]:
 
 
 def literal(text: object) -> str:
-    """Text that matplotlib will not read as a formula."""
-    return str(text).replace("$", r"\$")
+    """Text that matplotlib will not read as a formula, with no character that SVG forbids."""
+    return "\n".join(map(printable, str(text).split("\n"))).replace("$", r"\$")
 
 
 def token_axis(axis: Axis, tokens: Sequence[str], label: str = "token") -> None:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError, first_line, naming
-from workbench.core.files import StrPath, atomic_folder, decode_text, read_bytes
-from workbench.core.files import json_object as json_object
+from workbench.core.files import StrPath, atomic_folder, decode_text, json_object, read_bytes
 from workbench.core.hub import TOKENIZER_FILES, display_name, locate, tokenizer_paths
 from workbench.tokenizer.binary import MAX_BYTES, check_size, sized
 

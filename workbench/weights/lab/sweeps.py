@@ -61,6 +61,7 @@ def sweep(
                 if codec.label in known:
                     rows[place] = known[codec.label]
                 else:
+                    check_output(page)
                     yield matrix, {place: codec}, page
 
     def keep(result: tuple[dict[int, Row], Path | None]) -> None:
@@ -88,7 +89,6 @@ def _rows(
 
 
 def _read_page(page: Path) -> dict[str, Row]:
-    check_output(page)
     known = read_json_object(page) if page.exists() else {}
     if not all(isinstance(row, dict) for row in known.values()):
         raise InputError(f"{page}: is not a page of a journal; remove it")
