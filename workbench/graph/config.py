@@ -10,7 +10,6 @@ from workbench.core import display
 from workbench.core.errors import InputError, check_choice, check_count
 
 GATINGS = ("softmax", "sigmoid", "softmax after selection")
-MAX_LAYERS = 1000
 
 Shapes = dict[str, tuple[int, ...]]
 

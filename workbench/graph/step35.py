@@ -10,7 +10,7 @@ E experts, K experts per token, F hidden width.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -103,12 +103,18 @@ class Attention(nn.Module):
                 old_k, old_v = (old[:, -past:] for old in cache.layers[tap.layer])
                 k, v = torch.cat([old_k, k], 1), torch.cat([old_v, v], 1)  # [B, S, G, d]
             cache.layers[tap.layer] = k, v
-        k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (k, v))
-        scores = (q.transpose(1, 2) / math.sqrt(q.shape[-1])) @ k.mT  # [B, H, T, S]
-        # A token sees itself and the window - 1 tokens before it.
-        visible = q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(past).triu(past - window + 1)
-        odds = tap("kq_soft_max", scores.masked_fill_(~visible, -math.inf).softmax(-1))
-        return tap("attn_out", (odds @ v).transpose(1, 2).flatten(2))  # [B, T, H·d]
+        # Hidden from a token: the future, and all but the window - 1 tokens before it.
+        hidden = q.new_full((q.shape[1], k.shape[1]), -math.inf)
+        mask = hidden.triu(past + 1) + hidden.tril(past - window)  # [T, S]
+        # One key-value head at a time, since the odds are by far the largest tensor.
+        q, groups = q / math.sqrt(q.shape[-1]), k.shape[2]
+        queries, keys, values = (x.transpose(1, 2).chunk(groups, 1) for x in (q, k, v))
+        pairs = zip(queries, keys, strict=True)
+        odds: Iterable[Tensor] = ((query @ key.mT).add_(mask).softmax(-1) for query, key in pairs)
+        if tap.wants("kq_soft_max"):
+            odds = tap("kq_soft_max", torch.cat([*odds], 1)).chunk(groups, 1)  # [B, H, T, S]
+        heads = torch.cat([p @ value for p, value in zip(odds, values, strict=True)], 1)
+        return tap("attn_out", heads.transpose(1, 2).flatten(2))  # [B, T, H·d]
 
 
 class SwiGLU(nn.Module):
@@ -123,7 +129,7 @@ class SwiGLU(nn.Module):
         gate, clamp = functional.silu(gate), layer.expert_clamp if self.routed else layer.clamp
         if clamp > LEAST_CLAMP:
             gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-        return gate * up
+        return gate.mul_(up)
 
 
 class Router(nn.Module):
