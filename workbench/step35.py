@@ -1,8 +1,9 @@
 """The Step35 reference graph: load it, trace it, change it, and read its gates and routes."""
 
 from workbench.graph.config import Config, Layer, Rope
+from workbench.graph.language_model import Cache
 from workbench.graph.load import load, load_config, load_layer
-from workbench.graph.step35 import Block, Cache, Step35
+from workbench.graph.step35 import Block, Step35
 from workbench.graph.trace import Trace
 from workbench.inside.adapters import Lora, Steer, control_vectors
 from workbench.inside.changes import (

@@ -31,7 +31,6 @@ def test_logits_and_every_trace_point_equal_llama_cpps(name):
     for point in points:
         close(trace[point][0], expected[point])
     close(trace["result_output"][0], expected["logits"])
-    # One path: neither tracing nor gradients change a bit.
     assert torch.equal(model(tokens), trace["result_output"])
 
 
@@ -82,6 +81,13 @@ def test_cached_batched_and_plain_runs_agree(name, pieces):
     tokens = torch.randint(80, (3, 20))
     cached = [model(part, cache=cache) for part in tokens.split(pieces, 1)]
     close(torch.cat(cached, 1), torch.cat([model(row[None]) for row in tokens]))
+
+
+def test_attention_in_strips_equals_attention_at_once(flash):
+    tokens, cache = torch.randint(96, (2, 300)), step35.Cache()
+    whole = flash.trace(tokens, "kq_soft_max", "result_output")["result_output"]
+    close(flash(tokens), whole)
+    close(torch.cat([flash(part, cache=cache) for part in tokens.split([20, 280], 1)], 1), whole)
 
 
 def test_a_failed_run_leaves_the_cache_usable(flash):

@@ -3,45 +3,30 @@
 A GGUF file keeps a layer's tensors side by side (`blk.3.attn_q.weight`), so `Block` holds them
 all, and `Attention`, `SwiGLU`, `Router` and `Experts` are the steps between its matrices.
 `tap(name, value)` returns the value, once it has been edited or kept as the caller asked.
+Generating, tracing and changed copies are in `language_model.py`.
 
 Axes: B batch, T new tokens, S visible tokens, D width, H heads, G key-value heads, d head width,
 E experts, K experts per token, F hidden width.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workbench.core import display
-from workbench.core.errors import InputError, check_count
-from workbench.core.progress import progress
-from workbench.graph.config import Config, Layer, check_shapes
-from workbench.graph.origin import Origin
+from workbench.graph.config import Config, Layer
+from workbench.graph.language_model import Cache, LanguageModel
 from workbench.graph.sharing import (
     as_parameter,
-    merged,
-    shapes_of,
-    sharing_copy,
     tie_head,
-    untied_shapes,
 )
-from workbench.graph.trace import Editor, Edits, Tap, Trace, points_matching
+from workbench.graph.trace import Editor, Tap, Trace
 
 LEAST_WEIGHT_SUM = 2.0**-14
 LEAST_CLAMP = 1e-6
-
-
-@dataclasses.dataclass
-class Cache:
-    """Keys and values of the `length` tokens already read. Each run that is given it adds to it."""
-
-    length: int = 0
-    layers: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict, repr=False)
+_STRIP = 128
 
 
 class Linear(nn.Linear):
@@ -103,18 +88,17 @@ class Attention(nn.Module):
                 old_k, old_v = (old[:, -past:] for old in cache.layers[tap.layer])
                 k, v = torch.cat([old_k, k], 1), torch.cat([old_v, v], 1)  # [B, S, G, d]
             cache.layers[tap.layer] = k, v
-        # Hidden from a token: the future, and all but the window - 1 tokens before it.
-        hidden = q.new_full((q.shape[1], k.shape[1]), -math.inf)
-        mask = hidden.triu(past + 1) + hidden.tril(past - window)  # [T, S]
-        # One key-value head at a time, since the odds are by far the largest tensor.
-        q, groups = q / math.sqrt(q.shape[-1]), k.shape[2]
-        queries, keys, values = (x.transpose(1, 2).chunk(groups, 1) for x in (q, k, v))
-        pairs = zip(queries, keys, strict=True)
-        odds: Iterable[Tensor] = ((query @ key.mT).add_(mask).softmax(-1) for query, key in pairs)
-        if tap.wants("kq_soft_max"):
-            odds = tap("kq_soft_max", torch.cat([*odds], 1)).chunk(groups, 1)  # [B, H, T, S]
-        heads = torch.cat([p @ value for p, value in zip(odds, values, strict=True)], 1)
-        return tap("attn_out", heads.transpose(1, 2).flatten(2))  # [B, T, H·d]
+        k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (k, v))
+        q, heads, seen = q.transpose(1, 2) / math.sqrt(q.shape[-1]), [], past
+        # A strip of queries at a time, so that memory does not grow as T², unless all are traced.
+        for strip in q.split(len(positions) if tap.wants("kq_soft_max") else _STRIP, 2):
+            before, seen = seen, seen + strip.shape[2]
+            scores = strip @ k[:, :, :seen].mT  # [B, H, T, S]
+            # Hidden from a token: the future, and all but the window - 1 tokens before it.
+            hidden = scores.new_full(scores.shape[2:], -math.inf)
+            scores += hidden.triu(before + 1) + hidden.tril(before - window)
+            heads.append(tap("kq_soft_max", scores.softmax(-1)) @ v[:, :, :seen])
+        return tap("attn_out", torch.cat(heads, 2).transpose(1, 2).flatten(2))  # [B, T, H·d]
 
 
 class SwiGLU(nn.Module):
@@ -288,18 +272,15 @@ class Block(nn.Module):
         return routed + tap("ffn_shared_out", shared)
 
 
-class Step35(nn.Module):
+class Step35(LanguageModel):
     """Token ids [batch, time] to logits [batch, time, vocabulary].
 
     `tensors` are those of `config.shapes()`, and are not copied. Pad a batch on the right.
     """
 
     def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.config, tensors = tie_head(config, tensors)
-        check_shapes(untied_shapes(config), shapes_of(tensors))
-        self.origin = Origin()
-        self.edits: Edits = ()
+        config, tensors = tie_head(config, tensors)
+        super().__init__(config, tensors)
         self.token_embd = nn.Embedding.from_pretrained(tensors["token_embd.weight"])
         self.token_embd.weight = as_parameter(tensors["token_embd.weight"])
         self.blk = nn.ModuleList(Block(config, n, tensors) for n in range(len(config.layers)))
@@ -330,100 +311,6 @@ class Step35(nn.Module):
             cache.length, cache.layers = cache.length + tokens.shape[1], grown.layers
         return logits
 
-    def _checked(self, tokens: Tensor, start: int) -> Tensor:
-        tokens, config = torch.as_tensor(tokens, device=self.device), self.config
-        if tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
-            raise InputError(f"need token ids as [batch, time]; got shape {list(tokens.shape)}")
-        if tokens.min() < 0 or tokens.max() >= config.vocabulary:
-            raise InputError(f"token ids must be from 0 to {config.vocabulary - 1}")
-        if config.max_tokens and start + tokens.shape[1] > config.max_tokens:
-            raise InputError(
-                f"its longrope factors are for {config.max_tokens} tokens; load it with "
-                f"context={start + tokens.shape[1]} or more"
-            )
-        return tokens.long()
-
-    @torch.no_grad()
-    def trace(self, tokens: Tensor, *keep: str) -> Trace:
-        """Run once, without gradients, and return the values that `keep` names."""
-        trace = Trace(*keep)
-        named = {point for name in keep for point in points_matching(self.config, name)}
-        self(tokens, trace=trace, last_only=not named & {"result_norm", "result_output"})
-        return trace
-
-    @torch.no_grad()
-    def generate(
-        self,
-        tokens: Tensor,
-        count: int,
-        *,
-        temperature: float = 0.0,
-        seed: int = 0,
-        stop: int | None = None,
-    ) -> Tensor:
-        """Up to `count` ids that follow each row; at temperature 0, always the likeliest.
-
-        A row that has reached the `stop` id repeats it until all have.
-        """
-        check_count("count", count)
-        if not 0 <= temperature < math.inf:
-            raise InputError(f"temperature must be 0 or more; got {temperature}")
-        cache, seeded = Cache(), torch.Generator().manual_seed(seed)
-        made: list[Tensor] = []
-        for _ in progress(range(count), "generating"):
-            logits = self(made[-1] if made else tokens, cache=cache, last_only=True)[:, 0].cpu()
-            if temperature:
-                chosen = (logits.float() / temperature).softmax(-1).multinomial(1, generator=seeded)
-            else:
-                chosen = logits.argmax(-1, keepdim=True)
-            if made and stop is not None:
-                chosen[made[-1] == stop] = stop
-            made.append(chosen)
-            if stop is not None and (chosen == stop).all():
-                break
-        return torch.cat(made, 1).to(self.device)
-
-    def replace(
-        self,
-        config: Config | None = None,
-        *,
-        tensors: Mapping[str, Tensor] | None = None,
-        edits: Mapping[str, Editor] | None = None,
-    ) -> "Step35":
-        """A model with another config, some other tensors or lasting edits. It shares the rest.
-
-        Hooks and replaced layers carry over, unless the config changes the tensors' shapes.
-        """
-        config, tensors = merged(self, config or self.config, tensors or {})
-        if untied_shapes(config) == untied_shapes(self.config):
-            changed = sharing_copy(self, config, tensors).eval()
-        else:
-            changed = Step35(config, tensors)
-        changed.origin, changed.edits = self.origin, (*self.edits, *(edits or {}).items())
-        for pattern, _ in changed.edits:
-            points_matching(changed.config, pattern)
-        return changed
-
     @property
     def blocks(self) -> list[nn.Module]:
         return list(self.blk)
-
-    @property
-    def tokenizer(self) -> Any:
-        """A transformers tokenizer, loaded on first use."""
-        return self.origin.tokenizer
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
-
-    def __repr__(self) -> str:
-        return f"<{self.origin.name}: {self.config.summary()}>"
-
-    def _repr_html_(self) -> str:
-        summary = f"{self.origin.name}: {self.config.summary()}"
-        return display.paragraph(summary) + display.table(self.config.table())
