@@ -1,0 +1,169 @@
+"""Our GGUF files beside llama-quantize's of the same size, judged by llama-perplexity.
+
+Both sides calibrate on the default texts, and run on one thread. Finished steps are kept in the
+cache folder, so a stopped run goes on where it was. llama.cpp must be on PATH.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+import torch
+from record import save
+
+from workbench import convert, models, weights
+from workbench.convert.calibrated import compress
+from workbench.models.windows import cut_windows
+from workbench.weights.calibration.calibrate import calibrate_whole
+
+WINDOW = 512
+
+
+def cpu_seconds() -> float:
+    """Of this process and its children: unlike the clock, other work hardly moves it."""
+    return sum(os.times()[:4])
+
+
+def once(step: str, work, *inputs) -> dict:
+    """What `work` returned and the seconds it took, from the cache if it has run before."""
+    record = folder / f"{step}.json"
+    if not record.exists():
+        started = cpu_seconds()
+        found = work(*inputs) or {}
+        record.write_text(json.dumps(found | {"seconds": cpu_seconds() - started}))
+        print(step, record.read_text()[:200], flush=True)
+    return json.loads(record.read_text())
+
+
+def llama(tool: str, *options: object) -> str:
+    command = [f"llama-{tool}", *map(str, options)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def reading(model: Path, text: Path) -> tuple[object, ...]:
+    return "-m", model, "-f", text, "-c", WINDOW, "-b", WINDOW, "-t", 1, "--no-escape"
+
+
+def calibrate() -> dict:
+    found = calibrate_whole(models.load_model(arguments.model), None, None)
+    torch.save({name: vars(stats) for name, stats in found.inputs.items()}, folder / "inputs.pt")
+    return {"texts": {text.name: text.content for text in found.texts}}
+
+
+def calibration_texts() -> tuple[models.Text, ...]:
+    return tuple(models.Text(*text) for text in once("calibrate", calibrate)["texts"].items())
+
+
+@cache
+def calibration() -> weights.Calibration:
+    texts, stored = calibration_texts(), torch.load(folder / "inputs.pt", mmap=True)
+    inputs = {name: weights.InputStats(**stats) for name, stats in stored.items()}
+    return weights.Calibration(arguments.model, texts, inputs, {})
+
+
+def prepare() -> None:
+    """The unquantized file, the texts to score, and the very windows that we calibrated on."""
+    if not original.exists():
+        convert.to_gguf(arguments.model, original, "f32")
+    texts, model = calibration_texts(), models.load_model(arguments.model)
+    count = 16_384 // WINDOW // len(texts)
+    windows = [window for text in texts for window in cut_windows(model, text, WINDOW, count)]
+    wiki = (arguments.wikitext / "wiki.test.raw").read_text(encoding="utf-8")
+    contents = {
+        "calibration": "".join(model.tokenizer.decode(window.tokens) for window in windows),
+        "wiki": wiki[: 10 * WINDOW * arguments.chunks],
+        "code": models.default_texts()[1].content,
+    }
+    for name, content in contents.items():
+        (folder / f"{name}.txt").write_text(content, encoding="utf-8")
+
+
+def imatrix() -> None:
+    options = "-o", folder / "imatrix.gguf", "--no-ppl", "--parse-special"
+    llama("imatrix", *reading(original, folder / "calibration.txt"), *options)
+
+
+def perplexity(model: Path, text: str) -> dict | None:
+    base = "--chunks", arguments.chunks, "--kl-divergence-base", folder / f"{text}.logits"
+    if model == original:
+        llama("perplexity", *reading(model, folder / f"{text}.txt"), *base)
+        return None
+    # llama.cpp may drop its last lines as it exits, so we read the last chunk's running means.
+    output = llama("perplexity", *reading(model, folder / f"{text}.txt"), *base, "--kl-divergence")
+    row = re.search(rf"^ +{arguments.chunks} .*%$", output, re.M)[0].replace("±", "").split()
+    return {"kl": float(row[5]), "kl_se": float(row[6]), "top1_agreement": float(row[10]) / 100}
+
+
+def rival(setting: str, path: Path) -> dict:
+    kind, _, embedding = setting.partition("+")
+    options = ("--token-embedding-type", embedding.lower()) if embedding else ()
+    llama("quantize", "--imatrix", folder / "imatrix.gguf", *options, original, path, kind, 1)
+    return {"bytes": path.stat().st_size}
+
+
+def ours(size: int, path: Path) -> dict:
+    """Priced anew each time, and for IQ3_S also scored: those seconds are a whole command's."""
+    options = {"size": size, "calibration": calibration(), "score": "IQ3_S" in path.stem}
+    return {"bytes": compress(arguments.model, path, **options).nbytes}
+
+
+def wbk(bits: float, path: Path) -> dict:
+    """Decoded into an unquantized GGUF, so that it meets the same judge."""
+    stored = weights.wbk.compress(
+        arguments.model, path.with_suffix(".wbk"), bits=bits, calibration=calibration()
+    )
+    convert.to_gguf(stored.path, path, "f16")
+    return {"bytes": stored.nbytes}
+
+
+def measure(method: str, setting: str, make, wanted: object, calibrating: float) -> int:
+    path = folder / f"{method.strip('.')}-{setting}.gguf"
+    made = once(path.stem, make, wanted, path)
+    for text in ("wiki", "code"):
+        once(f"base-{text}", perplexity, original, text)
+        scores = once(f"{path.stem}-{text}", perplexity, path, text)
+        head = {"method": method, "setting": setting, "text": text, "bytes": made["bytes"]}
+        costs = {"seconds": calibrating + made["seconds"], "chunks": arguments.chunks}
+        rows.append(head | scores | costs)
+    return made["bytes"]
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("wikitext", type=Path, help="the folder of WikiText-2")
+parser.add_argument("cache", type=Path, help="a folder with room for 20 bytes a weight")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, scored in each text")
+parser.add_argument(
+    "--rivals",
+    nargs="+",
+    default=["IQ3_S", "IQ4_XS", "Q4_K_M"],
+    help="llama-quantize's types; IQ4_XS+Q5_0 also sets the embedding's",
+)
+parser.add_argument("--wbk", type=float, nargs="*", default=[], help="bits per weight")
+parser.add_argument("--rivals-only", action="store_true")
+arguments = parser.parse_args()
+torch.set_num_threads(1)
+label = arguments.model.rpartition("/")[2].lower()
+folder, rows = arguments.cache / label, []
+folder.mkdir(parents=True, exist_ok=True)
+original = folder / "original.gguf"
+
+our_seconds = once("calibrate", calibrate)["seconds"]
+once("prepare", prepare)
+their_seconds = once("imatrix", imatrix)["seconds"]
+for setting in arguments.rivals:
+    size = measure("llama-quantize", setting, rival, setting, their_seconds)
+    if not arguments.rivals_only:
+        measure("workbench", setting, ours, size, our_seconds)
+for bits in arguments.wbk:
+    measure(".wbk", f"{bits:g}", wbk, bits, our_seconds)
+if not arguments.rivals_only:
+    save(pd.DataFrame(rows), f"gguf-{label}")

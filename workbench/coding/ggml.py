@@ -1,0 +1,110 @@
+"""A matrix as ggml blocks, filled in one group of columns at a time and in any order."""
+
+from functools import cache
+
+import numpy as np
+from gguf.quants import IQ4_NL
+
+from workbench.coding.ggml_formats import Bytes, Fields, Format, Span
+from workbench.coding.ggml_search import search
+from workbench.coding.trellis import Floats, Integers
+from workbench.core.errors import InputError
+
+_FLOAT16_WHOLE = (-2048, 2048)  # times a power of two, each of these is a float16
+_LEAST_FLOAT16, _LARGEST_WEIGHT = 2.0**-24, 2.0**15
+_HEADROOM = 1.1  # feedback makes weights larger than they were
+_CURVE_CODES = np.searchsorted(IQ4_NL.kvalues, np.arange(-127, 114)).astype(np.uint8)
+_GOLDEN = 0.618034  # its multiples spread evenly
+
+
+class Blocks:
+    """`columns` is the matrix transposed: [inputs, outputs]."""
+
+    def __init__(self, format: Format, columns: Floats) -> None:
+        if max(columns.max(), -columns.min()) > _LARGEST_WEIGHT:
+            raise InputError(f"has weights too large for the float16 scales of {format.name}")
+        self.format = format
+        groups, rows = len(columns) // format.group, columns.shape[1]
+        self._levels = np.zeros(columns.shape, np.int8)
+        # Of each group's scale, and of its offset: a whole number, and what that multiplies.
+        self._codes = np.zeros((2, groups, rows), np.float32)
+        self._units = np.ones((2, groups, rows), np.float32)
+        spans = [span or _FLOAT16_WHOLE for span in (format.scales, format.offsets)]
+        self._limits = np.array([*spans, format.levels], np.float32)
+        if format.scales:
+            scale, centre = _plain_fit(format, columns.reshape(groups, format.group, rows))
+            self._units[0] = _shared_unit(format, np.abs(scale), format.scales)
+            if format.offsets and format.has_offset:
+                depth = scale * np.float32(format.levels[1] / 2) - centre
+                self._units[1] = _shared_unit(format, depth, format.offsets)
+
+    def round(self, columns: Integers, wanted: Floats, lower: Floats) -> Floats:
+        """Fix one group's `columns`, in that order, so that lower·(wanted − values) is small."""
+        format, group = self.format, columns[0] // self.format.group
+        start, units = np.array(_plain_fit(format, wanted)), self._units[:, group]
+        if not format.scales:
+            units[0] = _own_unit(np.abs(start[0]))
+            if format.has_offset:
+                units[1] = _own_unit(np.abs(start[1]) + start[0] * format.levels[1] / 2)
+        wanted, lower, units = map(np.ascontiguousarray, (wanted, lower, units))
+        trials = _trials(format)
+        levels, codes = search(wanted, lower, start, units, self._limits, format.curved, trials)
+        self._levels[columns], self._codes[:, group] = levels, codes
+        values: Floats = levels * (codes[0] * units[0]) + codes[1] * units[1]
+        return values
+
+    def pack(self) -> Bytes:
+        """[outputs, bytes of a row]"""
+        format, rows = self.format, len(self._levels.T)
+        groups = format.block // format.group
+        floats = self._units[:, ::groups] if format.scales else self._units * self._codes
+        d, m = (part.T.astype("<f2", "C").reshape(-1, 1).view(np.uint8) for part in floats)
+        scales, offsets = (
+            (codes.T - least).astype(np.int32).astype(np.uint8).reshape(-1, groups)
+            for codes, least in zip(self._codes, self._limits[:2, 0], strict=True)
+        )
+        q = np.ascontiguousarray(self._levels.T).view(np.uint8) + np.uint8(-format.levels[0])
+        q = (_CURVE_CODES[q] if format.curved else q).reshape(-1, format.block)
+        return np.hstack(format.layout(Fields(d, m, scales, offsets, q))).reshape(rows, -1)
+
+
+def _plain_fit(format: Format, groups: Floats) -> tuple[Floats, Floats]:
+    """The scale and centre at which the levels just reach each group's extremes."""
+    low, high = groups.min(-2), groups.max(-2)
+    if not format.has_offset:
+        return np.where(high > -low, high, low) / format.levels[0], 0 * low
+    if format.offsets:  # these are never positive
+        low = np.minimum(low, 0)
+    return (high - low) / format.levels[1], (high + low) / 2
+
+
+def _shared_unit(format: Format, sizes: Floats, span: Span) -> Floats:
+    """For each group, its block's float16, whose multiples reach the largest of `sizes`."""
+    groups = format.block // format.group
+    least = _HEADROOM * sizes.reshape(-1, groups, sizes.shape[1]).max(1) / max(-span[0], span[1])
+    unit: Floats = (least.clip(0) + _LEAST_FLOAT16).astype(np.float16).astype(np.float32)
+    return unit.repeat(groups, 0)
+
+
+def _own_unit(sizes: Floats) -> Floats:
+    """The spacing of float16 numbers a little larger than `sizes`."""
+    unit: Floats = np.ldexp(np.float32(1), (np.frexp(1.3 * sizes)[1] - 11).clip(-24, 4))
+    return unit
+
+
+@cache
+def _trials(format: Format) -> Floats:
+    """A spread of scales around the plain one, then small moves from the best of them.
+
+    The ranges hold nearly all winners on real weights; three times the trials gain 1 to 3 %.
+    """
+    steps = 16 if format.curved else format.levels[1] - format.levels[0] + 1
+    count, most = (32, 1.05) if format.has_offset else (20, 1 + 0.8 / steps**0.5)
+    stretches = np.linspace(steps / (steps + 2), most, count)
+    if not format.has_offset:  # the mirror image of the levels
+        stretches[1::3] *= -(1 - format.levels[0] / format.levels[1]) / 2
+    spread = [(stretch, n * _GOLDEN % 1 - 0.5, False) for n, stretch in enumerate(stretches)]
+    moves = [(1 + move / steps, 0.0, True) for move in (0.3, -0.3, 0.15, -0.15)]
+    if format.has_offset:
+        moves[2:2] = [(1.0, move, True) for move in (0.07, -0.07)]
+    return np.array([(1.0, 0.0, False), *spread, *moves], np.float32)

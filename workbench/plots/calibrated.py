@@ -1,0 +1,62 @@
+"""Calibrated GGUF files: the types chosen, and the KL beside llama-quantize's."""
+
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+
+from workbench.plots import style
+
+_FILES = {
+    "llama-quantize": ("llama-quantize, with an imatrix", 1, "-"),
+    "workbench": ("workbench compress, as GGUF", 0, "-"),
+    ".wbk": (".wbk: storage only, decoded to run", 2, "--"),
+}
+
+
+def type_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """The type of each matrix in a calibrated GGUF's table, by layer and role."""
+    style.check_columns(table, ["role", "type", "bits_per_weight"])
+    ax = style.axes(ax, (8.0, 4.6))
+    rounded = table[table["type"] != "F32"].fillna({"layer": -1})
+    bits = rounded.groupby("type")["bits_per_weight"].min().sort_values()
+    numbered = rounded.assign(number=bits.index.get_indexer(pd.Index(rounded["type"])))
+    grid = numbered.pivot_table("number", "role", "layer", sort=False).sort_index(axis=1)
+    colours = ListedColormap(colormaps["viridis"].resampled(len(bits))(range(len(bits))))
+    image = ax.imshow(grid, colours, vmin=-0.5, vmax=len(bits) - 0.5, **style.RASTER)
+    bar = ax.figure.colorbar(image, ax=ax, label="type, and its bits per weight")
+    bar.set_ticks(range(len(bits)), labels=[f"{type}, {each:.3g}" for type, each in bits.items()])
+    every = 1 + len(grid.columns) // 16
+    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in map(float, grid.columns)]
+    ax.set_xticks(range(0, len(layers), every), layers[::every])
+    ax.set_yticks(range(len(grid)), map(style.literal, grid.index), fontsize="small")
+    ax.set(xlabel="layer")
+    return ax
+
+
+def file_frontier(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """KL against file size, for one text of a table from benchmarks/calibrated_gguf.py."""
+    style.check_columns(table, ["method", "setting", "bytes", "kl", "kl_se"])
+    ax, table = style.axes(ax), table.assign(mb=table["bytes"] / 1e6).sort_values("mb")
+    for method, (label, number, line) in _FILES.items():
+        if len(rows := table[table["method"] == method]):
+            look = style.series(number)
+            ax.plot(rows["mb"], rows["kl"], **look, linestyle=line, label=label)
+            ax.errorbar(rows["mb"], rows["kl"], rows["kl_se"], fmt="none", color=look["color"])
+    for row in table[table["method"] == "llama-quantize"].to_dict("records"):
+        place, name = (row["mb"], row["kl"]), style.literal(row["setting"])
+        ax.annotate(name, place, (5, 4), textcoords="offset points", fontsize="x-small")
+    ax.set(xlabel="file size (MB)", ylabel=style.AXIS_LABELS["kl"], xmargin=0.1)
+    style.log_axis(ax)
+    ax.grid(color="0.92")
+    style.legend(ax, loc="lower left")
+    return ax
+
+
+def draw_predicted(ax: Axes, plans: pd.DataFrame, chosen: float) -> None:
+    """Predicted KL against bits per weight, with a ring on the `chosen` size."""
+    ax.plot(plans.index, plans["predicted_kl"], **style.series(0))
+    ax.plot(chosen, plans["predicted_kl"][chosen], "o", markersize=12, mfc="none", color="black")
+    ax.set(xlabel="bits per weight, at most", ylabel=f"predicted {style.AXIS_LABELS['kl']}")
+    style.log_axis(ax)
+    ax.grid(color="0.92")
