@@ -16,15 +16,17 @@ from workbench.models.sampling import sampled_text
 from workbench.weights import genesis, wbk
 
 GOLDEN = FIXTURES / "wbk-v1"
+TEXTS = FIXTURES / "sampled"  # the default texts differ between versions of Python
 
 
 def quick(source, windows=4):
-    calibration = weights.calibrate(source, "*", windows=windows, sensitivity=True)
-    return wbk.Encoder(source, calibration=calibration)
+    options = {"text": TEXTS / "calibration.txt", "windows": 2 * windows, "sensitivity": True}
+    return wbk.Encoder(source, calibration=weights.calibrate(source, "*", **options))
 
 
 def kl(changed, original):
-    return models.evaluate(changed, original, windows=2, prompts=()).scores.kl.mean()
+    options = {"text": TEXTS / "evaluation.txt", "windows": 8, "prompts": ()}
+    return models.evaluate(changed, original, **options).scores.kl.item()
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +46,8 @@ def test_sizes_are_met_and_quality_falls_smoothly(encoder, model, tmp_path):
         assert 0.99 * bits < 8 * written.path.stat().st_size / model.parameters <= bits
         assert written.table()["bytes"].sum() == written.path.stat().st_size
         scores.append(kl(written, model))
-    # Theory says 4. Side information weighs on so small a model, most at 2 bits.
-    assert all(2.5 < worse / better < 9 for worse, better in itertools.pairwise(scores))
+    # Theory says 4, once every weight gets bits and the KL is small; 2 bits is short of both.
+    assert all(2.5 < worse / better < 7 for worse, better in itertools.pairwise(scores))
     assert 148_500 < encoder.write(tmp_path / "a.wbk", size=150_000).nbytes <= 150_000
 
 
@@ -143,13 +145,22 @@ def test_conv1d_is_calibrated_on_its_input_side(gpt2_folder, tmp_path):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_experts_are_calibrated_one_by_one_and_an_idle_one_is_named(fused, moe_folder, tmp_path):
-    if not fused:
-        module = models.load_model(moe_folder).module
-        module = type(module).from_pretrained(moe_folder)
-        moe_folder = save_with_tokenizer(module, tmp_path / "apart", save_original_format=True)
+    module = models.load_model(moe_folder).module
+    module = type(module).from_pretrained(moe_folder).requires_grad_(False)
+    experts = module.model.layers[0].mlp.experts
+    experts.gate_up_proj *= 8  # now the experts decide the output,
+    experts.down_proj[3] /= 16  # all but number 3
+    module.lm_head.weight *= 8
+    folder = save_with_tokenizer(module, tmp_path / "model", save_original_format=not fused)
     with pytest.warns(WorkbenchWarning, match=r"^[23] matrices, such as .*expert(_5|s\.5)"):
-        written = quick(moe_folder).write(tmp_path / "a.wbk", bits=6)
-    assert kl(written, moe_folder) < 1e-3
+        written = quick(folder).write(tmp_path / "a.wbk", bits=7)
+    model = models.load_model(folder)
+    zeros = {name: torch.zeros(model.find(name).shape) for name in model.select("experts")}
+    assert kl(written, model) < kl(model.with_matrices(zeros), model) / 50
+    ups = [name for name in zeros if "up_proj" in name]
+    errors = [(written.matrix(n) - model.matrix(n)).norm() / model.matrix(n).norm() for n in ups]
+    # Number 3 matters least, so it alone gets a coarse step. The idle one gets the usual step.
+    assert len(errors) == 8 and errors.pop(3) > 4 * max(errors)
 
 
 def test_bad_sources_and_sizes_are_refused(folder, encoder, tmp_path):

@@ -1,0 +1,19 @@
+import numpy as np
+import torch
+
+from workbench.coding import entropy
+from workbench.weights.quantize.rate_control import fit
+from workbench.weights.quantize.steps import Rounder
+
+
+def test_steps_stay_together_when_a_poor_estimate_takes_many_rounds():
+    weights = {str(number): torch.randn(32, 32) for number in range(12)}
+    rounders = {name: Rounder.data_free(weight) for name, weight in weights.items()}
+
+    def size(coded):  # each round closes only two fifths of the gap
+        return int(0.4 * sum(map(len, coded.values())))
+
+    coded = fit(rounders, weights.__getitem__, 2500, size)
+    assert 0.998 * 2500 <= size(coded) <= 2500
+    steps = [entropy.unpack(data, (32, 32)).step for data in coded.values()]
+    assert np.ptp(np.log2(steps)) < 0.3  # two nudges
