@@ -35,7 +35,7 @@ def types_in(path):
 
 
 def mean_kl(path, source):
-    return models.evaluate(path, source, window=128, windows=2, prompts=()).scores.kl.mean()
+    return models.evaluate(path, source, window=128, windows=16, prompts=()).scores.kl.mean()
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_calibration_and_the_choice_of_types_each_lower_the_kl(encoder, model, t
     fixed = encoder.write(tmp_path / "fixed.gguf", type="Q5_0", score=False)
     chosen = encoder.write(tmp_path / "chosen.gguf", size=fixed.nbytes, score=False)
     kl = [mean_kl(source, model) for source in (plain, fixed.path, chosen.path)]
-    assert kl[2] < 0.95 * kl[1] and kl[1] < 0.6 * kl[0]
+    assert kl[2] < 0.85 * kl[1] and kl[1] < 0.65 * kl[0]
     assert 0.5 < chosen.predicted_kl / kl[2] < 2
 
 

@@ -122,7 +122,7 @@ def _price(
     for weight, sensitivity, inputs in samples:
         variance = float(inputs.covariance.diagonal().mean())
         for group in {format.group for format in formats}:
-            feedback = group_feedback(inputs, group)
+            feedback = group_feedback(weight, inputs, group)
             for format in (format for format in formats if format.group == group):
                 costs = round_rows(weight, feedback, format)[1]
                 prices[format.name] += variance * float(costs @ sensitivity.double()) / 2

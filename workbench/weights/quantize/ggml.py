@@ -18,41 +18,39 @@ from workbench.weights.quantize.error_feedback import Feedback, even_blocks
 
 # Damping hedges against text unlike the calibration's. It adds to each variance a share of itself
 # and of the median one, and more of both where the tokens are few beside the inputs.
-_OWN_DAMPING, _MEDIAN_DAMPING, _FEW_TOKENS_DAMPING = 0.04, 0.2, 0.1
+_OWN_DAMPING, _MEDIAN_DAMPING, _FEW_TOKENS_DAMPING = 0.005, 0.2, 0.3
 _LEAST_MEDIAN = 1e-3  # of the mean, for inputs that are mostly dead
-_ENTRIES_AT_ONCE = 2**21
+_ROWS_FOR_ORDER, _ENTRIES_AT_ONCE = 256, 2**21
 
 
-def group_feedback(inputs: InputStats, group: int) -> Feedback:
-    """An order that keeps each `group` of neighbours together, as they share a scale."""
+def group_feedback(weight: Tensor, inputs: InputStats | None, group: int) -> Feedback:
+    """Each `group` of neighbours shares a scale, so it stays together.
+
+    Those with strong inputs and large steps go first, while most is left to make up for them.
+    """
+    blocks = even_blocks(weight.shape[1], group)
+    if inputs is None or inputs.is_empty:
+        return replace(Feedback.none(np.ones(weight.shape[1], np.float32)), blocks=blocks)
     variances = inputs.covariance.diagonal()
-    grouped = variances.reshape(-1, group).numpy()
-    groups = (-grouped.mean(1)).argsort(stable=True)
-    order = groups[:, None] * group + (-grouped[groups]).argsort(stable=True)
+    strengths = variances.sqrt().reshape(-1, group).numpy()
+    some_rows = weight[:: len(weight) // _ROWS_FOR_ORDER + 1].unflatten(1, (-1, group))
+    steps = some_rows.abs().amax(2).square().mean(0).numpy()
+    groups = (-steps * strengths.mean(1)).argsort(stable=True)
+    order = groups[:, None] * group + (-strengths[groups]).argsort(stable=True)
     few = _FEW_TOKENS_DAMPING * len(variances) / max(inputs.tokens, 1)
     median = max(float(variances.median() / variances.mean()), _LEAST_MEDIAN)
     return Feedback.of(
         inputs,
-        even_blocks(len(variances), group),
+        blocks,
         own=_OWN_DAMPING + few,
         mean=(_MEDIAN_DAMPING + few) * median,
         order=order.ravel(),
     )
 
 
-def no_feedback(width: int, group: int) -> Feedback:
-    return replace(Feedback.none(np.ones(width, np.float32)), blocks=even_blocks(width, group))
-
-
-def feedback_for(inputs: InputStats | None, width: int, group: int) -> Feedback:
-    if inputs is None or inputs.is_empty:
-        return no_feedback(width, group)
-    return group_feedback(inputs, group)
-
-
 def encode(weight: Tensor, inputs: InputStats | None, format: Format) -> bytes:
     """The blocks of an [outputs, inputs] matrix; with no `inputs`, those nearest to it."""
-    feedback = feedback_for(inputs, weight.shape[1], format.group)
+    feedback = group_feedback(weight, inputs, format.group)
     parts = weight.split(max(256, _ENTRIES_AT_ONCE // weight.shape[1]))
     return b"".join(round_rows(part, feedback, format)[0].pack().tobytes() for part in parts)
 
