@@ -21,7 +21,6 @@ from workbench import models, weights
 from workbench.models.texts import as_texts
 from workbench.models.windows import cut_windows
 from workbench.weights import wbk
-from workbench.weights.quantize import rate_control
 
 GPT2 = "openai-community/gpt2"
 QUANTS = ("IQ2_M", "IQ3_S", "IQ4_XS", "Q4_K_M")
@@ -41,9 +40,11 @@ def note(scope: str, method: str, setting: str, nbytes: int, changed: models.Mod
 
 
 def ours_on_blocks(label: str, budget: int) -> None:
-    names, read = encoder.checkpoint.select(), encoder.checkpoint.matrix
-    rounders = {name: encoder.rounders[name] for name in names}
-    coded = rate_control.fit(rounders, read, budget, lambda coded: sum(map(len, coded.values())))
+    names, shelf = encoder.checkpoint.select(), encoder.job.shelf
+    fitted = encoder.fit(
+        names, budget, lambda coded: sum(c.listing.sizes[0] for c in coded.values())
+    )
+    coded = {name: shelf.read(each.key) for name, each in fitted.items()}
     decode = weights.EntropyCoded().decode
     decoded = {name: decode(coded[name], model.find(name).shape) for name in names}
     nbytes = sum(map(len, coded.values()))

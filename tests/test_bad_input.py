@@ -84,7 +84,11 @@ def stop_halfway(tmp_path_factory):
             while lines[-1] and not lines[-1].startswith("status"):
                 lines.append(runner.stdout.readline())
             assert {path: path.read_bytes() for path in before} == before
-            return lines, [path.name for path in folder.iterdir() if path not in before]
+            # `compress` says where it keeps its work, and leaves that there to go on from.
+            told = [line for line in lines if "the work in old.wbk.work" not in line]
+            work = folder / "old.wbk.work"
+            added = [path for path in folder.iterdir() if path not in (*before, work)]
+            return told, [path.name for path in (*added, *work.rglob("*.partial"))]
 
         yield run
 

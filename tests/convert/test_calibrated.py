@@ -19,11 +19,10 @@ from family_builders import EXPERTS, GRANITE, PROMPT, byte_level, miniature
 
 from workbench import convert, models, weights
 from workbench.coding.ggml_formats import FORMATS
-from workbench.convert import calibrated
 from workbench.convert.calibrated import Encoder, compress
 from workbench.core.errors import InputError, WorkbenchWarning
 from workbench.models.scorer import Scorer
-from workbench.models.windows import Window
+from workbench.models.windows import TokenWindow
 
 
 def calibration_of(source, windows=2):
@@ -66,7 +65,9 @@ def test_a_size_is_never_exceeded_and_nearly_met(encoder, tmp_path):
 
 
 def test_bad_requests_are_refused_before_calibration(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(calibrated, "calibrate_whole", lambda *_: pytest.fail("it calibrated"))
+    monkeypatch.setattr(
+        "workbench.weights.job.calibrate_whole", lambda *_: pytest.fail("it calibrated")
+    )
     least = Encoder(folder).smallest
     for options, message in [
         ({"size": least - 1}, f"smallest GGUF takes {least:,} bytes"),
@@ -164,7 +165,9 @@ def test_our_kl_of_a_file_is_llama_perplexitys(encoder, model, tmp_path):
     # It may drop its last lines as it exits, so we read the running mean of the last chunk shown.
     chunks, _, _, theirs = re.findall(rb"(?m)^ +(\d)" + rb" +(\S+) \S+ +\S+" * 3, output)[-1]
     # llama.cpp scores only the second half of each window.
-    windows = [Window(tokens, 129) for tokens in model.tokenize(text).split(256)[: int(chunks)]]
+    windows = [
+        TokenWindow(tokens, 129) for tokens in model.tokenize(text).split(256)[: int(chunks)]
+    ]
     ours = Scorer(windows).against(model).score(models.load_model(file.path))["kl"]
     assert ours == pytest.approx(float(theirs), rel=0.05)
 

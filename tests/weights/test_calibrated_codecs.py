@@ -13,6 +13,7 @@ from workbench import InputError, models, weights
 from workbench.coding import entropy, trellis
 from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding, wbk
 from workbench.weights.quantize import plain
+from workbench.weights.quantize.rate_control import fit
 from workbench.weights.quantize.steps import Rounder, feedback_for
 
 
@@ -200,3 +201,36 @@ def test_without_the_trellis_rounding_loses_the_quarter_bit_of_theory():
     trip = weights.round_trip(matrix, EntropyCoded(4, data_free=True, settings=settings))
     assert trip.row()["weight_error"] == pytest.approx(2 ** -(4 - 0.254), rel=0.05)
     assert "trellis False" in trip.codec.label
+
+
+@pytest.mark.parametrize("data_free", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_outliers_and_tiny_rows_take_nothing_from_the_rest(seed, data_free):
+    rng, matrix = random.Random(seed), correlated(160, 96)
+    dead = torch.rand(160) < rng.uniform(0.55, 0.9)
+    clean, spoilt = matrix.weight * ~dead[:, None], matrix.weight.clone()
+    spoilt[dead] *= 10 ** rng.uniform(-15, -6)
+    row = int(dead.int().argmin())
+    spoilt[row, rng.randrange(96)] = 10 ** rng.uniform(2, 4)
+    dead[row] = True  # only the rest is judged
+
+    def error(weight):
+        # Beside an ordinary matrix, in one budget, as in a file.
+        pair = {"spoilt": weight, "other": matrix.weight}
+        feedback = feedback_for(matrix.inputs)
+        rounders = {
+            name: Rounder.data_free(w) if data_free else Rounder.calibrated(w, None, feedback)
+            for name, w in pair.items()
+        }
+        coded = fit(
+            rounders,
+            lambda wanted: [rounders[name].encode(pair[name], c) for name, c in wanted.items()],
+            9000,
+            lambda coded: sum(map(len, coded.values())),
+        )
+        missed = {
+            name: entropy.unpack(coded[name], w.shape).values() - w for name, w in pair.items()
+        }
+        return torch.stack([missed["spoilt"][~dead].norm(), missed["other"].norm()])
+
+    assert (error(spoilt) < 1.15 * error(clean)).all()

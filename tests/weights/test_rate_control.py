@@ -13,7 +13,10 @@ def test_steps_stay_together_when_a_poor_estimate_takes_many_rounds():
     def size(coded):  # each round closes only two fifths of the gap
         return int(0.4 * sum(map(len, coded.values())))
 
-    coded = fit(rounders, weights.__getitem__, 2500, size)
+    def code(coarseness):
+        return [rounders[name].encode(weights[name], c) for name, c in coarseness.items()]
+
+    coded = fit(rounders, code, 2500, size)
     assert 0.998 * 2500 <= size(coded) <= 2500
     steps = [entropy.unpack(data, (32, 32)).step for data in coded.values()]
     assert np.ptp(np.log2(steps)) < 0.3  # two nudges

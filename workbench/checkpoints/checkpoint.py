@@ -1,13 +1,13 @@
 """Checkpoints on disk, read one tensor at a time. Knows nothing of the forward pass."""
 
+from codecs import BOM_UTF8
 from pathlib import Path
 
 from workbench.checkpoints.tensors import TensorSource
-from workbench.core.files import read_text
-from workbench.core.hub import TOKENIZER_FILES, tokenizer_paths
+from workbench.core.hub import TOKENIZER_FILES, small_files, tokenizer_paths
 from workbench.ggufio.file import Keys
 
-_SIDE_FILES = ("config.json", "*_config.json", *TOKENIZER_FILES)
+_SETTINGS = ("*config.json", *TOKENIZER_FILES)
 
 
 class Checkpoint(TensorSource):
@@ -15,6 +15,7 @@ class Checkpoint(TensorSource):
 
     files: list[Path]
     is_gguf = False
+    reads_rows = False  # whether `rows` costs less than the whole matrix
     keys = Keys({})  # a GGUF file's, for the package's own use
 
     @property
@@ -28,10 +29,15 @@ class Checkpoint(TensorSource):
             or self.config.get("architecture") == "step35"
         )
 
+    def side_files(self) -> dict[str, bytes]:
+        """The small files of its folder. A lone weight file's neighbours may be anything."""
+        folder = self.folder
+        paths = small_files(folder) if self.config else tokenizer_paths(folder)
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
     def copy_side_files(self, folder: Path) -> None:
-        """Copy the config and tokenizer, without the BOM that transformers would choke on."""
-        for source in tokenizer_paths(self.folder, _SIDE_FILES):
-            target = folder / source.relative_to(self.folder)
-            target.parent.mkdir(exist_ok=True)
-            is_text = source.suffix != ".model"
-            target.write_bytes(read_text(source).encode() if is_text else source.read_bytes())
+        """Byte for byte, but for a BOM in a file that transformers reads: it would choke."""
+        read = tokenizer_paths(self.folder, _SETTINGS)
+        for name, data in self.side_files().items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(data.removeprefix(BOM_UTF8 * (self.folder / name in read)))

@@ -103,6 +103,7 @@ class GenesisFile:
     header: Header
     entries: dict[str, Entry] = field(repr=False)
     nbytes: int
+    calibrated: int | None = None  # how many weights; known only to whoever wrote the file
 
     def record(self, name: str) -> Record:
         if name not in self.entries:
@@ -125,8 +126,11 @@ class GenesisFile:
     @property
     def bits_per_weight(self) -> float:
         """The whole file over the weights that it stands for."""
-        weights = sum(math.prod(entry.shape) for entry in self.entries.values())
-        return 8 * self.nbytes / weights if weights else math.nan
+        return 8 * self.nbytes / self._weights if self._weights else math.nan
+
+    @property
+    def _weights(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self.entries.values())
 
     def table(self) -> pd.DataFrame:
         rows = [
@@ -140,7 +144,7 @@ class GenesisFile:
         return (
             f"{self.path.name}: {len(self.entries):,} matrices in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight"
-        )
+        ) + display.calibrated_share(self.calibrated, self._weights)
 
     def _repr_html_(self) -> str:
         return display.paragraph(repr(self))

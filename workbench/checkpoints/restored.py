@@ -70,7 +70,8 @@ def write_folder(
     needed = sum(tensor.nbytes for shard in plan.values() for tensor in shard)
     with atomic_folder(folder, needs_bytes=needed) as staging:
         for name, shard in plan.items():
-            shards.write_shard(staging / name, shard)
+            with (staging / name).open("wb") as file:
+                shards.write_tensors(file, shard, {"format": "pt"})
         if index:
             shards.write_index(staging, plan)
         if beside:
@@ -79,4 +80,4 @@ def write_folder(
             config = {key: value for key, value in beside.config.items() if key != "torch_dtype"}
             text = json.dumps(config | {"dtype": dtype}, indent=2)
             (staging / "config.json").write_text(text, encoding="utf-8")
-        return sum(written.stat().st_size for written in staging.iterdir())
+        return sum(written.stat().st_size for written in staging.rglob("*") if written.is_file())

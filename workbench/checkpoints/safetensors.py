@@ -1,24 +1,27 @@
 """A safetensors file, or a folder of shards, as a checkpoint."""
 
-import math
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import kind_of
-from workbench.checkpoints.shards import DTYPES, INDEX
-from workbench.checkpoints.tensors import TensorInfo
+from workbench.checkpoints.shards import DTYPES
+from workbench.checkpoints.tensors import TensorInfo, check_finite
 from workbench.core.errors import InputError
-from workbench.core.files import read_json_object
+from workbench.core.files import read_json_object, reading
+from workbench.core.hub import INDEX, read_index
 
 
 def open_folder(name: str, folder: Path) -> Checkpoint:
+    read_config(name, folder)
     # The same order of preference as transformers, so that both see the same weights.
     if (folder / "model.safetensors").exists():
         return SafetensorsCheckpoint(name, [folder / "model.safetensors"])
@@ -37,17 +40,6 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
     return SafetensorsCheckpoint(name, files)
 
 
-def read_index(folder: Path) -> dict[str, str]:
-    """The name of the shard that holds each tensor."""
-    shard_of = read_json_object(folder / INDEX).get("weight_map")
-    if not isinstance(shard_of, dict) or not shard_of:
-        raise InputError(f"{folder / INDEX}: has no weight_map")
-    for shard in shard_of.values():
-        if not isinstance(shard, str) or Path(shard).name != shard:
-            raise InputError(f"{folder / INDEX}: {shard!r} is not a file name in this folder")
-    return shard_of
-
-
 def open_shards(name: str, folder: Path, shard_of: Mapping[str, str]) -> Checkpoint:
     """The shards that hold these tensors; others may be absent."""
     for shard in shard_of.values():
@@ -60,23 +52,36 @@ def open_shards(name: str, folder: Path, shard_of: Mapping[str, str]) -> Checkpo
     return checkpoint
 
 
+def read_config(name: str, folder: Path) -> dict[str, Any]:
+    """A folder's config.json, if it has one. Refuses what needs no look at the weights."""
+    path = folder / "config.json"
+    if (folder / "adapter_config.json").exists() and not path.exists():
+        raise InputError(
+            f"{name}: is an adapter, not a whole model; merge it into its base first, as with "
+            "PEFT's merge_and_unload"
+        )
+    config = read_json_object(path) if path.exists() else {}
+    if (quantization := config.get("quantization_config")) is not None:
+        method = re.search(r"quant_method': '(\w+)", str(quantization))
+        kind = f" ({method[1].upper()})" if method else ""
+        raise InputError(f"{name}: is already quantized{kind}; open the unquantized checkpoint")
+    return config
+
+
 class SafetensorsCheckpoint(Checkpoint):
+    reads_rows = True
+
     def __init__(self, name: str, files: list[Path]) -> None:
         self.files = files
-        config_path = self.folder / "config.json"
-        config = read_json_object(config_path) if config_path.exists() else {}
-        if "quantization_config" in config:
-            method = re.search(r"quant_method': '(\w+)", str(config["quantization_config"]))
-            kind = f" ({method[1].upper()})" if method else ""
-            raise InputError(f"{name}: is already quantized{kind}; open the unquantized checkpoint")
-        self._file_of: dict[str, Path] = {}
-        tensors = {}
+        config = read_config(name, self.folder)
+        self._stored: dict[str, tuple[TensorInfo, Path, int]] = {}
         for path in files:
-            for info in _list_tensors(path):
-                if info.name in tensors:
-                    other = self._file_of[info.name].name
+            for info, start in _list_tensors(path):
+                if info.name in self._stored:
+                    other = self._stored[info.name][1].name
                     raise InputError(f"{name}: {info.name} is in both {other} and {path.name}")
-                tensors[info.name], self._file_of[info.name] = info, path
+                self._stored[info.name] = info, path, start
+        tensors = {key: info for key, (info, *_) in self._stored.items()}
         aliases = self._find_tie(tensors, config)
         kept = {key: info for key, info in tensors.items() if key not in aliases}
         super().__init__(name, kept, config, aliases)
@@ -90,7 +95,9 @@ class SafetensorsCheckpoint(Checkpoint):
         matrices = [name for name, info in tensors.items() if len(info.shape) == 2]
         head = next((name for name in matrices if kind_of(name) == "head"), None)
         embeddings = [n for n in matrices if kind_of(n) == "embedding" and "pos" not in n]
-        embedding = next((name for name in embeddings if "wpe" not in name), None)
+        embedding = max(
+            (n for n in embeddings if "wpe" not in n), key=lambda n: tensors[n].nbytes, default=None
+        )
         if head and embedding:
             same = torch.equal(self._read(head, None), self._read(embedding, None))
             return {head: embedding} if same else {}
@@ -100,27 +107,45 @@ class SafetensorsCheckpoint(Checkpoint):
         return {"lm_head.weight": embedding} if embedding else {}
 
     def _read(self, name: str, expert: int | None) -> Tensor:
-        # Opened afresh each time: pages of a file left mapped would pile up in memory.
-        with _open_safetensors(self._file_of[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
-            return (tensor if expert is None else tensor[expert]).clone()
+        # Not through the library: it parses the whole header at each opening, and the pages of a
+        # file that is left open and mapped pile up in memory.
+        info, path, start = self._stored[name]
+        tensor = torch.empty(info.shape[expert is not None :], dtype=DTYPES[info.dtype])
+        with reading(path, start + (expert or 0) * tensor.nbytes) as reader:
+            reader.require(tensor.nbytes, name)
+            reader.file.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
+        return tensor
+
+    def rows(self, name: str, wanted: Tensor) -> Tensor:
+        info = self.matrices[name]
+        if info.transposed or len(wanted) == info.shape[0]:
+            return super().rows(name, wanted)
+        stored, path, start = self._stored[info.tensor]
+        start, shape = (
+            start + (info.expert or 0) * info.nbytes,
+            (info.shape[0], info.nbytes // info.shape[0]),
+        )
+        data = np.memmap(path, np.uint8, "r", start, shape)[wanted.numpy()]
+        values = torch.from_numpy(data).view(DTYPES[stored.dtype]).float()
+        check_finite(values, f"{self.name}: {name}")
+        return values
 
 
-def _open_safetensors(path: Path) -> safe_open:
+def _list_tensors(path: Path) -> list[tuple[TensorInfo, int]]:
+    """Each with the place where its bytes start."""
     try:
-        return safe_open(path, "pt")
+        safe_open(path, "np")  # checks that the header is sound, and covers the file exactly
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path}: cut short, corrupt or not safetensors: {error}") from None
-
-
-def _list_tensors(path: Path) -> list[TensorInfo]:
-    infos = []
-    with _open_safetensors(path) as file:
-        for name in sorted(file.keys()):
-            view = file.get_slice(name)
-            shape, dtype = tuple(view.get_shape()), view.get_dtype()
-            if dtype not in DTYPES:
-                dtype += " (FP8)" * dtype.startswith("F8")
-                raise InputError(f"{path}: {name} has dtype {dtype}, which is not supported")
-            infos.append(TensorInfo(name, shape, dtype, math.prod(shape) * DTYPES[dtype].itemsize))
-    return infos
+    with reading(path) as reader:
+        header = json.loads(reader.take(reader.unpack("<Q", "the header")[0], "the header"))
+        data, found = reader.position, []
+    for name in sorted(header.keys() - {"__metadata__"}):
+        dtype, (start, stop) = header[name]["dtype"], header[name]["data_offsets"]
+        if dtype not in DTYPES:
+            dtype += " (FP8)" * dtype.startswith("F8")
+            raise InputError(f"{path}: {name} has dtype {dtype}, which is not supported")
+        found.append(
+            (TensorInfo(name, tuple(header[name]["shape"]), dtype, stop - start), data + start)
+        )
+    return found

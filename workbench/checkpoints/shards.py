@@ -6,14 +6,15 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 from workbench.core.errors import InputError, check_count
+from workbench.core.hub import INDEX
 from workbench.core.progress import progress
 
-INDEX = "model.safetensors.index.json"
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -74,10 +75,10 @@ def write_index(folder: Path, shards: Mapping[str, Sequence[Pending]]) -> None:
     (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def write_shard(path: Path, tensors: Sequence[Pending]) -> None:
+def write_tensors(file: BinaryIO, tensors: Sequence[Pending], metadata: Mapping[str, str]) -> None:
     # Widest first keeps every tensor aligned, as the format allows no padding between them.
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": metadata}
     offset = 0
     for tensor in tensors:
         if tensor.name in header:
@@ -90,11 +91,10 @@ def write_shard(path: Path, tensors: Sequence[Pending]) -> None:
         offset += tensor.nbytes
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for tensor in progress(tensors, path.name):
-            for piece in tensor.pieces():
-                file.write(_convert(tensor, piece).reshape(-1).view(torch.uint8).numpy().data)
+    file.write(struct.pack("<Q", len(encoded)) + encoded)
+    for tensor in progress(tensors, "writing"):
+        for piece in tensor.pieces():
+            file.write(_convert(tensor, piece).reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _convert(tensor: Pending, values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from workbench.checkpoints.names import Patterns, kind_of, match, natural_order
 from workbench.core.errors import InputError, first_line, no_match
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_TRANSPOSED_EXPERT_MODELS = ("gpt_oss", "llama4", "llama4_text")
+_TRANSPOSED_EXPERT_MODELS = ("gpt_oss", "llama4", "llama4_text", "aria", "aria_text")
 _BLOCK_KINDS = ("attention", "feed-forward", "other")
 
 
@@ -117,7 +117,11 @@ class Catalog:
         name, shape = info.name, info.shape
         is_integer = re.fullmatch(r"[IU]\d+|BOOL", info.dtype)
         stacked = len(shape) == 3 and bool(re.search("expert|exps|moe", name))
-        if is_integer or 0 in shape or name.endswith("bias") or not (stacked or len(shape) == 2):
+        if is_integer or 0 in shape or not (stacked or len(shape) == 2):
+            return
+        # In a model, a table that multiplies nothing (Mamba's A_log) is not called a weight.
+        is_weight = "model_type" not in self.config or re.search("weight$|expert|exps|proj", name)
+        if not is_weight or re.search(r"(bias|_bias\.weight|A_log|ssm_a)$", name):
             return
         kind = "embedding" if name in self.aliases.values() else kind_of(name)
         if stacked:
@@ -142,6 +146,12 @@ class Catalog:
             for name, info in self.tensors.items()
             if info.shape
         )
+
+    def size(self, *keys: str) -> int:
+        """The first of these that the config, or that of its text model, gives; else 0."""
+        nested = self.config.get("text_config")
+        config = nested if isinstance(nested, dict) else self.config
+        return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
 
     @property
     def parameters(self) -> int:
@@ -189,3 +199,8 @@ class TensorSource(Catalog, ABC):
         stored = self._read(info.tensor, info.expert)
         check_finite(stored, f"{self.name}: {info.name}")
         return (stored.T if info.transposed else stored).float().contiguous()
+
+    def rows(self, name: str, wanted: Tensor) -> Tensor:
+        """A fresh copy of these rows of a matrix."""
+        matrix = self.matrix(name)
+        return matrix if torch.equal(wanted, torch.arange(len(matrix))) else matrix[wanted]

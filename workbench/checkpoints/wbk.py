@@ -1,10 +1,8 @@
 """A `.wbk` file as a checkpoint, whose tensors are decoded on demand."""
 
 import math
-import shutil
 import tempfile
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -20,13 +18,13 @@ from workbench.checkpoints.names import layer_and_role, natural_order
 from workbench.checkpoints.restored import Restored, check_dtype, pending_tensors, write_folder
 from workbench.checkpoints.shards import DTYPES
 from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_finite
-from workbench.checkpoints.wbk_layout import Contents, Piece, Place
+from workbench.checkpoints.wbk_layout import Piece, Place
 from workbench.core import display
 from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath, atomic_file, json_object, reading
 from workbench.tokenizer.source import Files
 
-_WORKING_BYTES = 20  # per value, while it is decoded
+_WORKING_BYTES = 12  # per value, while it is decoded
 
 
 class WbkFile(Checkpoint):
@@ -38,7 +36,9 @@ class WbkFile(Checkpoint):
         with reading(path) as reader, naming(path):
             self.contents, self._places = wbk_layout.scan(reader)
             self._start, self._size = reader.position, reader.size
-            config = json_object(self.contents.settings.get("config.json", "{}"), "its config")
+            config = json_object(
+                self.contents.settings.get("config.json", "{}").removeprefix("\ufeff"), "its config"
+            )
         self.entries = {entry.name: entry for entry in self.contents.entries}
         tensors = {n: TensorInfo(n, e.shape, e.dtype, e.nbytes) for n, e in self.entries.items()}
         super().__init__(name, tensors, config, self.contents.aliases)
@@ -57,16 +57,17 @@ class WbkFile(Checkpoint):
         files.save(folder.name)
         return folder
 
-    def copy_side_files(self, folder: Path) -> None:
-        shutil.copytree(self.folder, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        super().copy_side_files(folder)
+    def side_files(self) -> dict[str, bytes]:
+        paths = (path for path in self.folder.rglob("*") if path.is_file())
+        return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
     def _piece(self, place: Place) -> Piece:
-        with reading(self.path, self._start + place.start) as reader:
-            parts = tuple(reader.take(size, "a tensor") for size in place.sizes)
-        if zlib.crc32(b"".join(parts)) != place.crc:
+        start, listing = place
+        with reading(self.path, self._start + start) as reader:
+            piece = Piece(tuple(reader.take(n, "a tensor") for n in listing.sizes), listing.ranks)
+        if piece.listing != listing:
             raise InputError("corrupt: it fails its checksum")
-        return Piece(parts, place.ranks)
+        return piece
 
     def pieces(self) -> dict[str, list[Piece]]:
         with naming(self.name):
@@ -106,7 +107,7 @@ class WbkFile(Checkpoint):
                 **dict(zip(("layer", "role"), layer_and_role(name), strict=True)),
                 "coding": "exact" if entry.coding == "exact" else "rounded",
                 "weights": math.prod(entry.shape),
-                "bytes": sum(sum(place.sizes) for place in self._places[name]),
+                "bytes": sum(sum(listing.sizes) for _, listing in self._places[name]),
             }
             for name, entry in sorted(self.entries.items(), key=lambda i: natural_order(i[0]))
         ]
@@ -120,7 +121,7 @@ class WbkFile(Checkpoint):
         return (
             f"{self.path.name}: {weight_count(self):,} weights in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight"
-        )
+        ) + display.calibrated_share(self.contents.calibrated, weight_count(self))
 
     def _repr_html_(self) -> str:
         return display.paragraph(repr(self))
@@ -138,9 +139,9 @@ def read(path: StrPath) -> WbkFile:
     return WbkFile(path)
 
 
-def write(path: StrPath, contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> WbkFile:
+def write(path: StrPath, chunks: Iterable[bytes]) -> WbkFile:
     with atomic_file(path) as file:
-        file.writelines(wbk_layout.assemble(contents, pieces))
+        file.writelines(chunks)
     return read(path)
 
 

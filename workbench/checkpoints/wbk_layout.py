@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +46,10 @@ class Piece:
     parts: tuple[bytes, ...]
     ranks: tuple[int, ...] = ()
 
+    @property
+    def listing(self) -> "Listing":
+        return Listing(zlib.crc32(b"".join(self.parts)), tuple(map(len, self.parts)), self.ranks)
+
     def matrix(self, shape: tuple[int, int]) -> Tensor:
         values = entropy.unpack(self.parts[0], shape).values()
         for rank, *sides in zip(self.ranks, self.parts[1::2], self.parts[2::2], strict=True):
@@ -55,14 +59,15 @@ class Piece:
         return values
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a piece lies, counted from the start of the weights."""
+class Listing(NamedTuple):
+    """What the manifest says of a piece."""
 
-    start: int
     crc: int
     sizes: tuple[int, ...]
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...] = ()
+
+
+Place = tuple[int, Listing]  # where a piece lies, counted from the start of the weights
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,8 @@ class Contents:
     entries: Sequence[Entry]
     aliases: Mapping[str, str]
     settings: Mapping[str, str]
-    tokenizer: bytes
+    tokenizer: bytes  # a capsule, which holds the source's other small files too
+    calibrated: int | None = None  # how many weights; the first files did not say
 
 
 def pack_exact(tensor: Tensor) -> bytes:
@@ -112,25 +118,28 @@ def unpack_exact(data: bytes, entry: Entry) -> Tensor:
     return tensor
 
 
-def assemble(contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> list[bytes]:
-    """The file, as chunks to write one after another."""
-
-    def described(piece: Piece) -> list[object]:
-        return [zlib.crc32(b"".join(piece.parts)), [len(part) for part in piece.parts], piece.ranks]
-
+def head(contents: Contents, listings: Mapping[str, Sequence[Listing]]) -> list[bytes]:
+    """All that comes before the pieces, which follow in the order of the entries."""
     manifest = {
         "tensors": [
-            [e.name, e.shape, e.dtype, e.coding, [described(piece) for piece in pieces[e.name]]]
-            for e in contents.entries
+            [e.name, e.shape, e.dtype, e.coding, listings[e.name]] for e in contents.entries
         ],
         "aliases": contents.aliases,
         "settings": contents.settings,
         "tokenizer_crc": zlib.crc32(contents.tokenizer),
+        "calibrated": contents.calibrated,
     }
     packed = lzma.compress(json.dumps(manifest, separators=(",", ":")).encode(), **_LZMA)
+    weights = sum(sum(piece.sizes) for pieces in listings.values() for piece in pieces)
+    header = _header(packed, len(contents.tokenizer), weights)
+    return [struct.pack("<Q", len(header)), header, packed, contents.tokenizer]
+
+
+def assemble(contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> list[bytes]:
+    """The file, as chunks to write one after another."""
+    listings = {name: [piece.listing for piece in listed] for name, listed in pieces.items()}
     weights = [part for e in contents.entries for piece in pieces[e.name] for part in piece.parts]
-    header = _header(packed, len(contents.tokenizer), sum(map(len, weights)))
-    return [struct.pack("<Q", len(header)), header, packed, contents.tokenizer, *weights]
+    return [*head(contents, listings), *weights]
 
 
 def _header(manifest: bytes, *sizes: int) -> bytes:
@@ -191,14 +200,16 @@ def _parse(manifest: Any, tokenizer: bytes, total: int) -> tuple[Contents, dict[
         for crc, sizes, ranks in pieces:
             _count(len(sizes) - 2 * len(ranks), 1, 1)
             ranks = [_count(rank, 1, min(entry.shape[-2:])) for rank in ranks]
-            places[name].append(Place(start, crc, tuple(map(_count, sizes)), tuple(ranks)))
+            places[name].append((start, Listing(crc, tuple(map(_count, sizes)), tuple(ranks))))
             start += sum(sizes)
         entries.append(entry)
     aliases, settings = manifest["aliases"], manifest["settings"]
     "".join([*places, *settings.values()]).encode()  # all must be text
     if start != total or len(places) != len(entries) or set(aliases.values()) - set(places):
         raise ValueError(start)
-    return Contents(entries, aliases, settings, tokenizer), places
+    if (calibrated := manifest.get("calibrated")) is not None:
+        _count(calibrated)
+    return Contents(entries, aliases, settings, tokenizer, calibrated), places
 
 
 def check_size(entry: Entry) -> None:

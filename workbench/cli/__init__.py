@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import os
 import signal
 import sys
@@ -20,6 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Leaving by an exception lets a half-written output be removed.
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    log, notes = logging.getLogger("workbench"), _Notes()
+    log.addHandler(notes)
+    log.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings(), redirect_stdout(_Escaping(sys.stdout)):
             warnings.simplefilter("always", WorkbenchWarning)
@@ -35,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:
+        log.removeHandler(notes)
         signal.signal(signal.SIGTERM, previous)
     return 0
 
@@ -49,6 +54,11 @@ class _Escaping(io.TextIOBase):
         self._stream.write("\n".join(map(printable, text.split("\n"))))
         self._stream.flush()
         return len(text)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell(record.getMessage())
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,38 +1,72 @@
-"""compress, restore, heal and evaluate."""
+"""compress, calibrate, restore, heal and evaluate."""
 
 import argparse
 import re
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
-from workbench.cli.common import MODEL, Commands, command, given
-from workbench.core.errors import InputError, check_choice
+from workbench.cli.common import COLUMN, MODEL, Commands, command, given, texts
+from workbench.core.errors import InputError, check_choice, first_line
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
-_METHODS = {".wbk": ("entropy", "data-free"), ".genesis": ("svd", "fast-svd", "whitened")}
-_TEXT = "UTF-8; repeatable; default: prose and code"
+_METHODS = {
+    ".gguf": ("blocks",),
+    ".wbk": ("entropy", "data-free"),
+    ".genesis": ("svd", "fast-svd", "whitened"),
+}
+_TEXT = "plain text, JSONL, CSV or Parquet; repeatable; default: prose and code"
+_MEMORY = "the most that the process may hold, such as 8GB; default: most of what is free"
+_SAVED = (".safetensors", ".calibration")
 _DEVICE = "where the model runs, such as cuda; default: cpu"
+_RANKS = ("rank", "energy", "residual_rank", "select")
+_ONLY_FOR = {
+    **dict.fromkeys(_RANKS, (".genesis",)),
+    **dict.fromkeys(("memory", "seed", "dry_run", "scheduler"), (".gguf", ".wbk")),
+    **dict.fromkeys(("type", "template"), (".gguf",)),
+}
 
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "compress", _compress, "store a model in fewer bytes")
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL)
-    add("out", metavar="OUT", help="OUT.wbk: a whole model; OUT.genesis: low-rank factors")
+    add(
+        "out",
+        metavar="OUT",
+        help="OUT.gguf: runs in llama.cpp; OUT.wbk: smaller; OUT.genesis: factors",
+    )
     add("--size", type=_size, help="the most that OUT may take, such as 60MB (10^6 bytes)")
     add("--bits", type=float, metavar="B", help="the same, per weight; default for .wbk: 4")
-    add("--calibration", metavar="TEXT", help="a text file like what the model will read")
     add(
         "--method",
         choices=[method for methods in _METHODS.values() for method in methods],
         help=".wbk: entropy (default) or data-free; .genesis: svd, or whitened with --calibration",
     )
-    add("--device", help=_DEVICE)
+    _add_calibration_flags(parser, "; or one file from `workbench calibrate`")
+    add(
+        "--dry-run",
+        action="store_true",
+        default=None,
+        help="print the memory, disk, download and time needed",
+    )
+    add("--scheduler", metavar="ADDRESS", help="a Dask cluster that codes the matrices")
+    add = parser.add_argument_group("for .gguf only").add_argument
+    add("--type", help="one type for every matrix, such as Q4_K")
+    add("--template", metavar="GGUF", help="for other families: llama.cpp's own unquantized GGUF")
     add = parser.add_argument_group("for .genesis only").add_argument
     add("--rank", type=int, metavar="R", help="default: 128 for feed-forward matrices, else 64")
     add("--energy", type=float, metavar="E", help="choose ranks that keep this share, such as 0.9")
     add("--residual-rank", type=int, metavar="R", help="add a block for what is missed")
     add("--select", action="append", metavar="PATTERN", help="only these matrices; repeatable")
+
+    parser = command(commands, "calibrate", _calibrate, "measure a model once, for several sizes")
+    parser.add_argument("model", metavar="MODEL", help=MODEL)
+    parser.add_argument("out", metavar="OUT", help="OUT.calibration, to give to --calibration")
+    _add_calibration_flags(parser, "")
 
     parser = command(commands, "restore", _restore, "rebuild a checkpoint from .wbk or .genesis")
     add = parser.add_argument
@@ -48,6 +82,7 @@ def add_commands(commands: Commands) -> None:
     add("out", metavar="OUT", help="the same kind of file, larger by the adapter")
     add("--teacher", metavar="MODEL", help="the original to imitate; without it, learn the text")
     add("--text", action="append", metavar="FILE", help=_TEXT)
+    add("--column", metavar="NAME", help=COLUMN)
     add("--base", metavar="MODEL", help="what a .genesis file lacks; default: the teacher")
     add("--rank", type=int, metavar="R", help="default: 2")
     add("--steps", type=int, metavar="N", help="one window each; default: 100")
@@ -59,12 +94,24 @@ def add_commands(commands: Commands) -> None:
     add("model", metavar="MODEL", help=MODEL)
     add("--reference", metavar="MODEL", help="adds KL and top-1 agreement")
     add("--text", action="append", metavar="FILE", help=_TEXT)
+    add("--column", metavar="NAME", help=COLUMN)
     add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
     add(
         "--windows", type=_window_count, default=4, metavar="N", help="per text, or all; default: 4"
     )
     add("--stride", type=int, metavar="TOKENS", help="between windows; default: no overlap")
+    add("--memory", type=_size, help=_MEMORY)
+    add("--device", help=_DEVICE)
     add("--json", action="store_true", help="print the result as JSON")
+
+
+def _add_calibration_flags(parser: argparse.ArgumentParser, or_else: str) -> None:
+    add, like = parser.add_argument, "text like what the model will read; repeatable"
+    add("--calibration", action="append", metavar="TEXT", help=like + or_else)
+    add("--column", metavar="NAME", help=COLUMN)
+    add("--memory", type=_size, help=_MEMORY)
+    add("--seed", type=int, metavar="N", help="for the windows and the sampled text; default: 0")
+    add("--device", help=_DEVICE)
 
 
 def _size(text: str) -> int:
@@ -83,26 +130,75 @@ def _window_count(text: str) -> int | None:
 def _compress(arguments: argparse.Namespace) -> None:
     suffix = Path(arguments.out).suffix.lower()
     if suffix not in _METHODS:
-        raise InputError(f"{arguments.out}: the output's name must end in .wbk or .genesis")
+        raise InputError(f"{arguments.out}: the output's name must end in .gguf, .wbk or .genesis")
     whitened = suffix == ".genesis" and arguments.calibration
     method = arguments.method or ("whitened" if whitened else _METHODS[suffix][0])
     check_choice(f"--method for a {suffix} file", method, _METHODS[suffix])
-    if arguments.calibration and method not in ("entropy", "whitened"):
+    if arguments.calibration and method not in ("blocks", "entropy", "whitened"):
         raise InputError(f"--method {method} uses no --calibration")
-    ranks = given(arguments, "rank", "energy", "residual_rank", "select")
-    if suffix == ".wbk" and ranks:
-        raise InputError(f"--{min(ranks).replace('_', '-')} is for .genesis files; give --size")
-    from workbench import models, weights
+    for flag, suffixes in _ONLY_FOR.items():
+        if getattr(arguments, flag) is not None and suffix not in suffixes:
+            raise InputError(f"--{flag.replace('_', '-')} is for {' and '.join(suffixes)} files")
+    from workbench import convert, models, weights
+    from workbench.weights.job import Job
 
-    if suffix == ".wbk":
-        options = given(arguments, "size", "bits", "calibration", "device")
-        data_free = method == "data-free"
-        print(weights.wbk.compress(arguments.model, arguments.out, data_free=data_free, **options))
+    options = given(arguments, "device", "memory", "seed") | _calibration(arguments)
+    sizes = given(arguments, "size", "bits", "type", "template", *_RANKS)
+    if suffix == ".genesis":
+        if method == "whitened":
+            options.setdefault("calibration", models.default_texts("calibration"))
+        fast = method == "fast-svd"
+        print(
+            weights.genesis.compress(arguments.model, arguments.out, fast=fast, **options, **sizes)
+        )
         return
-    options = ranks | given(arguments, "size", "bits", "device") | {"fast": method == "fast-svd"}
-    if method == "whitened":
-        options["calibration"] = arguments.calibration or models.default_texts("calibration")
-    print(weights.genesis.compress(arguments.model, arguments.out, **options))
+    if method == "data-free":
+        options["data_free"] = True
+    if arguments.dry_run:
+        print(Job(**options).plan(arguments.model, arguments.size, arguments.bits))
+        return
+    compress: Any = convert.compress if suffix == ".gguf" else weights.wbk.compress
+    with _executor(arguments.scheduler) as executor:
+        print(compress(arguments.model, arguments.out, executor=executor, **options, **sizes))
+
+
+def _calibration(arguments: argparse.Namespace) -> dict[str, Any]:
+    from workbench.weights import Calibration
+
+    paths = arguments.calibration or []
+    if saved := [path for path in paths if Path(path).suffix.lower() in _SAVED]:
+        if len(paths) > 1:
+            raise InputError(f"{saved[0]}: is a whole calibration, and takes no other beside it")
+        return {"calibration": Calibration.load(saved[0])}
+    return {"calibration": read} if (read := texts(paths, arguments.column)) else {}
+
+
+@contextmanager
+def _executor(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+
+        client: Any = Client(address)
+    except (ImportError, OSError, ValueError) as error:
+        raise InputError(f"--scheduler {address} (the dask extra): {first_line(error)}") from None
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def _calibrate(arguments: argparse.Namespace) -> None:
+    from workbench.weights.job import Job
+
+    if Path(arguments.out).suffix.lower() not in _SAVED:
+        raise InputError(f"{arguments.out}: the output's name must end in {' or '.join(_SAVED)}")
+    job = Job(**given(arguments, "device", "memory", "seed"), **_calibration(arguments))
+    job.open(arguments.model)
+    job.check_output(arguments.out)
+    with job.resuming(arguments.out):
+        job.calibration.save(arguments.out)
+    print(job.calibration)
 
 
 def _restore(arguments: argparse.Namespace) -> None:
@@ -120,13 +216,17 @@ def _restore(arguments: argparse.Namespace) -> None:
 def _heal(arguments: argparse.Namespace) -> None:
     from workbench import weights
 
-    options = given(arguments, "teacher", "text", "base", "rank", "steps", "device")
+    options = given(arguments, "teacher", "base", "rank", "steps", "device")
+    options["text"] = texts(arguments.text, arguments.column)
     print(weights.heal(arguments.file, arguments.out, **options))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     from workbench import models
 
-    options = {name: getattr(arguments, name) for name in ("text", "window", "windows", "stride")}
+    options = {name: getattr(arguments, name) for name in ("window", "windows", "stride")}
+    options |= given(arguments, "memory", "device") | {
+        "text": texts(arguments.text, arguments.column)
+    }
     result = models.evaluate(arguments.model, arguments.reference, **options)
     print(result.to_json() if arguments.json else result)

@@ -6,8 +6,10 @@ a Student's t curve worked out in whole numbers, so it is the same on every mach
 
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import constriction
@@ -23,9 +25,11 @@ from workbench.core.errors import InputError
 LARGEST_LEVEL = 2**15 - 1
 PER_OCTAVE = 4  # finer steps and classes cost more to store than they save
 MOST_EXPONENT = 127
+OUTLIER = 16  # times the size that 99 % of the entries stay under
 
 _PRECISION = 2**24  # constriction's
 _TAIL_POWERS = (1, 2, 3, 4, 6, 10, 20, 48)
+_ENTRIES_AT_ONCE = 2**22
 _HEAD = struct.Struct("<f4hH")
 
 
@@ -58,11 +62,13 @@ def exponents(sizes: NDArray[Any]) -> Integers:
 
 def pack(grid: Grid) -> bytes:
     row_levels, column_levels = _size_levels(grid.levels)
-    order, counts = _by_class(row_levels, column_levels)
+    counts, ordered = _counts(row_levels, column_levels), np.empty(grid.levels.size, np.int16)
+    for rows, places, stored in _by_class(row_levels, column_levels):
+        ordered[stored] = grid.levels[rows].ravel()[places]
     vectors = [grid.rows, grid.columns, row_levels, column_levels]
     centres = [int(np.median(vector)) for vector in vectors]
     runs = [vector - centre for vector, centre in zip(vectors, centres, strict=True)]
-    runs += np.split(grid.levels.ravel()[order], counts.cumsum()[:-1])
+    runs += np.split(ordered, counts.cumsum()[:-1])
     tables = [_best_table(run) for run in runs]
     coder = constriction.stream.stack.AnsCoder()
     for run, table in zip(runs[::-1], tables[::-1], strict=True):
@@ -92,22 +98,26 @@ def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
     )
     if max(np.abs(v).max() for v in (rows, columns, row_levels, column_levels)) > MOST_EXPONENT:
         raise InputError("corrupt: a coded matrix has impossible scales")
-    order, counts = _by_class(row_levels, column_levels)
+    counts = _counts(row_levels, column_levels)
     if len(counts) != classes:
         raise InputError("corrupt: a coded matrix has the wrong number of tables")
-    levels = np.empty(math.prod(shape), np.int16)
-    for places in np.split(order, counts.cumsum()[:-1]):
-        levels[places] = take(len(places))
+    ordered, levels = np.empty(math.prod(shape), np.int16), np.empty(shape, np.int16)
+    for members in np.split(ordered, counts.cumsum()[:-1]):
+        members[:] = take(len(members))
+    for part, places, stored in _by_class(row_levels, column_levels):
+        levels[part].ravel()[places] = ordered[stored]
     if not coder.is_empty():
         raise InputError("corrupt: a coded matrix has bytes left over")
-    return Grid(levels.reshape(shape), step, rows, columns)
+    return Grid(levels, step, rows, columns)
 
 
 def _size_levels(levels: Integers) -> tuple[Integers, Integers]:
     """Row and column sizes whose product is near each entry's expected magnitude."""
     # Magnitudes, since squares would let one outlier claim its row. The 0.3 is for all-zero rows.
-    sizes = np.abs(levels, dtype=np.float32)
-    rows = sizes.mean(1) + 0.3 / sizes.shape[1]
+    sizes = np.abs(levels)
+    usual = int(np.quantile(sizes.ravel()[:: sizes.size // 4093 + 1], 0.99)) + 1
+    np.minimum(sizes, min(OUTLIER * usual, LARGEST_LEVEL), out=sizes)
+    rows = sizes.mean(1, np.float32) + 0.3 / sizes.shape[1]
     columns = np.einsum("i,ik->k", 1 / rows, sizes) / len(rows) + 0.3 / len(rows)
     rows = np.einsum("ik,k->i", sizes, 1 / columns) / len(columns) + 0.3 / len(columns)
     # A few entries say too little about their row or column to repay a level of its own.
@@ -117,13 +127,34 @@ def _size_levels(levels: Integers) -> tuple[Integers, Integers]:
     )
 
 
-def _by_class(rows: Integers, columns: Integers) -> tuple[Integers, Integers]:
-    """Flat positions, class by class and then in reading order; and each class's count."""
+def _counts(rows: Integers, columns: Integers) -> Integers:
+    """Of the entries in each class that has any."""
+    counts = np.convolve(np.bincount(rows - rows.min()), np.bincount(columns - columns.min()))
+    return counts[counts > 0]
+
+
+def _by_class(rows: Integers, columns: Integers) -> Iterator[tuple[slice, Integers, slice]]:
+    """Entries are stored class by class, and within a class in reading order.
+
+    Gives some rows, the flat places of one class in them, and where those entries are stored.
+    """
     rows, columns = rows - rows.min(), columns - columns.min()
     counts = np.convolve(np.bincount(rows), np.bincount(columns))
-    kind = np.min_scalar_type(len(counts))
-    classes = rows.astype(kind)[:, None] + columns.astype(kind)
-    return classes.ravel().argsort(kind="stable"), counts[counts > 0]
+    kind, cursors = np.min_scalar_type(len(counts)), (counts.cumsum() - counts).tolist()
+    height = max(1, _ENTRIES_AT_ONCE // len(columns))
+    for part in (slice(top, top + height) for top in range(0, len(rows), height)):
+        order = (
+            (rows[part].astype(kind)[:, None] + columns.astype(kind)).ravel().argsort(kind="stable")
+        )
+        ends = np.convolve(np.bincount(rows[part]), np.bincount(columns)).cumsum().tolist()
+        for number, (start, stop) in enumerate(pairwise([0, *ends])):
+            if start < stop:
+                cursors[number] += stop - start
+                yield (
+                    part,
+                    order[start:stop],
+                    slice(cursors[number] - stop + start, cursors[number]),
+                )
 
 
 def _reach(table: bytes) -> int:

@@ -3,29 +3,27 @@
 import math
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from functools import cached_property
-from itertools import islice
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role
-from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.tensors import check_device
 from workbench.checkpoints.wbk import weight_count
 from workbench.coding.ggml_formats import FORMATS
 from workbench.convert.calibrated_prices import Parts, predicted_kl
 from workbench.convert.calibrated_result import CalibratedGguf, held_out_scores
-from workbench.convert.converting import gguf_contents
+from workbench.convert.contents import Rows
+from workbench.convert.converting import file_plan, gguf_contents
 from workbench.core.errors import InputError, check_choice, check_count, naming, warn
 from workbench.core.files import StrPath, check_output
-from workbench.core.jobs import run_jobs
 from workbench.ggufio.writer import stored_bytes
-from workbench.models.load import load_model
-from workbench.models.texts import Texts, as_texts, default_texts
-from workbench.weights.calibration.calibrate import Calibration, calibrate_whole
+from workbench.models.texts import Texts, default_texts
+from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.job import Job
 from workbench.weights.quantize.ggml import encode
 from workbench.weights.quantize.knapsack import cheapest
 
@@ -47,16 +45,12 @@ class Encoder:
         template: StrPath | None = None,
         device: str | torch.device | None = None,
         executor: Executor | None = None,
+        memory: int | None = None,
+        seed: int = 0,
     ) -> None:
-        if device is not None:
-            check_device(device)
-        if calibration is not None and not isinstance(calibration, Calibration):
-            calibration = as_texts(calibration, "calibration")
-        self.checkpoint = checkpoint = open_checkpoint(source)
-        if checkpoint.is_gguf:
-            raise InputError(f"{checkpoint.name}: is GGUF; compress the checkpoint it came from")
-        self._given, self._template = calibration, template
-        self._device, self._executor = device, executor
+        self.job = Job(calibration=calibration, device=device, memory=memory, seed=seed)
+        self.checkpoint = checkpoint = self.job.open(source, None if template else file_plan)
+        self._template, self._executor = template, executor
         self._contents = contents = gguf_contents(checkpoint, template=template)
         self._plain = contents.plain_types("q8_0")
         self._choices = {
@@ -74,12 +68,10 @@ class Encoder:
         least = {name: types[0] for name, types in self._choices.items()}
         return self._contents.nbytes(self._plain | least)
 
-    @cached_property
+    @property
     def calibration(self) -> Calibration:
         """The first use runs the model."""
-        if isinstance(self._given, Calibration):
-            return self._given
-        return calibrate_whole(load_model(self.checkpoint), self._given, self._device)
+        return self.job.calibration
 
     def plan(
         self, *, size: int | None = None, bits: float | None = None, type: str | None = None
@@ -87,7 +79,12 @@ class Encoder:
         """Each tensor's type, bytes and predicted KL, for one of `size`, `bits` and `type`."""
         if [size, bits, type].count(None) != 2:
             raise InputError("give one of size, bits and type")
-        types = self._within(self._budget(size, bits)) if type is None else self._fixed(type)
+        if type is None:
+            self.job.start(budget := self._budget(size, bits))
+            types = self._within(budget)
+        else:
+            types = self._fixed(type)
+            self.job.start(self._contents.nbytes(self._plain | types))
         self._price({name: [kind] for name, kind in types.items()})
         table = pd.DataFrame(
             {
@@ -111,38 +108,44 @@ class Encoder:
         type: str | None = None,
         score: bool = True,
     ) -> CalibratedGguf:
-        given = self._given.texts if isinstance(self._given, Calibration) else self._given or ()
-        checkpoint, contents = self.checkpoint, self._contents
-        sources = *checkpoint.files, checkpoint.folder, self._template
-        check_output(path, *sources, *(text.path for text in given))
+        job, checkpoint, contents = self.job, self.checkpoint, self._contents
+        job.check_output(path, self._template)
         table = self.plan(size=size, bits=bits, type=type)
         types = dict(zip(table["name"], table["type"], strict=True))
         parts = Parts(checkpoint, contents, self.calibration)
         coded = {name: contents.rows(name) for name in self._choices if types[name] in FORMATS}
-        jobs = (
-            (parts.weight(run), parts.inputs(name, run), FORMATS[types[name]])
-            for name, runs in coded.items()
-            for run in runs
-        )
-        blocks = iter(
-            run_jobs(encode, jobs, sum(map(len, coded.values())), "coding", self._executor)
-        )
+        keys = {n: [f"{n}, part {k} as {types[n]}" for k in range(len(coded[n]))] for n in coded}
 
-        def packed(name: str) -> Iterable[bytes] | None:
-            return islice(blocks, len(coded[name])) if name in coded else None
+        def arguments(name: str, run: Rows) -> tuple[Any, ...]:
+            return parts.weight(run), parts.inputs(name, run), FORMATS[types[name]]
 
+        jobs = {
+            key: partial(arguments, name, run)
+            for name in coded
+            for key, run in zip(keys[name], coded[name], strict=True)
+        }
         with naming(checkpoint.name):
-            contents.write(path, types, packed)
+            job.shelve(encode, jobs, "coding", self._executor)
+            contents.write(
+                path, types, lambda n: map(job.shelf.read, keys[n]) if n in keys else None
+            )
         nbytes = Path(path).stat().st_size
         if type is None and nbytes < 0.99 * self._budget(size, bits):
             warn(f"{Path(path).name}: only {nbytes:,} bytes; no better choice of types fits")
-        idle = [run.matrix for runs in coded.values() for run in runs if not parts.measured(run)]
-        seen = {text.content for text in given}
-        texts = [text for text in default_texts() if score and text.content not in seen]
-        scores = held_out_scores(checkpoint, coded, Path(path), texts, self._device)
+        runs = [run for listed in coded.values() for run in listed]
+        idle = dict.fromkeys(run.matrix for run in runs if not parts.measured(run))
+        calibrated = sum(
+            len(run.rows) * checkpoint.matrices[run.matrix].shape[1]
+            for run in runs
+            if run.matrix not in idle
+        )
+        texts = [text for text in default_texts() if score and not self.calibration.has_seen(text)]
+        scores = held_out_scores(job, coded, Path(path), texts)
         chats = "tokenizer.chat_template" in contents.keys
-        weights, unique = weight_count(checkpoint), tuple(dict.fromkeys(idle))
-        return CalibratedGguf(Path(path), nbytes, weights, table, scores, unique, chats)
+        weights = weight_count(checkpoint)
+        return CalibratedGguf(
+            Path(path), nbytes, weights, table, scores, (*idle,), chats, calibrated
+        )
 
     def _budget(self, size: int | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
@@ -188,7 +191,7 @@ class Encoder:
         }
         parts = Parts(self.checkpoint, self._contents, self.calibration)
         with naming(self.checkpoint.name):
-            for name, prices in predicted_kl(parts, missing, self._executor).items():
+            for name, prices in predicted_kl(parts, missing, self.job, self._executor).items():
                 self._prices |= {(name, kind): kl for kind, kl in prices.items()}
 
     def _bytes(self, name: str, type: str) -> int:
@@ -206,6 +209,8 @@ def compress(
     template: StrPath | None = None,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
+    memory: int | None = None,
+    seed: int = 0,
     score: bool = True,
 ) -> CalibratedGguf:
     """Write a GGUF that llama.cpp runs: within `size` bytes or `bits` per weight, or of a `type`.
@@ -213,9 +218,17 @@ def compress(
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
     sensitivity=True)`. A family that we cannot convert needs its unquantized GGUF as a `template`.
     The model runs on `device`, and matrices are coded on `executor`. `score=False` skips the KL on
-    held-out text.
+    held-out text. The process stays within `memory` bytes, and resumes from PATH.work after a kill.
     """
+    check_output(path)
     encoder = Encoder(
-        source, calibration=calibration, template=template, device=device, executor=executor
+        source,
+        calibration=calibration,
+        template=template,
+        device=device,
+        executor=executor,
+        memory=memory,
+        seed=seed,
     )
-    return encoder.write(path, size=size, bits=bits, type=type, score=score)
+    with encoder.job.resuming(path):
+        return encoder.write(path, size=size, bits=bits, type=type, score=score)

@@ -1,10 +1,13 @@
 """What each GGUF tensor would add to the KL in each type, from a sample of its rows."""
 
+import json
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +16,9 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.coding.ggml_formats import FORMATS
 from workbench.convert.contents import Contents, Rows
 from workbench.core.errors import InputError
-from workbench.core.jobs import run_jobs
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats
+from workbench.weights.job import Job
 from workbench.weights.quantize.ggml import group_feedback, round_rows
 
 _SAMPLED_ROWS, _SAMPLED_EXPERTS = 64, 4
@@ -31,7 +34,7 @@ class Parts:
     calibration: Calibration
 
     def weight(self, part: Rows) -> Tensor:
-        return self.checkpoint.matrix(part.matrix)[part.rows].mul_(part.scale)
+        return self.checkpoint.rows(part.matrix, part.rows).mul_(part.scale)
 
     def measured(self, part: Rows) -> InputStats | None:
         """None if no token reached it."""
@@ -59,11 +62,18 @@ class Parts:
 
 
 def predicted_kl(
-    parts: Parts, choices: Mapping[str, Sequence[str]], executor: Executor | None
+    parts: Parts, choices: Mapping[str, Sequence[str]], job: Job, executor: Executor | None
 ) -> dict[str, dict[str, float]]:
     """For each tensor, the KL in each of its `choices`: ½·Σ sensitivity·δ·H·δ over its rows."""
-    jobs = ((list(_samples(parts, name)), types) for name, types in choices.items())
-    results = run_jobs(_price, jobs, len(choices), "pricing", executor)
+
+    def arguments(name: str) -> tuple[Any, ...]:
+        return list(_samples(parts, name)), choices[name]
+
+    jobs = {
+        f"prices of {name} as {types}": partial(arguments, name) for name, types in choices.items()
+    }
+    job.shelve(_price, jobs, "preparing", executor)
+    results = (json.loads(job.shelf.read(key)) for key in jobs)
     found = {name: prices for name, prices in zip(choices, results, strict=True) if prices}
 
     def at_error(name: str, type: str) -> float:
@@ -114,9 +124,7 @@ def _drawn(stakes: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return drawn, times / (count * shares[drawn])
 
 
-def _price(
-    samples: Sequence[tuple[Tensor, Tensor, InputStats]], types: Sequence[str]
-) -> dict[str, float]:
+def _price(samples: Sequence[tuple[Tensor, Tensor, InputStats]], types: Sequence[str]) -> bytes:
     prices = dict.fromkeys(types, 0.0) if samples else {}
     formats = [FORMATS[type] for type in types if type in FORMATS]
     for weight, sensitivity, inputs in samples:
@@ -126,4 +134,4 @@ def _price(
             for format in (format for format in formats if format.group == group):
                 costs = round_rows(weight, feedback, format)[1]
                 prices[format.name] += variance * float(costs @ sensitivity.double()) / 2
-    return prices
+    return json.dumps(prices).encode()

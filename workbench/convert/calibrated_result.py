@@ -2,8 +2,8 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 import pandas as pd
@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.tensors import expert_name
 from workbench.convert.contents import Rows
 from workbench.core import display
 from workbench.core.errors import printable
-from workbench.models.load import load_model
-from workbench.models.model import Model
+from workbench.models.load import load_within
 from workbench.models.scorer import Scorer
 from workbench.models.texts import Text
+from workbench.weights.job import Job
 
 _WINDOWS, _MOST_NAMED = 2, 8
 
@@ -35,6 +35,7 @@ class CalibratedGguf:
     scores: pd.DataFrame
     idle: tuple[str, ...]
     chats: bool
+    calibrated: int
 
     @property
     def bits_per_weight(self) -> float:
@@ -61,7 +62,7 @@ class CalibratedGguf:
         title = (
             f"{self.path.name}: {self.weights:,} weights in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight"
-        )
+        ) + display.calibrated_share(self.calibrated, self.weights)
         types = self.types().map(lambda cell: cell if isinstance(cell, str) else f"{cell:,}")
         lines = [
             f"KL on held-out {row['text']}: {row['kl']:.3g} ± {row['kl_se']:.1g} nats; the same "
@@ -86,17 +87,13 @@ class CalibratedGguf:
 
 
 def held_out_scores(
-    checkpoint: Checkpoint,
-    coded: Mapping[str, Sequence[Rows]],
-    path: Path,
-    texts: Sequence[Text],
-    device: str | torch.device | None,
+    job: Job, coded: Mapping[str, Sequence[Rows]], path: Path, texts: Sequence[Text]
 ) -> pd.DataFrame:
     """The original against itself with the file's `coded` tensors, which serves for any family."""
     rows = []
     if texts:
-        original = load_model(checkpoint).on(device)
-        changed = _with_tensors(original, open_checkpoint(path), coded)
+        sources = job.checkpoint, _Rounded(job.checkpoint, open_checkpoint(path), coded)
+        original, changed = load_within(sources, job.memory, job.device)
     for text in texts:
         scorer = Scorer.on(original, [text], None, _WINDOWS).against(original)
         protocol = scorer.protocols[0]
@@ -105,15 +102,42 @@ def held_out_scores(
     return pd.DataFrame(rows)
 
 
-def _with_tensors(model: Model, file: Checkpoint, coded: Mapping[str, Sequence[Rows]]) -> Model:
-    for _, names in groupby(coded, lambda name: layer_and_role(name)[0]):
-        matrices: dict[str, Tensor] = {}
-        for name in names:
-            pieces = file.tensor(name).flatten(0, -2).split([len(run.rows) for run in coded[name]])
-            for run, values in zip(coded[name], pieces, strict=True):
-                if run.matrix in model.matrices:  # it leaves out draft layers
-                    if run.matrix not in matrices:
-                        matrices[run.matrix] = model.matrix(run.matrix)
-                    matrices[run.matrix][run.rows] = values / run.scale
-        model = model.with_matrices(matrices)
-    return model
+class _Rounded(Checkpoint):
+    """A checkpoint, with the rows that a GGUF file holds in their place."""
+
+    def __init__(
+        self, source: Checkpoint, file: Checkpoint, coded: Mapping[str, Sequence[Rows]]
+    ) -> None:
+        super().__init__(source.name, source.tensors, source.config, source.aliases)
+        self.files, self._source, self._file = source.files, source, file
+        self._places: dict[
+            str, list[tuple[str, int, Rows]]
+        ] = {}  # a tensor, and its first row there
+        for name, runs in coded.items():
+            for run, start in zip(
+                runs, accumulate((len(run.rows) for run in runs), initial=0), strict=False
+            ):
+                self._places.setdefault(source.matrices[run.matrix].tensor, []).append(
+                    (name, start, run)
+                )
+
+    @property
+    def folder(self) -> Path:
+        return self._source.folder
+
+    def _read(self, name: str, expert: int | None) -> Tensor:
+        if name not in self._places:
+            return (
+                self._source.tensor(name) if expert is None else self._source.tensor(name)[expert]
+            )
+        shape = self.tensors[name].shape
+        tensor = self._source.tensor(name).float() if expert is None else torch.empty(shape[1:])
+        for stored, start, run in self._places[name]:
+            if expert in (None, (info := self.matrices[run.matrix]).expert):
+                slot = (info if expert is None else replace(info, expert=None)).view(tensor)
+                number, row = divmod(start, self._file.tensors[stored].shape[-2])
+                matrix = stored if stored in self._file.matrices else expert_name(stored, number)
+                slot[run.rows] = self._file.matrix(matrix)[row : row + len(run.rows)].div_(
+                    run.scale
+                )
+        return tensor

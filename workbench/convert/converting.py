@@ -18,8 +18,7 @@ from workbench.convert.contents import TYPES, Contents, Rows, copied_keys
 from workbench.convert.template import template_contents
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.core.errors import InputError, check_choice, naming, warn
-from workbench.core.files import StrPath, check_output, read_json_object
-from workbench.core.hub import locate_model
+from workbench.core.files import StrPath, check_output
 from workbench.ggufio import GgufFile, open_gguf
 from workbench.graph.architectures import glm
 from workbench.graph.architectures.families import FAMILIES, unpacked
@@ -58,9 +57,12 @@ def to_gguf(
             contents = _graph_contents(live)
             return contents.write(path, contents.plain_types(type or "f32"))
     check_output(path)  # before any download
-    if template is None and not isinstance(source, Checkpoint):
-        locate_model(source, partial(_check_config, source, architecture))
-    checkpoint = open_checkpoint(source)
+
+    def check(name: str, config: Mapping[str, Any], _: int) -> None:
+        with naming(name):
+            file_plan(config, None, architecture)
+
+    checkpoint = open_checkpoint(source, check=None if template else check)
     check_output(
         path, *checkpoint.files, checkpoint.folder, *(open_gguf(template).paths if template else ())
     )
@@ -108,11 +110,6 @@ def file_plan(
     if FAMILIES[kind] is glm:
         return glm.plan(Settings(config), stored, **glm_options)
     return FAMILIES[kind].plan(Settings(config), stored)
-
-
-def _check_config(source: StrPath, architecture: str | None, folder: Path, nbytes: int) -> None:
-    with naming(source):
-        file_plan(read_json_object(folder / "config.json"), None, architecture)
 
 
 def _checkpoint_contents(

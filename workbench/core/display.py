@@ -40,6 +40,15 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def calibrated_share(calibrated: int | None, weights: int) -> str:
+    """The end of a result's summary, if the count is known."""
+    return (
+        ""
+        if calibrated is None
+        else f"; {calibrated:,} weights ({calibrated / max(weights, 1):.0%}) calibrated"
+    )
+
+
 def paragraph(text: str) -> str:
     return f'<p class="{_PLAIN}">{html.escape(text)}</p>'
 

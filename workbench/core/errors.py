@@ -48,7 +48,8 @@ def printable(text: str) -> str:
 
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
 
 
 def no_match(names: Sequence[str], wanted: str, source: str) -> InputError:

@@ -22,7 +22,7 @@ StrPath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 100_000_000
 _MOST_SYNCED_ALONE = 1000  # past this, one flush of all disks beats a wait for each file
 _LOCK_SECONDS = 3
-_OUR_SUFFIXES = (".wbk", ".genesis", ".gguf", ".capsule")
+_OUR_SUFFIXES = (".wbk", ".genesis", ".gguf", ".capsule", ".calibration")
 # A repository's own files, and the store that repositories share.
 _HUB_CACHE = r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/|/blobs/\w\w/[0-9a-f]{64}$"
 

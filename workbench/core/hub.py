@@ -41,7 +41,7 @@ _HUB_NAME = re.compile(
 )
 # Weights in any framework's format, pickles, and pictures for the model card.
 _NEVER_SMALL = (
-    r".*\.(safetensors|gguf|ggml|wbk|genesis|capsule|bin|pt|pth|ckpt|pkl|pickle|joblib|npy|npz|h5"
+    r".*\.(safetensors|gguf|ggml|wbk|genesis|capsule|calibration|bin|pt|pth|ckpt|pkl|pickle|joblib|npy|npz|h5"
     r"|keras|msgpack|ot|onnx|onnx_data|pb|tflite|mlmodel|nemo|zip|tar|gz|png|jpe?g|gif|pdf|mp4"
     r"|index\.json|index\.\w+\.json)"
 )
@@ -122,7 +122,7 @@ def download(name: str, files: Sequence[str]) -> Path:
 def locate_model(source: StrPath, check: Callable[[Path, int], None] | None = None) -> Path:
     """The file or folder of a model. From the hub, the small files come first.
 
-    `check` then gets their folder and the size of the weights, and may refuse to go on.
+    `check` then gets their folder and the bytes still to fetch, and may refuse to go on.
     """
     if not hub_name(source):
         return _local(source)
@@ -132,7 +132,8 @@ def locate_model(source: StrPath, check: Callable[[Path, int], None] | None = No
     weights = repository.weights()
     repository.fetch(name for name, size in repository.sizes.items() if _is_small(name, size))
     if check:
-        check(repository.folder, sum(repository.sizes[name] for name in weights))
+        absent = (name for name in weights if not (repository.folder / name).is_file())
+        check(repository.folder, sum(repository.sizes[name] for name in absent))
     repository.fetch(weights)
     return repository.folder
 

@@ -9,8 +9,6 @@ from workbench.core.progress import progress
 
 T = TypeVar("T")
 
-_IN_FLIGHT = 64  # each job holds a matrix, so not all are handed over at once
-
 
 def run_jobs(
     work: Callable[..., T],
@@ -19,11 +17,12 @@ def run_jobs(
     what: str,
     executor: Executor | None,
     salvage: Callable[[T], object] = lambda _: None,
+    in_flight: int = 64,  # each job holds a matrix, so not all are handed over at once
 ) -> Iterable[T]:
     """`work(*job)` for each job, in order. On a stop, `salvage` gets what finished ahead."""
     if executor is None:
         return progress((work(*job) for job in jobs), what, total)
-    return progress(_on(executor, work, jobs, salvage), what, total)
+    return progress(_on(executor, work, jobs, salvage, in_flight), what, total)
 
 
 def _on(
@@ -31,12 +30,13 @@ def _on(
     work: Callable[..., T],
     jobs: Iterable[tuple[Any, ...]],
     salvage: Callable[[T], object],
+    in_flight: int,
 ) -> Iterator[T]:
     waiting: deque[Future[T]] = deque()
     try:
         for job in jobs:
             waiting.append(executor.submit(work, *job))
-            if len(waiting) == _IN_FLIGHT:
+            if len(waiting) == in_flight:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

@@ -6,20 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.safetensors import open_shards, read_index
+from workbench.checkpoints.safetensors import open_shards
 from workbench.checkpoints.settings import Settings
-from workbench.checkpoints.shards import INDEX
 from workbench.checkpoints.tensors import check_device
 from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
+from workbench.core import memory
 from workbench.core.errors import InputError, check_choice, check_count, naming
 from workbench.core.files import StrPath, read_json_object
-from workbench.core.hub import display_name, locate, sample_model
+from workbench.core.hub import INDEX, display_name, locate, read_index, sample_model
 from workbench.core.progress import progress
 from workbench.graph.architectures.families import unpacked
 from workbench.graph.architectures.llama import GRANITE_MOE, LLAMA, on_graph
@@ -51,11 +50,25 @@ def load(
     source, cast = sample_model() if source is None else source, _dtype(dtype)
     # Before any weight is downloaded.
     _check_memory(_name(source), load_config(source, context=context).shapes(), cast, device)
-    checkpoint = unpacked(open_checkpoint(source))
+    return build(unpacked(open_checkpoint(source)), context, cast, device)
+
+
+def build(
+    checkpoint: Checkpoint,
+    context: int | None,
+    dtype: torch.dtype,
+    device: Device,
+    *,
+    hollow: bool = False,
+) -> Step35:
+    """If `hollow`, matrices are left as zeros that take no memory."""
     with naming(checkpoint.name):
         config, plan = graph_plan(checkpoint, context)
         plan = plan.checked(checkpoint)
-        graph = Step35(config, _read(checkpoint, plan, cast, device))
+        zeros = {
+            n: torch.zeros(()).expand(s) for n, s in plan.shapes.items() if hollow and len(s) > 1
+        }
+        graph = Step35(config, _read(checkpoint, plan, dtype, device, zeros))
     graph.origin = Origin(
         checkpoint.name,
         plan.sources,
@@ -90,7 +103,7 @@ def load_layer(
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
     with naming(name):
         checkpoint = unpacked(open_checkpoint(source))
-        return Block(config, layer, _read(checkpoint, plan.checked(checkpoint), cast, device))
+        return Block(config, layer, _read(checkpoint, plan.checked(checkpoint), cast, device, {}))
 
 
 def _name(source: Source) -> str:
@@ -149,7 +162,7 @@ def _dtype(dtype: str | torch.dtype) -> torch.dtype:
 def _check_memory(what: str, shapes: Shapes, dtype: torch.dtype, device: Device) -> None:
     where = check_device(device)
     on_gpu = where.type == "cuda"
-    free = torch.cuda.mem_get_info(where)[0] if on_gpu else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(where)[0] if on_gpu else memory.free()
     parameters = sum(map(math.prod, shapes.values()))
     if parameters * dtype.itemsize > free:
         raise InputError(
@@ -160,11 +173,15 @@ def _check_memory(what: str, shapes: Shapes, dtype: torch.dtype, device: Device)
 
 
 def _read(
-    checkpoint: Checkpoint, plan: Plan, dtype: torch.dtype, device: Device
+    checkpoint: Checkpoint,
+    plan: Plan,
+    dtype: torch.dtype,
+    device: Device,
+    given: Mapping[str, Tensor],
 ) -> dict[str, Tensor]:
     # Norms and routers stay precise: rounding them would change the choice of experts.
-    precise, tensors = torch.promote_types(dtype, torch.float32), {}
-    for name, shape in progress(plan.shapes.items(), "loading"):
+    precise, tensors = torch.promote_types(dtype, torch.float32), dict(given)
+    for name, shape in progress([i for i in plan.shapes.items() if i[0] not in given], "loading"):
         (tensor,) = plan.pieces(name, checkpoint.tensor)
         keep_precise = len(shape) == 1 or "ffn_gate_inp" in name
         tensors[name] = tensor.to(device, precise if keep_precise else dtype).contiguous()

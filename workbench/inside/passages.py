@@ -10,6 +10,7 @@ from workbench.core.errors import InputError
 from workbench.graph.step35 import Step35
 from workbench.models.load import on_graph
 from workbench.models.texts import Text
+from workbench.models.windows import text_tokens
 
 # Here a plain string is the text itself.
 Passage = str | Text | Tensor
@@ -31,7 +32,7 @@ def encode(graph: Step35, passage: Passage, least: int = 1) -> tuple[Tensor, Spe
     """A passage as [1, time] token ids."""
     if isinstance(passage, str | Text):
         model, text = on_graph(graph), Text("", passage) if isinstance(passage, str) else passage
-        ids = torch.cat([model.start_tokens, model.tokenize(text.content)])
+        ids = torch.cat([model.start_tokens, text_tokens(model, text)])
         speller = Speller(model.tokenizer)
     else:
         ids, speller = torch.atleast_1d(torch.as_tensor(passage).squeeze(0)).cpu(), Speller()

@@ -23,8 +23,12 @@ class Backend(ABC):
         self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
 
     @abstractmethod
-    def forward(self, tokens: Tensor, *, last_only: bool = False) -> Tensor:
-        """[batch, time] ids to logits. `last_only` spares the head when only the blocks matter."""
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, time] ids to logits."""
+
+    @abstractmethod
+    def layers(self) -> tuple[str, list[torch.nn.Module]]:
+        """The name of the list that holds its layers, and those; none if that is not known."""
 
     @abstractmethod
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import pandas as pd
+import torch
 
+from workbench.checkpoints.tensors import check_device
 from workbench.core import display
-from workbench.models.load import ModelSource, load_model
+from workbench.models.load import ModelSource, load_within
 from workbench.models.scorer import Protocol, Scorer, check_same_tokens
 from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import window_length
@@ -73,15 +75,19 @@ def evaluate(
     stride: int | None = None,
     prompts: Sequence[str] = PROMPTS,
     sample_tokens: int = 24,
+    memory: int | None = None,
+    device: str | torch.device = "cpu",
 ) -> Evaluation:
     """Perplexity on each text; with a reference, also KL(reference || model) and top-1 agreement.
 
     Scores `windows` evenly spaced windows of each text, or all of it with `windows=None`.
     A window is 512 tokens unless `window` or the model's context says otherwise.
+    Models that are not loaded yet are read as they run on `device`, within `memory` bytes.
     """
     texts = as_texts(text, "evaluation")
-    model = load_model(model)
-    reference = None if reference is None else load_model(reference)
+    sources = [model] if reference is None else [model, reference]
+    model, *others = load_within(sources, memory, check_device(device))
+    reference = others[0] if others else None
     runners = {"model": model} if reference is None else {"reference": reference, "model": model}
     length = min(window_length(runner, window) for runner in runners.values())
     scorers = [Scorer.on(model, [item], length, windows, stride) for item in texts]

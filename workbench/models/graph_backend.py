@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.checkpoints.tensors import Catalog
 from workbench.graph.step35 import Step35
@@ -20,9 +20,12 @@ class GraphBackend(Backend):
         self.config, self.vocabulary = asdict(config), config.vocabulary
         self.context = min(config.context, config.max_tokens or config.context)
 
-    def forward(self, tokens: Tensor, *, last_only: bool = False) -> Tensor:
-        logits: Tensor = self.module(tokens, last_only=last_only)
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.module(tokens)
         return logits
+
+    def layers(self) -> tuple[str, list[nn.Module]]:
+        return "blk", list(self.module.blk)
 
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
         return self.module.generate(ids, count, stop=stop)
@@ -44,7 +47,7 @@ class GraphBackend(Backend):
             if (source := origin.sources.get(name)) is None:
                 continue
             if source.name in numbers and (source.scale != 1 or source.rows != slice(None)):
-                chosen = numbers[source.name][..., source.rows, :]
+                chosen = numbers.of(source.name)[..., source.rows, :]
                 if chosen.shape == parameter.shape:  # else `replace` gave it another tensor
                     parts += numbers.parts(name, chosen, source.scale)
             else:

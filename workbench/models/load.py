@@ -1,16 +1,33 @@
 """From what the user gave to a model that can run."""
 
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.names import kind_of
 from workbench.checkpoints.open import open_checkpoint
-from workbench.core.errors import InputError
+from workbench.checkpoints.safetensors import SafetensorsCheckpoint
+from workbench.checkpoints.shelf import Shelf
+from workbench.checkpoints.tensors import Catalog, TensorInfo
+from workbench.checkpoints.tokenizers import load_tokenizer, transformers_errors
+from workbench.checkpoints.wbk import WbkFile, restore
+from workbench.core import memory
+from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath
 from workbench.graph.architectures.families import check_foreign, unpacked
-from workbench.graph.load import load
+from workbench.graph.load import build, hub_plan, load
 from workbench.graph.step35 import Step35
 from workbench.models.model import Model
-from workbench.models.transformers_backend import conversion_from, load_module
+from workbench.models.paging import running_bytes
+from workbench.models.transformers_loading import (
+    NotCausalError,
+    load_foreign_gguf,
+    load_module,
+    skeleton,
+)
 
 ModelSource = StrPath | Checkpoint | Model | torch.nn.Module
 
@@ -24,15 +41,110 @@ def load_model(source: ModelSource) -> Model:
         return source
     if isinstance(source, torch.nn.Module):
         return on_graph(source)
-    checkpoint = unpacked(open_checkpoint(source))
+    checkpoint = unpacked(
+        open_checkpoint(source, check=lambda name, config, _: _check_fits(implied_by(name, config)))
+    )
     if checkpoint.is_step35:
         return on_graph(checkpoint)
     if checkpoint.is_gguf:
         check_foreign(checkpoint)
-    module, tokenizer = load_module(checkpoint)
-    conversion = None if checkpoint.is_gguf else conversion_from(checkpoint, module)
-    bits = checkpoint.bits_per_weight
+        _check_fits(checkpoint)
+        module, bits = load_foreign_gguf(checkpoint), checkpoint.bits_per_weight
+        return _causal(Model(module, load_tokenizer(checkpoint), checkpoint.name, stored_bits=bits))
+    return _causal(_through_transformers(checkpoint, hollow=False))
+
+
+def load_paged(checkpoint: Checkpoint, room: int, device: torch.device) -> Model:
+    """A model of any size: its matrices stay on disk, but for `room` bytes of them."""
+    if (checkpoint := unpacked(checkpoint)).is_step35:
+        hollow = on_graph(build(checkpoint, None, torch.float32, "cpu", hollow=True))
+    elif checkpoint.is_gguf:  # transformers' own reader takes a file whole
+        return load_model(checkpoint).on(device)
+    else:
+        hollow = _through_transformers(checkpoint, hollow=True)
+    model = hollow.paged(checkpoint, device)
+    model.keep(room)
+    return _causal(model)
+
+
+def load_within(
+    sources: Sequence[ModelSource], allowed: int | None, device: torch.device
+) -> list[Model]:
+    """Models to score side by side, which keep as many matrices as the `allowed` memory holds."""
+    opened = {
+        number: open_checkpoint(source, check=lambda name, config, _: implied_by(name, config))
+        for number, source in enumerate(sources)
+        if not isinstance(source, Model | torch.nn.Module)
+    }
+
+    def room() -> int:
+        least = max(running_bytes(checkpoint, logits=4) for checkpoint in opened.values())
+        return memory.spare(next(iter(opened.values())).name, least, allowed)
+
+    wanted = sum(4 * checkpoint.parameters for checkpoint in opened.values())
+    for number, checkpoint in opened.items():
+        if isinstance(checkpoint, WbkFile) and room() < 2 * wanted:
+            opened[number] = _Decoded(checkpoint)
+    models = [
+        load_paged(opened[n], 0, device) if n in opened else load_model(s)
+        for n, s in enumerate(sources)
+    ]
+    for number, checkpoint in opened.items():
+        models[number].keep(room() * 4 * checkpoint.parameters // wanted)
+    return models
+
+
+class _Decoded(SafetensorsCheckpoint):
+    """A `.wbk` in a temporary folder, so that no matrix is decoded again for each window."""
+
+    def __init__(self, file: WbkFile) -> None:
+        self._scratch = Shelf()
+        folder = restore(file.path, self._scratch.folder / "model").folder
+        super().__init__(file.name, sorted(folder.glob("*.safetensors")))
+
+
+def implied_by(name: str, config: Mapping[str, Any]) -> Catalog:
+    """The tensors that a config describes. Refuses a model that cannot run."""
+    if config.get("model_type") == "step3p5":
+        with naming(name):
+            graph, plan = hub_plan(config, None)
+        shapes, tied = dict(plan.stored_shapes()), graph.tied
+    else:
+        empty = skeleton(name, config)
+        shapes = {key: tuple(parameter.shape) for key, parameter in empty.named_parameters()}
+        tied = len(shapes) < len([*empty.named_parameters(remove_duplicate=False)])
+    tensors = {
+        key: TensorInfo(key, shape, "F32", 4 * math.prod(shape)) for key, shape in shapes.items()
+    }
+    tables = sorted(
+        (key for key in shapes if kind_of(key) == "embedding"), key=lambda key: -tensors[key].nbytes
+    )
+    return Catalog(name, tensors, config, {"lm_head.weight": tables[0]} if tied and tables else {})
+
+
+def _check_fits(catalog: Catalog) -> None:
+    what = f"{catalog.name}, with {catalog.parameters:,} parameters as float32"
+    advice = "; compress and evaluate read it a layer at a time"
+    memory.spare(what, 4 * catalog.parameters, None, advice)
+
+
+def _through_transformers(checkpoint: Checkpoint, *, hollow: bool) -> Model:
+    empty = skeleton(checkpoint.name, checkpoint.config)
+    if not hollow:
+        _check_fits(checkpoint)
+    tokenizer, bits = load_tokenizer(checkpoint), checkpoint.bits_per_weight
+    module, conversion = load_module(checkpoint, empty, hollow=hollow)
     return Model(module, tokenizer, checkpoint.name, stored_bits=bits, conversion=conversion)
+
+
+def _causal(model: Model) -> Model:
+    """A config may turn a decoder's attention both ways, and its score would then be a sham."""
+    tokens = torch.tensor([[1, 2, 3], [1, 2, 4]], device=model.device) % model.vocabulary
+    with transformers_errors(model.name), model.running():
+        first, second = model.backend.forward(tokens)[:, :2]
+    if (first - second).abs().max() > 1e-3 * first.abs().max():
+        raise NotCausalError(f"{model.name}: is not a causal language model: it reads ahead")
+    return model
 
 
 def as_graph(source: ModelSource) -> Step35:

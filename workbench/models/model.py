@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import Patterns, fits
 from workbench.checkpoints.tensors import (
     MatrixInfo,
@@ -22,6 +23,7 @@ from workbench.graph.step35 import Step35
 from workbench.models.backend import Backend
 from workbench.models.graph_backend import GraphBackend
 from workbench.models.name_map import Conversion, NameMap, WithOtherNames
+from workbench.models.paging import Pager
 from workbench.models.transformers_backend import TransformersBackend
 
 
@@ -48,11 +50,16 @@ class Model(TensorSource):
         self.conversion = conversion or self.backend.conversion()
         self.names = names = NameMap(self.conversion, parameters, stored_bits)
         super().__init__(name, names.tensors, self.backend.config, names.aliases)
+        self._pager: Pager | None = None
         self.matrices = WithOtherNames(names.matrices, names.live)
 
     @property
     def module(self) -> Any:
         return self.backend.module
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.module.device)
 
     @property
     def context(self) -> int | None:
@@ -128,14 +135,14 @@ class Model(TensorSource):
     def logits(self, tokens: Tensor) -> Tensor:
         """[time] token ids to [time, vocabulary] float32 logits."""
         with self.running():
-            logits = self.backend.forward(tokens[None].to(self.module.device))[0].float().cpu()
+            logits = self.backend.forward(tokens[None].to(self.device))[0].float().cpu()
         check_finite(logits, f"{self.name}: its output")
         return logits
 
     def generate(self, prompt: str, tokens: int = 24) -> str:
         """What follows `prompt` when the likeliest token is always taken."""
         check_count("tokens", tokens)
-        ids = torch.cat([self.start_tokens, self.tokenize(prompt)]).to(self.module.device)
+        ids = torch.cat([self.start_tokens, self.tokenize(prompt)]).to(self.device)
         if not len(ids) or (self.context and len(ids) + tokens > self.context):
             raise InputError(
                 f"the prompt has {len(ids)} tokens; it needs at least one, and room for {tokens} "
@@ -174,10 +181,37 @@ class Model(TensorSource):
 
     def on(self, device: str | torch.device | None) -> Self:
         """This model on a device such as "cuda": a copy, unless it is there already."""
-        if device is None or (where := check_device(device)) == self.module.device:
+        if device is None or (where := check_device(device)) == self.device:
             return self
         moved = {name: value.detach().to(where) for name, value in self.module.named_parameters()}
         return self._with(self.backend.module_with(moved).to(where), self.name)
+
+    def paged(self, checkpoint: Checkpoint, device: torch.device) -> Self:
+        """A copy on a device, which reads its matrices from their checkpoint as it needs them."""
+        pager, parameters = Pager(checkpoint, self.names, device), self.backend.parameters
+        stand_ins = pager.stand_ins(parameters)
+        taken = {id(parameters[name]) for name in stand_ins}
+        rest = {
+            n: p.detach().to(device)
+            for n, p in self.module.named_parameters()
+            if id(p) not in taken
+        }
+        module = self.backend.module_with(rest | stand_ins).requires_grad_(False)
+        for buffer in module.buffers():
+            buffer.data = buffer.to(device)
+        other = self._with(module, self.name)
+        other._pager = pager
+        return other
+
+    def keep(self, room: int) -> None:
+        """If it is paged, drop the matrices that it has read, and keep up to `room` bytes anew."""
+        if self._pager:
+            self._pager.keep(room)
+
+    def rows(self, name: str, wanted: Tensor) -> Tensor:
+        if self._pager and name in self._pager.checkpoint.matrices:
+            return self._pager.checkpoint.rows(name, wanted)
+        return super().rows(name, wanted)
 
     def _with(self, module: Any, name: str) -> Self:
         other = copy.copy(self)

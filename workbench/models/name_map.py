@@ -45,13 +45,17 @@ class RowNumbers:
     def __contains__(self, name: str) -> bool:
         return name in self._first
 
-    def __getitem__(self, name: str) -> Tensor:
+    def of(self, name: str, *, narrow: bool = False) -> Tensor:
+        """In the tensor's own shape; or if `narrow`, with only two inputs."""
         (number, info), shape = self._first[name], self._stored.tensors[name].shape
         count = info.shape[0] * (shape[0] if len(shape) == 3 else 1)
         rows = (self._starts[number] + torch.arange(count)).int().view(*shape[:-2], -1, 1)
-        return (rows.mT if info.transposed else rows).expand(shape)
+        rows = rows.expand(*rows.shape[:-1], 2 if narrow else info.shape[1])
+        return rows.mT if info.transposed else rows
 
-    def parts(self, parameter: str, converted: Tensor, scale: float = 1.0) -> Iterator[Part]:
+    def parts(
+        self, parameter: str, converted: Tensor, scale: float = 1.0, *, narrow: bool = False
+    ) -> Iterator[Part]:
         """Read from a converted stand-in which rows went where."""
         stacked = converted.ndim == 3
         for expert, matrix in enumerate(converted if stacked else [converted]):
@@ -62,7 +66,9 @@ class RowNumbers:
             owners = torch.searchsorted(self._starts, numbers, right=True) - 1
             for owner in owners.unique().tolist():
                 info, at = self._matrices[owner], (owners == owner).nonzero()[:, 0]
-                if info.shape[1] == matrix.shape[1]:  # else its rows were cut or joined
+                if matrix.shape[1] == (
+                    2 if narrow else info.shape[1]
+                ):  # else its rows were cut or joined
                     shape, nbytes = (len(matrix), info.shape[1]), info.nbytes // info.shape[0]
                     live = MatrixInfo(
                         name, shape, info.kind, parameter, slot, transposed, nbytes * len(matrix)
@@ -123,6 +129,21 @@ class NameMap(Catalog):
     def live_matrices(self, names: Iterable[str]) -> dict[str, MatrixInfo]:
         """The module's matrices that hold these."""
         return {part.live.name: part.live for name in names for part in self.parts_of(name)}
+
+    def pageable(
+        self, stored: Catalog, parameters: Mapping[str, Tensor]
+    ) -> dict[str, list[MatrixInfo]]:
+        """The parameters that the `stored` matrices fill exactly, each with its own in order."""
+        held: dict[str, list[MatrixInfo]] = {}
+        for live in sorted(self.live.values(), key=lambda live: live.expert or 0):
+            parts = [p for p in self.parts_in[live.name] if p.name in stored.matrices]
+            fits = all(stored.matrices[p.name].shape == self.matrices[p.name].shape for p in parts)
+            shape = parameters[live.tensor].shape[-2:][:: -1 if live.transposed else 1]
+            if fits and live.shape == shape and sum(len(p.at) for p in parts) == shape[0]:
+                held.setdefault(live.tensor, []).append(live)
+        return {
+            n: live for n, live in held.items() if len(live) == parameters[n].shape[:-2].numel()
+        }
 
 
 def _info(name: str, shape: Sequence[int], parameter: Tensor, bits: float | None) -> TensorInfo:

@@ -1,14 +1,18 @@
 """Text that a model writes itself: a sample of what it was trained on."""
 
 import math
+import re
 
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.tensors import Catalog
+from workbench.core.progress import progress
 from workbench.models.model import Model
 from workbench.models.texts import Text
 
 LONGEST_PASSAGE = 128
+_MOST_CACHE_BYTES = 2_200_000_000  # passages are drawn in groups whose keys and values fit this
 _REQUEST = "Choose any topic, question or task, and answer it as well as you can."
 
 
@@ -36,6 +40,26 @@ def sampled_chats(model: Model, tokens: int, seed: int = 0) -> Text:
 def _passages(model: Model, start: Tensor, tokens: int, seed: int) -> list[str]:
     model.logits(start)  # refuses by name a model whose output is not finite
     length = int(min(LONGEST_PASSAGE, (model.context or math.inf) - len(start)))
-    starts = start.repeat(math.ceil(tokens / length), 1).to(model.module.device)
+    starts = start.repeat(math.ceil(tokens / length), 1).to(model.device)
+    groups = starts.split(
+        max(1, _MOST_CACHE_BYTES // max(cache_bytes(model, length + len(start)), 1))
+    )
     with model.running():
-        return list(model.tokenizer.batch_decode(model.backend.sample(starts, length, seed)))
+        drawn = [
+            model.backend.sample(rows, length, seed + 1_000_003 * n)
+            for n, rows in enumerate(progress(groups, "passages"))
+        ]
+    return list(model.tokenizer.batch_decode(torch.cat(drawn)))
+
+
+def cache_bytes(model: Catalog, tokens: int) -> int:
+    """Of the keys and values that are held while this many tokens are drawn."""
+    named = [
+        i.shape[0]
+        for i in model.matrices.values()
+        if re.search(r"\b([kv]_proj|attn_[kv])\b", i.name)
+    ]
+    widths = sum(named) or 2 * model.size("num_hidden_layers", "n_layer") * model.size(
+        "hidden_size", "n_embd"
+    )
+    return min(4 * widths * tokens, _MOST_CACHE_BYTES)

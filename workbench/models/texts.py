@@ -17,6 +17,7 @@ from workbench.core.errors import InputError, check_choice, printable
 from workbench.core.files import StrPath, read_text
 from workbench.models.records import READERS, read_column
 
+DEFAULT_WINDOW = 512
 CODE_MODULES = {
     "evaluation": ("argparse", "fractions", "statistics"),
     "calibration": ("difflib", "configparser", "tarfile"),

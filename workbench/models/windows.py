@@ -10,9 +10,8 @@ from torch import Tensor
 
 from workbench.core.errors import InputError, check_count, first_line
 from workbench.models.model import Model
-from workbench.models.texts import Text, window_spans
+from workbench.models.texts import DEFAULT_WINDOW, Text, window_spans
 
-DEFAULT_WINDOW = 512
 # In characters. A tokenizer takes some 170 bytes for each that it is given at once.
 _PIECE, _MARGIN = 16_384, 256
 _LONG_TEXT = 4_000_000
@@ -25,9 +24,6 @@ class TokenWindow:
 
     tokens: Tensor
     first_scored: int
-
-
-Window = TokenWindow
 
 
 def window_length(model: Model, window: int | None) -> int:

@@ -8,6 +8,7 @@ from workbench.plots.attention import (
     loss_change,
 )
 from workbench.plots.budget import bits_map, error_budget
+from workbench.plots.calibrated import file_frontier, type_map
 from workbench.plots.drift import damage, drift_by_layer, flip_map
 from workbench.plots.gguf import byte_map, indexer_map
 from workbench.plots.link import airtime, recovery
@@ -38,6 +39,7 @@ __all__ = [
     "error_budget",
     "expert_health",
     "expert_load",
+    "file_frontier",
     "first_token",
     "flip_map",
     "frontier",
@@ -53,5 +55,6 @@ __all__ = [
     "route_map",
     "specialisation",
     "spectrum",
+    "type_map",
     "waterfall",
 ]

@@ -5,6 +5,7 @@ from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.codec import Codec, RoundTrip, round_trip
 from workbench.weights.codecs.entropy_coded import EntropyCoded, rate_distortion
+from workbench.weights.codecs.ggml import SearchedGgml
 from workbench.weights.codecs.gptq import Gptq
 from workbench.weights.codecs.low_rank import Corrected, LowRank
 from workbench.weights.codecs.rounding import Ggml, Rounding
@@ -30,6 +31,7 @@ __all__ = [
     "Matrix",
     "RoundTrip",
     "Rounding",
+    "SearchedGgml",
     "Spectrum",
     "WhatIf",
     "calibrate",

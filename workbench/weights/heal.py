@@ -1,6 +1,7 @@
 """Winning back some of what compression lost, with a low-rank adapter stored in the same file."""
 
 import math
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,10 @@ from torch.nn import functional
 from workbench.checkpoints import wbk
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.wbk_layout import Piece
+from workbench.checkpoints.wbk_layout import Piece, assemble
 from workbench.core import display
 from workbench.core.errors import InputError, check_count, warn
-from workbench.core.files import StrPath
+from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
@@ -71,6 +72,11 @@ def heal(
     texts, is_genesis = as_texts(text, "calibration"), Path(path).suffix.lower() == ".genesis"
     if Path(out).suffix.lower() != Path(path).suffix.lower():
         raise InputError(f"{out}: must end in {Path(path).suffix}, like the file that it heals")
+    named = [source for source in (teacher, base) if isinstance(source, str | os.PathLike)]
+    files = [
+        f for source in (teacher, base) if isinstance(source, Checkpoint) for f in source.files
+    ]
+    check_output(out, path, *named, *files, *(item.path for item in texts))
     if is_genesis:
         base = base or (teacher if isinstance(teacher, str | Path | Checkpoint) else None)
         if base is None:
@@ -130,7 +136,7 @@ def _train(
     steps: int,
     luck: torch.Generator,
 ) -> dict[str, Adapter]:
-    device, lefts, rights, scales = student.module.device, {}, {}, {}
+    device, lefts, rights, scales = student.device, {}, {}, {}
     for name in names:
         outputs, inputs = student.matrices[name].shape
         width = min(rank, outputs, inputs)
@@ -175,7 +181,7 @@ def _write_wbk(
             coded = [Rounder.data_free(side).encode(side, _FACTOR_COARSENESS) for side in sides]
             new = Piece((*old.parts, *coded), (*old.ranks, sides[0].shape[1]))
             pieces[info.tensor][info.expert or 0] = new
-    wbk.write(out, file.contents, pieces)
+    wbk.write(out, assemble(file.contents, pieces))
 
 
 def _write_genesis(

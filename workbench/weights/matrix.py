@@ -140,6 +140,7 @@ def load_matrix(source: Source, name: str, calibration: Calibration | None = Non
     info = source.find(name)
     inputs = held_out = None
     if calibration:
+        calibration.check_model(source, [info.name])
         inputs = calibration.inputs[calibration.key(info.name)]
         held_out = calibration.held_out.get(info.name)
     weight = source.matrix(info.name)

@@ -1,31 +1,31 @@
 """`.wbk` version 1: a whole model in a chosen size, for storing and sending."""
 
 import math
-import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from workbench import tokenizer
 from workbench.checkpoints import wbk_layout
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.tensors import MatrixInfo, check_device, check_finite
+from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.checkpoints.tokenizers import has_tokenizer
 from workbench.checkpoints.wbk import WbkFile, read, restore, weight_count, write
-from workbench.checkpoints.wbk_layout import Contents, Entry, Piece
+from workbench.checkpoints.wbk_layout import Contents, Entry, Listing, Piece
 from workbench.core.errors import InputError, check_count, naming, warn
-from workbench.core.files import StrPath, read_text
+from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
-from workbench.models.load import load_model
-from workbench.models.texts import Texts, as_texts
-from workbench.weights.calibration.calibrate import Calibration, calibrate_whole
-from workbench.weights.calibration.stats import warn_if_idle
+from workbench.models.texts import Text, Texts
+from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.job import Job, is_coded
 from workbench.weights.quantize.rate_control import fit
-from workbench.weights.quantize.steps import Rounder, feedback_for
+from workbench.weights.quantize.steps import Rounder
+from workbench.weights.rounders import Rounders
 from workbench.weights.settings import DEFAULTS, Settings
 
 __all__ = ["Encoder", "Settings", "WbkFile", "compress", "read", "restore"]
@@ -33,7 +33,13 @@ __all__ = ["Encoder", "Settings", "WbkFile", "compress", "read", "restore"]
 DEFAULT_BITS, MOST_BITS = 4.0, 12.0
 
 _SETTINGS = ("config.json", "generation_config.json")
-_THINNEST = 8  # a matrix with fewer rows or columns is kept exactly
+
+
+class Shelved(NamedTuple):
+    """A coded matrix on the job's shelf."""
+
+    key: str
+    listing: Listing
 
 
 class Encoder:
@@ -47,23 +53,28 @@ class Encoder:
         data_free: bool = False,
         device: str | torch.device | None = None,
         settings: Settings = DEFAULTS,
+        memory: int | None = None,
+        seed: int = 0,
     ) -> None:
-        if data_free and calibration is not None:
-            raise InputError("data-free coding uses no calibration")
-        if device is not None:
-            check_device(device)
-        if calibration is not None and not isinstance(calibration, Calibration):
-            calibration = as_texts(calibration, "calibration")
-        self.checkpoint = checkpoint = open_checkpoint(source)
-        self._coded = _matrices_to_code(checkpoint)
-        self._contents = _contents(checkpoint, self._coded)
+        self.job = Job(
+            calibration=calibration,
+            data_free=data_free,
+            device=device,
+            memory=memory,
+            seed=seed,
+            settings=settings,
+        )
+        self.checkpoint = checkpoint = self.job.open(source)
+        self._coded = {name: i for name, i in checkpoint.matrices.items() if is_coded(i)}
+        if not self._coded:
+            raise InputError(f"{checkpoint.name}: holds no matrix to compress")
+        self._contents = _contents(checkpoint, self._coded, self.job.texts)
         self._exact = {
-            entry.name: [_exact_piece(checkpoint, entry.name)]
+            entry.name: _exact_piece(checkpoint, entry.name)
             for entry in progress(self._contents.entries, "packing")
             if entry.coding == "exact"
         }
-        self._calibration, self._device = calibration, device
-        self._data_free, self.settings = data_free, settings
+        self._rounders = Rounders(self.job, self._coded)
 
     def write(
         self,
@@ -73,16 +84,35 @@ class Encoder:
         bits: float | None = None,
         executor: Executor | None = None,
     ) -> WbkFile:
-        if Path(path).resolve() in [file.resolve() for file in self.checkpoint.files]:
-            raise InputError(f"{path}: is the checkpoint being read; write somewhere else")
-        budget = self._budget(size, bits)
-        rounders = self.rounders
-        with naming(self.checkpoint.name):
-            coded = fit(rounders, self.checkpoint.matrix, budget, self._size, executor)
-        written = write(path, self._contents, self._pieces(coded))
+        self.job.check_output(path)
+        self.job.start(budget := self._budget(size, bits))
+        self._contents = replace(self._contents, calibrated=self._rounders.calibrated_weights)
+        coded = self.fit(list(self._coded), budget, self._size, executor)
+        written = write(path, self._chunks(coded))
         if written.nbytes < 0.99 * (size or budget):
             warn(f"{written.path.name}: only {written.nbytes:,} bytes; more would buy nothing")
         return written
+
+    def fit(
+        self,
+        names: Sequence[str],
+        budget: int,
+        size: Callable[[Mapping[str, Shelved]], int],
+        executor: Executor | None = None,
+    ) -> dict[str, Shelved]:
+        """Code these matrices so that their `size` fills the budget."""
+        rounders = {name: self._rounders.outlines[name] for name in names}
+        with naming(self.checkpoint.name):
+            return fit(rounders, partial(self._code, executor), budget, size)
+
+    def _code(self, executor: Executor | None, coarseness: Mapping[str, float]) -> list[Shelved]:
+        def arguments(name: str) -> tuple[Rounder, Tensor, float]:
+            return self._rounders.whole(name), self.checkpoint.matrix(name), coarseness[name]
+
+        # The search is deterministic, so a run that was killed asks for the same keys again.
+        jobs = {f"{name} at {c!r}": partial(arguments, name) for name, c in coarseness.items()}
+        self.job.shelve(Rounder.encode, jobs, "coding", executor)
+        return [Shelved(key, Piece((self.job.shelf.read(key),)).listing) for key in jobs]
 
     def _budget(self, size: int | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
@@ -94,67 +124,34 @@ class Encoder:
         elif bits is not None:
             raise InputError("give one of bits and size, not both")
         check_count("size", size, 0)
-        fixed = self._size(dict.fromkeys(self._coded, b""))
-        if size <= fixed:
+        if size <= (fixed := self._size({})):
             raise InputError(
                 f"{self.checkpoint.name}: {size:,} bytes is too small: its tokenizer, config and "
                 f"small tensors alone take {fixed:,}"
             )
         return min(size, fixed + math.floor(MOST_BITS * weights / 8))
 
-    def _pieces(self, coded: Mapping[str, bytes]) -> dict[str, list[Piece]]:
-        pieces = dict(self._exact)
+    def _listings(self, coded: Mapping[str, Shelved]) -> dict[str, list[Listing]]:
+        listings = {name: [piece.listing] for name, piece in self._exact.items()}
         for name, info in self._coded.items():
-            pieces.setdefault(info.tensor, []).append(Piece((coded[name],)))
-        return pieces
-
-    def _size(self, coded: Mapping[str, bytes]) -> int:
-        return sum(map(len, wbk_layout.assemble(self._contents, self._pieces(coded))))
-
-    @cached_property
-    def rounders(self) -> dict[str, Rounder]:
-        """How each matrix is rounded. The first use calibrates."""
-        rounders = {} if self._data_free else self._calibrated()
-        # A matrix with no statistics gets the precision, for its size, that is usual for the rest.
-        usual = statistics.median([-rounder.typical for rounder in rounders.values()] or [0])
-        for name in progress([name for name in self._coded if name not in rounders], "reading"):
-            step = self.settings.data_free_token_step if self._coded[name].is_of_tokens else 1.0
-            weight = self.checkpoint.matrix(name)
-            rounders[name] = Rounder.data_free(weight, step * 2**usual, self.settings)
-        return {name: rounders[name] for name in self._coded}
-
-    def _calibrated(self) -> dict[str, Rounder]:
-        given, settings = self._calibration, self.settings
-        try:
-            model = load_model(self.checkpoint)
-        except InputError as error:
-            if given is not None:
-                raise
-            for name in self._coded:  # damage is an error, not a reason to go on without data
-                self.checkpoint.matrix(name)
-            warn(f"{error}; coding it data-free, which costs one or two bits per weight")
-            return {}
-        if not isinstance(given, Calibration):
-            given = calibrate_whole(model, given, self._device, settings)
-        inputs = {
-            name: given.stats_for(model, name) for name in self._coded if name in model.names.parts
-        }
-        del model, given  # the model's memory is needed for the factorings
-        rounders, covariance = {}, None
-        for name in progress(list(inputs), "preparing"):
-            stats = inputs.pop(name)
-            if stats.sensitivity is None and not stats.is_empty:
-                raise InputError("this calibration was made without sensitivity=True")
-            if stats.sensitivity is None or stats.is_empty or not stats.sensitivity.any():
-                continue
-            if stats.covariance is not covariance:
-                covariance, feedback = stats.covariance, feedback_for(stats, settings)
-            weight, of_tokens = self.checkpoint.matrix(name), self._coded[name].is_of_tokens
-            rounders[name] = Rounder.calibrated(
-                weight, stats.sensitivity, feedback, settings, of_tokens=of_tokens
+            listings.setdefault(info.tensor, []).append(
+                coded[name].listing if coded else Listing(0, (0,))
             )
-        warn_if_idle([name for name in self._coded if name not in rounders])
-        return rounders
+        return listings
+
+    def _size(self, coded: Mapping[str, Shelved]) -> int:
+        listings = self._listings(coded)
+        pieces = sum(sum(piece.sizes) for listed in listings.values() for piece in listed)
+        return pieces + sum(map(len, wbk_layout.head(self._contents, listings)))
+
+    def _chunks(self, coded: Mapping[str, Shelved]) -> Iterator[bytes]:
+        yield from wbk_layout.head(self._contents, self._listings(coded))
+        keys: dict[str, list[str]] = {}
+        for name, info in self._coded.items():
+            keys.setdefault(info.tensor, []).append(coded[name].key)
+        for entry in self._contents.entries:
+            exact = self._exact.get(entry.name)
+            yield from exact.parts if exact else map(self.job.shelf.read, keys[entry.name])
 
 
 def compress(
@@ -168,30 +165,32 @@ def compress(
     device: str | torch.device | None = None,
     executor: Executor | None = None,
     settings: Settings = DEFAULTS,
+    memory: int | None = None,
+    seed: int = 0,
 ) -> WbkFile:
     """Store a whole model in `size` bytes or `bits` per weight, 4 by default, and never more.
 
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
     sensitivity=True)`. The model is calibrated on `device`, and matrices are coded on `executor`.
+    The process stays within `memory` bytes. After a kill, the same call goes on from PATH.work.
     """
+    check_output(path)
     encoder = Encoder(
-        source, calibration=calibration, data_free=data_free, device=device, settings=settings
+        source,
+        calibration=calibration,
+        data_free=data_free,
+        device=device,
+        settings=settings,
+        memory=memory,
+        seed=seed,
     )
-    return encoder.write(path, size=size, bits=bits, executor=executor)
+    with encoder.job.resuming(path):
+        return encoder.write(path, size=size, bits=bits, executor=executor)
 
 
-def _matrices_to_code(checkpoint: Checkpoint) -> dict[str, MatrixInfo]:
-    """Routers stay exact: they are small, and the gradient is blind to a change of expert."""
-    if checkpoint.is_gguf:
-        raise InputError(f"{checkpoint.name}: is GGUF; compress the checkpoint it was made from")
-    infos = checkpoint.matrices.values()
-    coded = {i.name: i for i in infos if i.kind != "router" and min(i.shape) >= _THINNEST}
-    if not coded:
-        raise InputError(f"{checkpoint.name}: holds no matrix to compress")
-    return coded
-
-
-def _contents(checkpoint: Checkpoint, coded: Mapping[str, MatrixInfo]) -> Contents:
+def _contents(
+    checkpoint: Checkpoint, coded: Mapping[str, MatrixInfo], texts: Sequence[Text]
+) -> Contents:
     codings = {i.tensor: "transposed" if i.transposed else "matrix" for i in coded.values()}
     entries = [
         Entry(name, info.shape, info.dtype, codings.get(name, "exact"))
@@ -199,10 +198,23 @@ def _contents(checkpoint: Checkpoint, coded: Mapping[str, MatrixInfo]) -> Conten
     ]
     for entry in entries:
         wbk_layout.check_size(entry)
-    folder = checkpoint.folder
-    settings = {name: read_text(folder / name) for name in _SETTINGS if (folder / name).exists()}
-    capsule = tokenizer.pack(folder).data if has_tokenizer(checkpoint) else b""
-    return Contents(entries, checkpoint.aliases, settings, capsule)
+    own = {text.path.resolve() for text in texts if text.path}  # the user's text stays at home
+    files = {
+        n: data
+        for n, data in checkpoint.side_files().items()
+        if (checkpoint.folder / n).resolve() not in own
+    }
+    # A capsule must have a tokenizer at its heart. Without one, the manifest holds all the files.
+    listed = [name for name in files if name in _SETTINGS or not has_tokenizer(checkpoint)]
+    settings = {}
+    for name in listed:
+        try:
+            settings[name] = files.pop(name).decode()
+        except UnicodeDecodeError:
+            warn(f"{checkpoint.name}: {name} is left out: it is not UTF-8")
+    return Contents(
+        entries, checkpoint.aliases, settings, tokenizer.pack(files).data if files else b""
+    )
 
 
 def _exact_piece(checkpoint: Checkpoint, name: str) -> Piece:

@@ -1,6 +1,7 @@
 """Interactive explorers. They only wire computations to plots."""
 
 from workbench.widgets.budget import BudgetExplorer
+from workbench.widgets.calibrated import TypeExplorer
 from workbench.widgets.capsule import CapsuleExplorer
 from workbench.widgets.drift import DriftExplorer
 from workbench.widgets.gguf import GgufExplorer
@@ -17,4 +18,5 @@ __all__ = [
     "MatrixExplorer",
     "PacketExplorer",
     "RouteExplorer",
+    "TypeExplorer",
 ]

@@ -1,25 +1,35 @@
 """Run a model on text and record what flows into each of its matrices."""
 
 import math
+import random
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from workbench.checkpoints.names import Patterns
+from workbench.checkpoints.shelf import Shelf
+from workbench.checkpoints.tensors import TensorSource
 from workbench.core import display
-from workbench.core.errors import InputError
-from workbench.core.progress import progress
+from workbench.core.errors import InputError, warn
+from workbench.core.files import StrPath, check_output
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.name_map import WithOtherNames
-from workbench.models.sampling import sampled_chats, sampled_text
 from workbench.models.texts import Text, Texts, as_texts
-from workbench.models.windows import DEFAULT_WINDOW, cut_windows, window_length
-from workbench.weights.calibration.fisher import InputRecorder, SensitivityRecorder
+from workbench.models.windows import cut_windows, window_length
+from workbench.weights.calibration import storage
+from workbench.weights.calibration.layerwise import Layerwise, gather
 from workbench.weights.calibration.stats import InputStats
-from workbench.weights.settings import DEFAULTS, Settings
+from workbench.weights.settings import DEFAULTS
+
+_FINGERPRINT_ROWS, _PHRASE, _DRAWN_FROM = 16, 3, 4
+
+Windows = list[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +40,53 @@ class Calibration:
     texts: tuple[Text, ...]
     inputs: Mapping[str, InputStats]
     held_out: Mapping[str, InputStats]
+    _: KW_ONLY
+    fingerprints: Mapping[str, int] = field(default_factory=dict)
+    path: Path | None = None  # of the file that it was loaded from, which keeps only these:
+    text_hashes: tuple[str, ...] = ()
+
+    def save(self, path: StrPath) -> None:
+        """Write it as safetensors: 2·inputs² bytes for each distinct input."""
+        check_output(path, self.path, *(text.path for text in self.texts))
+        texts = [
+            [t.name, t.origin, digest] for t, digest in zip(self.texts, self._hashes, strict=True)
+        ]
+        about = {"model": self.model, "texts": texts, "fingerprints": dict(self.fingerprints)}
+        storage.write(path, {"inputs": self.inputs, "held_out": self.held_out}, about)
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Calibration":
+        """Open a saved one, to be read a matrix at a time. It serves only its own model."""
+        groups, about = storage.read(file := Path(path).expanduser().absolute())
+        try:
+            return cls(
+                str(about["model"]),
+                tuple(Text(str(name), "", str(origin)) for name, origin, _ in about["texts"]),
+                groups["inputs"],
+                groups["held_out"],
+                fingerprints=dict(about["fingerprints"]),
+                path=file,
+                text_hashes=tuple(digest for *_, digest in about["texts"]),
+            )
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"{path}: corrupt: its manifest is malformed") from None
+
+    @property
+    def _hashes(self) -> tuple[str, ...]:
+        return self.text_hashes or tuple(text.sha256 for text in self.texts)
+
+    def has_seen(self, text: Text) -> bool:
+        return text.sha256 in self._hashes
+
+    def check_model(self, source: TensorSource, names: Sequence[str]) -> None:
+        """One in memory may be lent to a changed model on purpose; a file is easily mistaken."""
+        known = [name for name in names if self.path and name in self.fingerprints]
+        for name, found in fingerprints(source, known).items():
+            if found != self.fingerprints[name]:
+                raise InputError(
+                    f"{self.path}: was made for {self.model}, but {name} of {source.name} has "
+                    "other weights"
+                )
 
     def key(self, name: str) -> str:
         """The name itself, once it is known to be covered."""
@@ -37,14 +94,8 @@ class Calibration:
             raise InputError(f"the calibration of {self.model} does not cover {name}")
         return name
 
-    def stats_for(self, model: Model, name: str) -> InputStats:
-        """A matrix's inputs, even if this was made on a module that came with no checkpoint."""
-        if all(part.live.name in self.inputs for part in model.names.parts[name]):
-            return gather(model, name, self.inputs)
-        return self.inputs[self.key(name)]
-
     def check_unseen(self, texts: Sequence[Text]) -> None:
-        _check_unseen(self.texts, texts)
+        _check_unseen(self._hashes, texts)
 
     def table(self) -> pd.DataFrame:
         """Tokens seen by each matrix, and its strongest input channel's RMS over the median's."""
@@ -86,85 +137,87 @@ def calibrate(
     """
     texts = as_texts(text, "calibration")
     unseen = () if held_out is None else as_texts(held_out, "evaluation")
-    _check_unseen(texts, unseen)
+    _check_unseen([text.sha256 for text in texts], unseen)
     model = load_model(model).on(device)
     names, length = model.select(select), window_length(model, window)
     share = DEFAULTS.weighted_share if sensitivity else None
+    fitted, held_back = (
+        windows_of(model, names, texts, length, windows),
+        _cut(model, unseen, length, windows),
+    )
     return Calibration(
         model.name,
         texts,
-        _record(model, names, texts, length, windows, share),
-        _record(model, names, unseen, length, windows, None) if unseen else {},
+        _record(model, names, fitted, share),
+        _record(model, names, held_back, None) if unseen else {},
+        fingerprints=fingerprints(model, names),
     )
 
 
-def calibrate_whole(
-    model: Model,
-    text: Texts | None,
-    device: str | torch.device | None,
-    settings: Settings = DEFAULTS,
-) -> Calibration:
-    """What `compress` measures: every matrix, with sensitivities."""
-    model, texts = model.on(device), as_texts(text, "calibration")
-    if text is None:
-        # The default texts are all about Python; the model's own cover what else it knows.
-        has_room = (model.context or math.inf) >= DEFAULT_WINDOW
-        kinds = [sampled_text, *[sampled_chats] * bool(model.tokenizer.chat_template and has_room)]
-        share = settings.calibration_tokens // (len(texts) + len(kinds))
-        texts = (*texts, *(sample(model, share) for sample in kinds))
-    length = window_length(model, None)
-    count = max(1, settings.calibration_tokens // length // len(texts))
-    # Statistics can bear bfloat16 products. Allowing them selects oneDNN, which is also the
-    # faster at float32 on AMD's processors with AVX-512.
-    with torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"):
-        inputs = _record(model, model.select("*"), texts, length, count, settings.weighted_share)
-    return Calibration(model.name, texts, inputs, {})
+def fingerprints(source: TensorSource, names: Sequence[str]) -> dict[str, int]:
+    """A checksum of some rows of each matrix, in bfloat16 to outlast a scaling and its undoing."""
+
+    def of(name: str) -> int:
+        count = source.matrices[name].shape[0]
+        rows = source.rows(name, torch.arange(0, count, math.ceil(count / _FINGERPRINT_ROWS)))
+        return zlib.crc32(rows.bfloat16().contiguous().view(torch.int16).numpy().tobytes())
+
+    return {name: of(name) for name in names}
 
 
-def _check_unseen(calibration: Sequence[Text], texts: Sequence[Text]) -> None:
+def _check_unseen(hashes: Sequence[str], texts: Sequence[Text]) -> None:
     for text in texts:
-        if any(text.content == seen.content for seen in calibration):
+        if text.sha256 in hashes:
             raise InputError(
                 f"{text.name}: was used for calibration, so it would flatter the score"
             )
 
 
-def _record(
+def _cut(
+    model: Model, texts: Sequence[Text], length: int, count: int | None, seed: int = 0
+) -> Windows:
+    """Seed 0 spaces them evenly. Another draws them from among more."""
+    found, luck = [], random.Random(seed)
+    for text in texts:
+        cut = cut_windows(model, text, length, count and count * (_DRAWN_FROM if seed else 1))
+        if count and len(cut) > count:
+            cut = [cut[number] for number in sorted(luck.sample(range(len(cut)), count))]
+        found += [(f"window {n} of {text.name}", each.tokens) for n, each in enumerate(cut, 1)]
+    return found
+
+
+def windows_of(
     model: Model,
     names: Sequence[str],
     texts: Sequence[Text],
     length: int,
     count: int | None,
-    weighted_share: float | None,
+    seed: int = 0,
+) -> Windows:
+    """The windows to calibrate on, with a warning if the texts cannot fill a covariance."""
+    windows = _cut(model, texts, length, count, seed)
+    runs = (ids.unfold(0, min(_PHRASE, len(ids)), 1).tolist() for _, ids in windows)
+    tokens, phrases = sum(len(t) for _, t in windows), len({tuple(p) for run in runs for p in run})
+    widest = max(model.matrices[name].shape[1] for name in names)
+    ran_out = count is None or len(windows) < count * len(texts)
+    if phrases < widest and (ran_out or phrases < tokens / 4):
+        warn(
+            f"{' and '.join(text.name for text in texts)}: too short or too repetitive for "
+            f"{model.name}: {tokens:,} tokens with {phrases:,} different runs of {_PHRASE}, for "
+            f"matrices of up to {widest:,} inputs; the result may be worse than data-free coding"
+        )
+    return windows
+
+
+def _record(
+    model: Model, names: Sequence[str], windows: Windows, weighted_share: float | None
 ) -> Mapping[str, InputStats]:
     live = model.names.live_matrices(names)
-    recorder = (
-        InputRecorder(model, live)
-        if weighted_share is None
-        else SensitivityRecorder(model, live, weighted_share)
-    )
-    batches = [
-        (f"window {number} of {text.name}", window)
-        for text in texts
-        for number, window in enumerate(cut_windows(model, text, length, count), 1)
-    ]
-    for where, window in progress(batches, "calibrating"):
-        recorder.read(window.tokens, where)
-    found = recorder.statistics()
+    found = {name: InputStats.none(info.shape[1]) for name, info in live.items()}
+    walk = Layerwise(model, live, windows, Shelf(), weighted_share=weighted_share)
+    for _, measured in walk.run(walk.passes, found.get):
+        found |= measured
     # A checkpoint may leave out the module's prefix, as GPT-2's does.
     prefix = getattr(model.module, "base_model_prefix", "") + "."
     others = {name.removeprefix(prefix): stats for name, stats in found.items()} | found
     return WithOtherNames({name: gather(model, name, found) for name in names}, others)
-
-
-def gather(model: Model, name: str, live: Mapping[str, InputStats]) -> InputStats:
-    """A matrix's statistics, from those of the module's matrices that hold its rows."""
-    parts = model.names.parts[name]
-    first = live[parts[0].live.name]
-    if first.sensitivity is None:
-        return first
-    sensitivity = torch.zeros(model.matrices[name].shape[0])
-    for part in parts:
-        if (measured := live[part.live.name].sensitivity) is not None:
-            sensitivity[part.rows] = measured[part.at] * part.scale**2
-    return replace(first, sensitivity=sensitivity)

@@ -1,13 +1,14 @@
 """Sums over text of what enters each matrix, and of how much its outputs matter."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.models.model import Model
+from workbench.models.stages import Stages, State
 from workbench.weights.calibration.hooks import Products
 from workbench.weights.calibration.stats import InputStats
 
@@ -34,7 +35,7 @@ class _Gram:
     """A running sum of x·xᵀ. Only strips on and above the diagonal are computed."""
 
     def __init__(self) -> None:
-        self.total, self.tokens = torch.zeros(0, 0), 0
+        self.total, self.tokens, self.energy = torch.zeros(0, 0), 0, 0.0
 
     def add(self, values: Tensor) -> None:
         if not len(self.total):
@@ -44,26 +45,40 @@ class _Gram:
             self.total[strip, start:].addmm_(values[:, strip].T, values[:, start:])
         self.tokens += len(values)
 
+    def add_weighted(self, values: Tensor, energy: Tensor, share: float) -> None:
+        """Each token counts for this `share` by its gradient's `energy`, over the usual."""
+        self.energy += float(energy.sum())
+        usual = self.energy / max(self.tokens + len(values), 1) or 1.0
+        self.add(values * (1 - share + share * energy / usual).sqrt()[:, None])
+
     def finish(self) -> Tensor:
         upper = self.total.triu_().div_(max(self.tokens, 1))
         return upper.add_(upper.triu(1).T).cpu()
 
 
-class InputRecorder:
-    """Covariances of inputs, from forward passes alone."""
+class Recorder:
+    """Watches the `live` matrices of one stage, window after window."""
 
-    def __init__(self, model: Model, live: Mapping[str, MatrixInfo]) -> None:
-        self._model, self._live = model, live
+    def __init__(
+        self, model: Model, stages: Stages, stage: int, live: Mapping[str, MatrixInfo]
+    ) -> None:
+        self._model, self._stages, self._stage, self._live = model, stages, stage, live
         self._grams: dict[str, _Gram] = defaultdict(_Gram)
         self._same_as: dict[str, str] = {}
         self._last: tuple[Tensor | None, str] = (None, "")
-        self._where = ""
+        self._where, self._has_begun = "", False
 
-    def read(self, tokens: Tensor, where: str) -> None:
-        self._where, model = where, self._model
-        needs_head = any(info.is_of_tokens for info in self._live.values())
-        with model.running(), Products(model, self._live.values(), self._listen):
-            model.backend.forward(tokens[None].to(model.module.device), last_only=not needs_head)
+    def forward(self, tokens: Tensor, state: State, where: str) -> State:
+        """Run the stage on a window, from the state before it."""
+        self._where, self._has_begun = where, False
+        with Products(self._model, self._live.values(), self._hear):
+            return self._stages.run(self._stage, tokens, state, self._begin)
+
+    def _begin(self) -> None:
+        self._has_begun = True
+
+    def _hear(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
+        return self._listen(name, rows, output) if self._has_begun else output
 
     def _listen(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
         if rows.is_floating_point() and self._reader(name, rows) == name:
@@ -82,55 +97,66 @@ class InputRecorder:
         check_finite(values, f"in {self._where}, {what}")
         return values
 
-    def statistics(self) -> dict[str, InputStats]:
+    def statistics(self, later: Callable[[str], InputStats | None]) -> dict[str, InputStats]:
+        """Of the matrices that a token reached. `later` gives those of the stages after this."""
         found = {name: InputStats(gram.finish(), gram.tokens) for name, gram in self._grams.items()}
-        widths = {name: info.shape[1] for name, info in self._live.items()}
-        return {
-            name: found.get(self._same_as.get(name, name))
-            or InputStats(torch.zeros(()).expand(width, width), 0)
-            for name, width in widths.items()
-        }
+        return {name: found[reader] for name, reader in self._same_as.items()}
 
 
-class SensitivityRecorder(InputRecorder):
+class SensitivityRecorder(Recorder):
     """Adds a backward pass from labels that the model samples itself: a Fisher estimate."""
 
-    def __init__(self, model: Model, live: Mapping[str, MatrixInfo], weighted_share: float) -> None:
-        super().__init__(model, live)
-        self._weighted_share = weighted_share
-        self._labels = torch.Generator().manual_seed(0)
+    def __init__(
+        self,
+        model: Model,
+        stages: Stages,
+        stage: int,
+        live: Mapping[str, MatrixInfo],
+        weighted_share: float,
+        seed: int,
+    ) -> None:
+        super().__init__(model, stages, stage, live)
+        self._weighted_share, self._labels = weighted_share, torch.Generator().manual_seed(seed)
         self._uses: list[tuple[str, str, Tensor, Tensor]] = []
         self._squares: dict[str, Tensor] = {}
-        self._energy: dict[str, float] = defaultdict(float)
         self._lookups: dict[str, _Gram] = defaultdict(_Gram)
         self._counts: dict[str, Tensor] = {}
         self._tokens = 0
 
     def _listen(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
-        if not output.requires_grad:
-            output = output.detach().requires_grad_().clone()  # the model may edit it in place
         reader = self._reader(name, rows) if rows.is_floating_point() else ""
+        if not output.requires_grad:
+            output = output.detach().requires_grad_()
         self._uses.append((name, reader, rows.detach(), output))
-        return output
+        # The model may edit it in place, as when it adds a residual. Logits are too large to copy.
+        return (
+            output
+            if self._live[name].is_of_tokens and reader and not output.is_leaf
+            else output.clone()
+        )
 
-    def read(self, tokens: Tensor, where: str) -> None:
-        self._where, self._uses, model = where, [], self._model
-        with (
-            model.running(),
-            torch.enable_grad(),
-            Products(model, self._live.values(), self._listen),
-        ):
-            logits = model.backend.forward(tokens[None].to(model.module.device))
+    def backward(self, tokens: Tensor, state: State, pull: State | None, where: str) -> State:
+        """Given the loss's gradient after the stage (none for the last), that before it."""
+        before = {
+            key: value.requires_grad_() for key, value in state.items() if value.is_floating_point()
+        }
+        with torch.enable_grad():
+            after = self.forward(tokens, state, where)
+        uses, self._uses, spread = self._uses, [], torch.zeros(0)
         self._tokens += len(tokens)
-        if not self._uses:
-            return
-        pull, spread = self._sample(self._checked(logits, "the output"))
-        outputs = [output for *_, output in self._uses]
+        if pull is None:
+            gradient, spread = self._sample(self._checked(after["0"], "the output"))
+            pull = {"0": gradient[None]}
+        if not (ends := [key for key in pull if after[key].requires_grad]):
+            return {}
         gradients = torch.autograd.grad(
-            logits, outputs, pull[None].to(logits), materialize_grads=True
+            [after[key] for key in ends],
+            [*before.values(), *(output for *_, output in uses)],
+            [pull[key].to(after[key]) for key in ends],
+            materialize_grads=True,
         )
         shared: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
-        for (name, reader, rows, _), gradient in zip(self._uses, gradients, strict=True):
+        for (name, reader, rows, _), gradient in zip(uses, gradients[len(before) :], strict=True):
             values = self._checked(gradient, f"the gradient at {name}")
             if not reader:
                 self._look_up(name, rows.flatten(), values)
@@ -143,8 +169,9 @@ class SensitivityRecorder(InputRecorder):
             _, energy = shared.get((reader, rows.data_ptr()), (rows, 0))
             shared[reader, rows.data_ptr()] = rows, energy + by_token
         for (reader, _), (rows, energy) in shared.items():
-            self._add_weighted(reader, self._checked(rows, f"the input of {reader}"), energy)
-        self._uses = []
+            values = self._checked(rows, f"the input of {reader}")
+            self._grams[reader].add_weighted(values, energy, self._weighted_share)
+        return dict(zip(before, gradients, strict=False))
 
     def _sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The loss's gradient at the logits for sampled labels, and its expected square."""
@@ -161,23 +188,19 @@ class SensitivityRecorder(InputRecorder):
         counts = ids.bincount(minlength=self._live[name].shape[0])
         self._counts[name] = self._counts.get(name, 0) + counts
 
-    def _add_weighted(self, name: str, values: Tensor, energy: Tensor) -> None:
-        gram = self._grams[name]
-        self._energy[name] += float(energy.sum())
-        usual = self._energy[name] / max(gram.tokens + len(values), 1) or 1.0
-        share = self._weighted_share
-        gram.add(values * (1 - share + share * energy / usual).sqrt()[:, None])
-
-    def statistics(self) -> dict[str, InputStats]:
-        found = super().statistics()
-        for name, squares in self._squares.items():
-            stats = found[name]
-            found[name] = InputStats(stats.covariance, stats.tokens, squares.cpu() / self._tokens)
+    def statistics(self, later: Callable[[str], InputStats | None]) -> dict[str, InputStats]:
+        found = {
+            name: InputStats(
+                stats.covariance, stats.tokens, self._squares[name].cpu() / self._tokens
+            )
+            for name, stats in super().statistics(later).items()
+        }
         # For an embedding the sides swap: tokens pick the rows, and gradients weigh the columns.
         for name, gram in self._lookups.items():
             covariance, rows = gram.finish(), self._counts[name].cpu() / self._tokens
-            if (as_head := found[name].sensitivity) is not None:
-                covariance += found[name].covariance * as_head.sum()
-                rows = (rows + as_head / as_head.sum()) / 2
+            head = found.get(name) or later(name)
+            if head and head.sensitivity is not None:
+                covariance += head.covariance * head.sensitivity.sum()
+                rows = (rows + head.sensitivity / head.sensitivity.sum()) / 2
             found[name] = InputStats(covariance, gram.tokens, rows)
         return found

@@ -30,6 +30,11 @@ class InputStats:
         check_finite(values, "the input rows")
         return cls(values.T @ values / max(len(values), 1), len(values))
 
+    @classmethod
+    def none(cls, inputs: int) -> "InputStats":
+        """Those of a matrix that no token reached."""
+        return cls(torch.zeros(()).expand(inputs, inputs), 0)
+
     @property
     def is_empty(self) -> bool:
         """True for an expert that no token reached, and for inputs that were all zero."""
@@ -41,6 +46,7 @@ class InputStats:
         mean: float = 1e-6,
         order: Tensor | None = None,
         dtype: torch.dtype = torch.float64,
+        device: torch.device | None = None,
     ) -> Tensor:
         """Lower-triangular L: L·Lᵀ is the damped covariance in `order`, over its mean variance.
 
@@ -48,7 +54,7 @@ class InputStats:
         drowning weak ones beside an outlier; a share of the `mean` covers those that are all zero.
         """
         covariance = self.covariance if order is None else self.covariance[order[:, None], order]
-        covariance = covariance.to(dtype) / float(covariance.diagonal().double().mean())
+        covariance = covariance.to(device, dtype) / float(covariance.diagonal().double().mean())
         covariance.diagonal().mul_(1 + own).add_(mean)
         root: Tensor
         root, failed = torch.linalg.cholesky_ex(covariance)

@@ -1,6 +1,7 @@
 """`.wbk`'s coding as a codec, and the bound that no codec beats on Gaussian weights."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,8 +53,12 @@ class EntropyCoded(Codec):
             feedback = feedback_for(inputs, self.settings)
             rounder = Rounder.calibrated(matrix.weight, inputs.sensitivity, feedback, self.settings)
         budget = math.floor(self.bits * matrix.weight.numel() / 8)
+
+        def code(coarseness: Mapping[str, float]) -> list[bytes]:
+            return [rounder.encode(matrix.weight, coarseness[""])]
+
         with naming(matrix.name):
-            return fit({"": rounder}, lambda _: matrix.weight, budget, lambda c: len(c[""]))[""]
+            return fit({"": rounder}, code, budget, lambda coded: len(coded.get("", b"")))[""]
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
         return entropy.unpack(data, shape).values()

@@ -17,7 +17,7 @@ from workbench.checkpoints.restored import Restored, check_dtype, pending_tensor
 from workbench.checkpoints.shards import Pending
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.core.errors import InputError, warn
-from workbench.core.files import StrPath
+from workbench.core.files import StrPath, check_new_folder
 
 MAX_BLOCKS = 10_000
 
@@ -41,6 +41,7 @@ def restore(
     """
     if base is not None and placeholders:
         raise InputError("give a base or placeholders, not both")
+    check_new_folder(folder)
     cast, file = check_dtype(dtype), layout.read(path)
     checkpoint = None if base is None else open_checkpoint(base)
     if checkpoint:
@@ -82,6 +83,8 @@ def _over_base(
     patches: dict[str, dict[str, MatrixInfo]] = {}
     for name, entry in file.entries.items():
         info = base.matrices.get(base.aliases.get(name, name))
+        if info is None and name in base.tensors:  # a table, which older files hold as a matrix
+            info = MatrixInfo(name, entry.shape, "other", name, None, False, entry.nbytes)
         if info is None:
             raise InputError(f"{base.name}: is not the base of {file.path.name}: it has no {name}")
         if (stored := base.tensors[info.tensor].shape[-2:]) != entry.shape:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,9 +15,9 @@ from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import MatrixInfo
 from workbench.core.errors import InputError, check_count, warn
-from workbench.core.files import StrPath
+from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.calibration.stats import InputStats, warn_if_idle
 from workbench.weights.codecs.codec import warn_if_no_saving
@@ -65,8 +64,11 @@ def compress(
     check_count("residual_rank", residual_rank, 0)
     targets = None if energy is None else _energy_targets(energy)
     checkpoint = open_checkpoint(source)
-    if Path(path).resolve() in [file.resolve() for file in checkpoint.files]:
-        raise InputError(f"{path}: is the checkpoint being read; write somewhere else")
+    if isinstance(calibration, Calibration):
+        seen = calibration.texts
+    else:
+        seen = () if calibration is None else as_texts(calibration, "calibration")
+    check_output(path, *checkpoint.files, checkpoint.folder, *(text.path for text in seen))
     infos = _choose(checkpoint, select)
     if bits is not None:
         if not 0 < bits < math.inf:
@@ -74,8 +76,14 @@ def compress(
         size = math.floor(bits * sum(math.prod(info.shape) for info in infos) / 8)
     ranks = _fixed_ranks(infos, rank) if size is None else _ranks_within(infos, size, residual_rank)
     if calibration is not None and not isinstance(calibration, Calibration):
-        calibration = calibrate(checkpoint, select or "*", text=calibration, device=device)
-    inputs = {i.name: calibration.inputs[calibration.key(i.name)] for i in infos if calibration}
+        calibration = calibrate(checkpoint, select or "*", text=seen, device=device)
+        # A tower for vision or audio is not in the model that reads text.
+        others = {i.name: InputStats.none(i.shape[1]) for i in infos}
+        calibration = replace(calibration, inputs={**others, **calibration.inputs})
+    names = [calibration.key(info.name) for info in infos if calibration]
+    inputs = calibration.inputs if calibration else {}
+    if calibration:
+        calibration.check_model(checkpoint, names)
 
     def records() -> Iterator[Record]:
         for info, fixed in progress(zip(infos, ranks, strict=True), "factoring", len(infos)):
@@ -85,8 +93,10 @@ def compress(
 
     written = layout.write(path, _header(checkpoint, targets), records())
     _warn_of_waste(written, infos)
-    warn_if_idle([name for name, stats in inputs.items() if stats.is_empty])
-    return written
+    idle = [name for name in names if inputs[name].is_empty]
+    warn_if_idle(idle)
+    calibrated = sum(math.prod(checkpoint.matrices[name].shape) for name in {*names} - {*idle})
+    return replace(written, calibrated=calibrated)
 
 
 @dataclass(frozen=True)
@@ -161,12 +171,7 @@ def _ranks_within(infos: Sequence[MatrixInfo], size: int, residual_rank: int) ->
 
 
 def _header(checkpoint: Checkpoint, targets: tuple[float, ...] | None) -> Header:
-    nested = checkpoint.config.get("text_config")
-    config = nested if isinstance(nested, dict) else checkpoint.config
-    fields: dict[str, Any] = {
-        field: next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
-        for field, keys in _CONFIG_KEYS.items()
-    }
+    fields: dict[str, Any] = {field: checkpoint.size(*keys) for field, keys in _CONFIG_KEYS.items()}
     return Header(**fields, energy=targets or Header().energy)
 
 

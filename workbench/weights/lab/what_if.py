@@ -32,6 +32,7 @@ class WhatIf:
     model: Model
     table: pd.DataFrame
     weights: int
+    calibrated: int = 0  # those of them that were fitted to a calibration
 
     @property
     def nbytes(self) -> int:
@@ -47,7 +48,7 @@ class WhatIf:
             f"{self.model.name}: {len(self.table)} matrices in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight, "
             f"mean weight error {self.table['weight_error'].mean():.3f}"
-        )
+        ) + display.calibrated_share(self.calibrated, self.weights)
 
     def _repr_html_(self) -> str:
         return display.paragraph(repr(self))
@@ -76,7 +77,11 @@ def _apply(model: Model, codec: Codec, matrices: Iterable[Matrix], count: int) -
         rows.append(trip.row())
     warn_if_idle([row["matrix"] for row in rows if row["note"]])
     changed = model.with_matrices(decoded, f"{model.name} with {codec.label}")
-    return WhatIf(changed, pd.DataFrame(rows), sum(weight.numel() for weight in decoded.values()))
+    sizes = [decoded[row["matrix"]].numel() for row in rows]
+    fitted = (
+        n for n, row in zip(sizes, rows, strict=True) if codec.uses_inputs and not row["note"]
+    )
+    return WhatIf(changed, pd.DataFrame(rows), sum(sizes), sum(fitted))
 
 
 def compare(

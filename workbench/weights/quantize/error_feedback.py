@@ -32,6 +32,7 @@ class Feedback:
     blocks: Sequence[slice]
     costs: Floats
     weights: Floats | None
+    device: torch.device | None = None  # an accelerator for the large products
 
     @classmethod
     def none(cls, costs: Floats) -> "Feedback":
@@ -48,18 +49,19 @@ class Feedback:
         mean: float,
         order: Integers | None = None,
         dtype: torch.dtype = torch.float32,
+        device: torch.device | None = None,
     ) -> "Feedback":
         """`own` and `mean` damp as in `InputStats.root`. By default the strongest go first."""
         variances = inputs.covariance.diagonal()
         backwards = variances.argsort(stable=True) if order is None else torch.tensor(order).flip(0)
-        upper = inputs.root(own, mean, backwards, dtype).flip(0, 1)
-        costs = torch.empty(len(upper))
+        upper = inputs.root(own, mean, backwards, dtype, device).flip(0, 1)
+        costs = upper.new_empty(len(upper), dtype=torch.float32)
         for block in blocks:
             own_part, earlier = upper[block, block], upper[: block.start, block]
-            costs[block] = own_part.square().sum(1) * variances.mean()
+            costs[block] = own_part.square().sum(1) * float(variances.mean())
             earlier.copy_(torch.linalg.solve_triangular(own_part, earlier, upper=True, left=False))
-        weights = upper.T.float().contiguous().numpy()
-        return cls(backwards.flip(0).numpy(), blocks, costs.numpy(), weights)
+        weights = upper.T.float().contiguous().cpu().numpy()
+        return cls(backwards.flip(0).numpy(), blocks, costs.cpu().numpy(), weights, device)
 
     def quantize(self, targets: Floats, quantiser: BlockQuantiser) -> None:
         """Round [columns, rows] `targets`, given in `order`. They are left holding the errors."""
@@ -74,7 +76,14 @@ class Feedback:
     def _carried(self, block: slice, since: int, errors: Floats) -> Floats | float:
         if self.weights is None or since == block.start:
             return 0.0
-        return self.weights[block, since : block.start] @ errors[since : block.start]
+        left, right = self.weights[block, since : block.start], errors[since : block.start]
+        if self.device is None or len(right) < _PANEL:
+            return left @ right
+        return (
+            (torch.tensor(left, device=self.device) @ torch.tensor(right, device=self.device))
+            .cpu()
+            .numpy()
+        )
 
 
 def even_blocks(count: int, width: int) -> list[slice]:

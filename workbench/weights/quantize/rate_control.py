@@ -1,14 +1,13 @@
 """Finding the coarseness at which coded matrices fill a budget."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
-
-from torch import Tensor
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from workbench.core.errors import InputError
-from workbench.core.jobs import run_jobs
 from workbench.weights.quantize.steps import Rounder
+
+Coded = TypeVar("Coded")
 
 _TOLERANCE = 0.002
 _MOST_ROUNDS = 40
@@ -19,14 +18,16 @@ _FINEST, _COARSEST = -13.0, 12.0  # octaves from a step the size of a typical we
 
 def fit(
     rounders: Mapping[str, Rounder],
-    weight: Callable[[str], Tensor],
+    code: Callable[[Mapping[str, float]], Iterable[Coded]],
     budget: int,
-    size: Callable[[Mapping[str, bytes]], int],
-    executor: Executor | None = None,
-) -> dict[str, bytes]:
-    """Coded matrices whose `size` is at most `budget`, and within 0.2 % if that can be."""
+    size: Callable[[Mapping[str, Coded]], int],
+) -> dict[str, Coded]:
+    """Coded matrices whose `size` is at most `budget`, and within 0.2 % if that can be.
+
+    `code` takes a coarseness for some matrices. The size of none is what else the budget must hold.
+    """
     names, aim = list(rounders), budget * (1 - _TOLERANCE / 2)
-    coded = dict.fromkeys(names, b"")
+    coded: dict[str, Coded] = {}
     coarseness = dict.fromkeys(names, 0.0)
 
     def bounded(name: str, shift: float) -> float:
@@ -35,9 +36,7 @@ def fit(
 
     def recode(chosen: Sequence[str], shift: float) -> None:
         coarseness.update({name: bounded(name, shift) for name in chosen})
-        jobs = ((rounders[name], weight(name), coarseness[name]) for name in chosen)
-        results = run_jobs(Rounder.encode, jobs, len(chosen), "coding", executor)
-        coded.update(zip(chosen, results, strict=True))
+        coded.update(zip(chosen, code({name: coarseness[name] for name in chosen}), strict=True))
 
     def estimate(chosen: Sequence[str], shift: float) -> float:
         return sum(rounders[name].estimate(bounded(name, shift)) for name in chosen)
@@ -50,7 +49,7 @@ def fit(
         return high
 
     recode(names, shift_for(names, aim - size(coded), 256))
-    best: tuple[int, dict[str, bytes]] = (-1, {})
+    best: tuple[int, dict[str, Coded]] = (-1, {})
     for _ in range(_MOST_ROUNDS):
         total = size(coded)
         if best[0] < total <= budget:

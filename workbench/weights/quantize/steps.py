@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from workbench.coding import entropy, trellis
@@ -18,7 +19,7 @@ from workbench.weights.quantize.error_feedback import Feedback
 from workbench.weights.settings import DEFAULTS, Settings
 
 _SAMPLE = 4096
-_ENTRIES_AT_ONCE = 2**23
+_ENTRIES_AT_ONCE = 2**22
 # ½·log2(1 + this · (weight / step)²) averages to the entropy of rounded Gaussian weights.
 _ENTROPY_FIT = 67
 
@@ -32,14 +33,25 @@ def shrinking_blocks(count: int, widest: int) -> list[slice]:
     return blocks
 
 
-def feedback_for(inputs: InputStats, settings: Settings = DEFAULTS) -> Feedback:
+def feedback_for(
+    inputs: InputStats, settings: Settings = DEFAULTS, device: torch.device | None = None
+) -> Feedback:
     variances = inputs.covariance.diagonal()
     own = settings.own_damping + settings.few_tokens_damping * len(variances) / inputs.tokens
     if not settings.feedback:
         damped = variances * (1 + own) + settings.mean_damping * variances.mean()
         return Feedback.none(damped.float().numpy())
     blocks = shrinking_blocks(len(variances), settings.block)
-    return Feedback.of(inputs, blocks, own=own, mean=settings.mean_damping)
+    return Feedback.of(inputs, blocks, own=own, mean=settings.mean_damping, device=device)
+
+
+def _sampled(weight: Tensor) -> tuple[Floats, Integers, Integers]:
+    i, k = np.random.default_rng(0).integers(0, weight.shape, (_SAMPLE, 2)).T
+    return weight.numpy()[i, k], i, k
+
+
+def _outlier_size(sizes: Floats) -> float:
+    return entropy.OUTLIER * float(np.quantile(sizes, 0.99)) or math.inf
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,16 +69,19 @@ class Rounder:
         columns = feedback.costs**-0.5
         if not settings.column_steps:
             columns = np.full_like(columns, feedback.costs.mean() ** -0.5)
-        i, k = np.random.default_rng(0).integers(0, weight.shape, (_SAMPLE, 2)).T
-        sample = np.abs(weight.numpy()[i, feedback.order[k]]) / rows[i] / columns[k]
+        values, i, k = _sampled(weight)
+        sample = np.abs(values) / rows[i] / columns[feedback.order.argsort()[k]]
         return cls(rows, columns, feedback, settings, sample)
 
     @classmethod
     def data_free(
         cls, weight: Tensor, step: float = 1.0, settings: Settings = DEFAULTS
     ) -> "Rounder":
-        """One step for all entries: at coarseness 0, `step` times their RMS."""
-        rms = float(weight.double().square().mean().sqrt()) or 1.0
+        """One step for all entries: at coarseness 0, `step` times their RMS, outliers aside."""
+        most = _outlier_size(np.abs(_sampled(weight)[0]))
+        parts = weight.split(max(1, _ENTRIES_AT_ONCE // weight.shape[1]))
+        energy = sum(float((part * (part.abs() < most)).double().square().sum()) for part in parts)
+        rms = math.sqrt(energy / weight.numel()) or 1.0
         rows = np.full(len(weight), step * rms, np.float32)
         return cls.of(weight, rows, Feedback.none(np.ones(weight.shape[1], np.float32)), settings)
 
@@ -88,7 +103,10 @@ class Rounder:
     @cached_property
     def typical(self) -> float:
         """The coarseness at which a step is as large as a typical weight."""
-        return math.log2(float(np.median(self.sample)) or float(self.sample.mean()) or 1.0)
+        # A Gaussian's median, but found from the mean, which rows that are tiny cannot drag down.
+        return math.log2(
+            0.85 * float(self.sample.clip(max=_outlier_size(self.sample)).mean()) or 1.0
+        )
 
     def estimate(self, coarseness: float) -> float:
         """Roughly the bytes that `encode` gives."""

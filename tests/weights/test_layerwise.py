@@ -1,0 +1,310 @@
+"""Working a layer at a time: within a memory, after a kill, and from a saved calibration."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from builders import FIXTURES, TINY_LLAMA, edit_tensors
+from miniatures import HEAD, miniature
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from workbench import InputError, models, weights
+from workbench.cli import main
+from workbench.core import memory, progress
+from workbench.models import paging, stages
+from workbench.models.load import load_paged
+from workbench.weights import Calibration, wbk
+from workbench.weights.calibration.fisher import SensitivityRecorder
+from workbench.weights.quantize.steps import Rounder
+
+TEXT = models.Text("code", models.default_texts("calibration")[1].content[:6000])
+QUICK = {"calibration": TEXT, "settings": wbk.Settings(calibration_tokens=768)}
+GOLDEN = FIXTURES / "calibration-v1.calibration"
+
+
+@pytest.fixture(autouse=True)
+def a_stage_for_each_layer(monkeypatch):
+    monkeypatch.setattr(stages, "STAGE_WEIGHTS", 1)
+
+
+def counted(monkeypatch, owner, name, fail_at=None):
+    calls, real = [], getattr(owner, name)
+
+    def call(*arguments):
+        calls.append(1)
+        if len(calls) == fail_at:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, call)
+    return calls
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stages, "STAGE_WEIGHTS", 1)
+        windows, matrices = (
+            counted(patch, SensitivityRecorder, "backward"),
+            counted(patch, Rounder, "encode"),
+        )
+        file = wbk.compress(TINY_LLAMA, tmp_path_factory.mktemp("whole") / "a.wbk", **QUICK)
+    return file.path.read_bytes(), {"backward": len(windows), "encode": len(matrices)}
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "done", "again"),
+    [(SensitivityRecorder, "backward", 10, 1), (Rounder, "encode", 20, 1)],
+)
+def test_a_stopped_run_goes_on_and_gives_the_same_bytes(
+    owner, step, done, again, unbroken, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        counted(patch, owner, step, done + 1)
+        wbk.compress(TINY_LLAMA, tmp_path / "a.wbk", **QUICK)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.wbk.work"]
+    calls = counted(monkeypatch, owner, step)
+    assert wbk.compress(TINY_LLAMA, tmp_path / "a.wbk", **QUICK).path.read_bytes() == unbroken[0]
+    # Done again: the one window of an unfinished layer, or the probe that times the job.
+    assert len(calls) == unbroken[1][step] - done + again
+    assert [path.name for path in tmp_path.iterdir()] == ["a.wbk"]
+
+
+def test_a_killed_command_goes_on_and_says_where_its_work_is(tmp_path, capsys, monkeypatch):
+    command = ["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk"), "--method", "data-free"]
+    script = (
+        "import itertools, os, sys; from workbench import cli; count = itertools.count()\n"
+        "def tenth(e, _): e == 'os.rename' and next(count) == 9 and os.kill(os.getpid(), 9)\n"
+        "sys.addaudithook(tenth)\n"
+        "cli.main(sys.argv[1:])"
+    )
+    assert subprocess.run([sys.executable, "-B", "-c", script, *command]).returncode == -9
+    assert main(command) == 0
+    assert re.search(
+        r"going on from the work in .*a\.wbk\.work, .* about \d+ MB", capsys.readouterr().err
+    )
+    whole = wbk.compress(TINY_LLAMA, tmp_path / "b.wbk", data_free=True)
+    assert (tmp_path / "a.wbk").read_bytes() == whole.path.read_bytes()
+
+
+@pytest.mark.parametrize("change", ["model", "text", "seed", "settings"])
+def test_the_work_of_another_job_is_not_reused(change, folder, tmp_path, monkeypatch):
+    def jobs_left(**options):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            counted(patch, SensitivityRecorder, "backward", 4)
+            wbk.compress(folder, tmp_path / "a.wbk", **QUICK | options)
+        return {path.name for path in (tmp_path / "a.wbk.work").glob("*/")}
+
+    first = jobs_left()
+    assert jobs_left() == first
+    if change == "model":
+        edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].add_(0.01))
+    options = {
+        "text": {"calibration": models.Text("code", TEXT.content[1:])},
+        "seed": {"seed": 1},
+        "settings": {"settings": wbk.Settings(calibration_tokens=768, weighted_share=0)},
+    }
+    second = jobs_left(**options.get(change, {}))
+    assert len(second) == len(first) == 1 and second != first
+
+
+def test_a_folder_in_the_way_is_left_alone_and_a_full_disk_is_found_first(tmp_path, monkeypatch):
+    (tmp_path / "a.wbk.work").mkdir()
+    (tmp_path / "a.wbk.work/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="holds something else"):
+        wbk.compress(TINY_LLAMA, tmp_path / "a.wbk")
+    assert (tmp_path / "a.wbk.work/notes.txt").read_text() == "mine"
+    full = shutil.disk_usage(tmp_path)._replace(free=10**6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    with pytest.raises(InputError, match=r"work in progress: needs .* the disk has 1,000,000 free"):
+        wbk.compress(TINY_LLAMA, tmp_path / "b.wbk")
+    assert not (tmp_path / "b.wbk.work").exists()
+
+
+def test_a_seed_draws_other_windows(tmp_path):
+    first, again, other = (
+        wbk.Encoder(TINY_LLAMA, seed=seed, **QUICK)
+        .job.calibration.inputs["model.layers.0.self_attn.q_proj.weight"]
+        .covariance
+        for seed in (1, 1, 2)
+    )
+    assert torch.equal(first, again) and (first - other).norm() > 0.05 * first.norm()
+
+
+def test_experts_in_several_passes_give_the_same_file(tmp_path, monkeypatch):
+    miniature("mixtral", tmp_path / "model")
+    calls = counted(monkeypatch, SensitivityRecorder, "backward")
+    roomy = wbk.compress(tmp_path / "model", tmp_path / "a.wbk", bits=6, **QUICK)
+    windows = len(calls) // 3
+    monkeypatch.setattr(memory, "spare", lambda *_: 0)
+    tight = wbk.compress(tmp_path / "model", tmp_path / "b.wbk", bits=6, **QUICK)
+    assert len(calls) == (3 + 1 + 2 * 4) * windows
+    assert tight.path.read_bytes() == roomy.path.read_bytes()
+
+
+@pytest.mark.parametrize("source", [TINY_LLAMA, models.sample_model()], ids=["llama", "step35"])
+def test_a_paged_model_holds_no_more_than_a_run_of_rows(source, monkeypatch):
+    monkeypatch.setattr(paging, "VALUES_AT_ONCE", 20_000)
+    checkpoint, tokens, sizes = models.open_checkpoint(source), torch.arange(1, 9), []
+    read = paging.Pager.rows
+    monkeypatch.setattr(
+        paging.Pager, "rows", lambda *a: sizes.append((found := read(*a)).numel()) or found
+    )
+    model = load_paged(checkpoint, 0, torch.device("cpu"))
+    torch.testing.assert_close(
+        model.logits(tokens), models.load_model(source).logits(tokens), atol=1e-4, rtol=0
+    )
+    held = [p for p in model.module.parameters() if not isinstance(p, paging.Paged)]
+    assert max(sizes) <= 20_000 and {p.ndim for p in held} == {1}
+    model.keep(10**9)
+    model.logits(tokens)
+    sizes.clear()
+    model.logits(tokens)
+    assert len(sizes) == 1  # the lookup of its tokens
+
+
+def test_layers_that_share_keys_are_one_stage(tmp_path):
+    config = HEAD | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "intermediate_size": [48] * 4,
+    }
+    config |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "laurel_rank": 8}
+    config |= {"vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 8}
+    miniature("gemma3n_text", tmp_path, **config, activation_sparsity_pattern=[0.0] * 4)
+    found = stages.Stages(models.load_model(tmp_path))
+    assert found.is_indivisible and len(found) == 1
+
+
+def test_too_little_memory_is_refused_with_the_least(tmp_path, capsys):
+    for command in (
+        ["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk")],
+        ["evaluate", str(TINY_LLAMA)],
+    ):
+        assert main([*command, "--memory", "50MB"]) == 1
+        assert re.search(
+            r"needs at least [\d.]+ [MG]B of memory, but 50 MB is allowed", capsys.readouterr().err
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_too_large_to_load_is_refused_by_its_size(monkeypatch):
+    monkeypatch.setattr(memory, "free", lambda: 10**6)
+    with pytest.raises(InputError, match=r"parameters as float32: needs at least .* is free"):
+        models.load_model(TINY_LLAMA)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "900", "memory.current": "500", "memory.stat": "anon 1\ninactive_file 70"},
+        {
+            "memory/memory.limit_in_bytes": "900",
+            "memory/memory.usage_in_bytes": "500",
+            "memory/memory.stat": "total_inactive_file 70",
+        },
+    ],
+)
+def test_a_containers_limit_counts(files, tmp_path, monkeypatch):
+    (tmp_path / "memory").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(memory, "_GROUP_ROOT", tmp_path)
+    assert memory.free() == 470
+
+
+def test_a_dry_run_writes_nothing_and_knows_the_disk(tmp_path, capsys):
+    assert main(["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk"), "--dry-run"]) == 0
+    assert re.match(
+        r"about .* minutes, .* of memory .* of disk .* 0 MB to download", capsys.readouterr().out
+    )
+    assert not list(tmp_path.iterdir())
+    encoder = wbk.Encoder(TINY_LLAMA, **QUICK)
+    encoder.write(tmp_path / "a.wbk")
+    used = sum(
+        path.stat().st_size for path in [*encoder.job.shelf.folder.iterdir(), tmp_path / "a.wbk"]
+    )
+    assert 1 / 1.5 < encoder.job.plan(TINY_LLAMA, None, 4).disk / used < 1.5
+
+
+def test_one_bar_covers_a_whole_job():
+    with progress.whole_job({"first": 1, "second": 3}):
+        bar, seen = progress._job.get().bar, []
+        bar.update = lambda step: seen.append(step) or setattr(bar, "n", bar.n + step)
+        for _ in progress.progress("ab", "second"):
+            list(progress.progress("cd", "inner"))
+        list(progress.progress("ef", "unplanned"))
+    assert [step for step in seen if step] == [1.75, 0.75, 0.75, 0.75]
+
+
+def test_a_scheduler_gives_the_serial_bytes(tmp_path):
+    from distributed import LocalCluster
+
+    weights.calibrate(TINY_LLAMA, "*", text=TEXT, windows=3, sensitivity=True).save(
+        saved := tmp_path / "a.calibration"
+    )
+    options = ["--calibration", str(saved)]
+    with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
+        spread = [*options, "--scheduler", cluster.scheduler_address]
+        assert main(["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk"), *spread]) == 0
+        assert len(cluster.scheduler.task_prefixes["encode"].state_counts) > 0
+    assert main(["compress", str(TINY_LLAMA), str(tmp_path / "b.wbk"), *options]) == 0
+    assert (tmp_path / "a.wbk").read_bytes() == (tmp_path / "b.wbk").read_bytes()
+
+
+def test_a_saved_calibration_comes_back_whole_and_serves_only_its_model(moe_folder, tmp_path):
+    held_out, path = models.default_texts()[0], tmp_path / "a.calibration"
+    made = weights.calibrate(moe_folder, "*", text=TEXT, held_out=held_out, sensitivity=True)
+    made.save(path)
+    loaded = Calibration.load(path)
+    for ours, theirs in ((loaded.inputs, made.inputs), (loaded.held_out, made.held_out)):
+        assert list(ours) == list(theirs)
+        for name, stats in theirs.items():
+            torch.testing.assert_close(vars(ours[name]), vars(stats), atol=0, rtol=0)
+    with pytest.raises(InputError, match="was used for calibration"):
+        weights.compare(moe_folder, weights.Gptq(), calibration=loaded, text=TEXT)
+    other = shutil.copytree(moe_folder, tmp_path / "other")
+    edit_tensors(other, lambda t: t["model.layers.0.self_attn.v_proj.weight"].mul_(1.1))
+    for use in (
+        lambda: wbk.compress(other, tmp_path / "a.wbk", bits=8, calibration=loaded),
+        lambda: weights.load_matrix(other, "v_proj", loaded),
+    ):
+        with pytest.raises(InputError, match=r"was made for .*v_proj\.weight .* other weights"):
+            use()
+
+
+def test_the_golden_calibration_still_opens():
+    loaded = Calibration.load(GOLDEN)
+    stats = loaded.inputs["a"]
+    assert stats.covariance.tolist() == [[4, 2, 0], [2, 5, 1], [0, 1, 6]] and stats.tokens == 7
+    assert stats.sensitivity.tolist() == [0.5, 0.25] and loaded.inputs["idle"].is_empty
+    assert torch.equal(loaded.inputs["b"].covariance, stats.covariance)
+    assert loaded.held_out["a"].covariance.tolist() == torch.eye(3).tolist()
+    assert loaded.fingerprints == {"a": 123} and loaded.has_seen(models.Text("", "words"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda about, _: about.update(version="2"), "version 2 is not supported"),
+        (lambda about, _: about.pop("format"), "not a calibration"),
+        (
+            lambda about, _: about.update(manifest=about["manifest"].replace("[3,", "[99999,")),
+            "corrupt",
+        ),
+        (lambda about, _: about.update(manifest=json.dumps({"groups": {}})), "corrupt"),
+        (lambda _, tensors: tensors["0"].fill_(torch.nan), "NaN"),
+    ],
+)
+def test_a_damaged_calibration_is_refused(change, message, tmp_path):
+    with safe_open(GOLDEN, "pt") as file:
+        about, tensors = file.metadata(), {k: v.clone() for k, v in load_file(GOLDEN).items()}
+    change(about, tensors)
+    save_file(tensors, tmp_path / "a.calibration", about)
+    with pytest.raises(InputError, match=rf"a\.calibration: .*{message}"):
+        dict(Calibration.load(tmp_path / "a.calibration").inputs)

@@ -1,0 +1,59 @@
+"""How much memory this process holds, and how much more it may take."""
+
+import resource
+from pathlib import Path
+
+import psutil
+
+from workbench.core.errors import InputError, check_count
+
+# A container's limit, its use, and the line of its statistics for cached files that it can drop.
+_GROUPS = (
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        *(f"memory/memory.{n}" for n in ("limit_in_bytes", "usage_in_bytes", "stat")),
+        "total_inactive_file",
+    ),
+)
+_GROUP_ROOT = Path("/sys/fs/cgroup")
+_DEFAULT_SHARE = 0.8  # of what is free: other programs grow too
+
+
+def gigabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.0f} MB"
+
+
+def held() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def free() -> int:
+    """The least of what the machine, the container and `ulimit` leave."""
+    left, own = [psutil.virtual_memory().available], psutil.Process().memory_info()
+    for kind, used in (
+        (resource.RLIMIT_AS, own.vms),
+        (resource.RLIMIT_DATA, getattr(own, "data", 0)),
+    ):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left.append(limit - used)
+    for *files, cached in _GROUPS:
+        if (_GROUP_ROOT / files[0]).exists():
+            most, use, statistics = ((_GROUP_ROOT / file).read_text().split() for file in files)
+            droppable = dict(zip(statistics[::2], statistics[1::2], strict=True)).get(cached, 0)
+            if most != ["max"]:
+                left.append(int(most[0]) - int(use[0]) + int(droppable))
+    return max(min(left), 0)
+
+
+def spare(what: str, least: int, memory: int | None, advice: str = "") -> int:
+    """What is left of `memory`, the process's whole allowance, once it takes `least` more."""
+    if memory is not None:
+        check_count("memory", memory)
+    now = held()
+    allowed = now + free() if memory is None else memory
+    if now + least > allowed:
+        raise InputError(
+            f"{what}: needs at least {gigabytes(1.05 * (now + least))} of memory, but "
+            f"{gigabytes(allowed)} is {'free' if memory is None else 'allowed'}{advice}"
+        )
+    return int((allowed - now - least) * (_DEFAULT_SHARE if memory is None else 1))

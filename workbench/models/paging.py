@@ -1,0 +1,159 @@
+"""Matrices that stay on disk until a product needs them, so that a model of any size can run.
+
+A `Paged` tensor stands in for a parameter. Taking an expert or a transpose of it reads nothing, and
+autograd keeps the stand-in for the backward pass, so memory holds only what the `Pager` keeps.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.tensors import Catalog, MatrixInfo
+from workbench.models.name_map import NameMap
+from workbench.models.texts import DEFAULT_WINDOW
+
+VALUES_AT_ONCE = 2**24  # a larger matrix is multiplied a run of rows at a time
+
+aten = torch.ops.aten
+
+
+def running_bytes(catalog: Catalog, *, logits: int) -> int:
+    """What one window takes beside the kept weights, with this many copies of its logits."""
+    infos = catalog.matrices.values()
+    vocabulary = max((info.shape[0] for info in infos if info.is_of_tokens), default=0)
+    widest = max((sum(info.shape) for info in infos if not info.is_of_tokens), default=0)
+    largest = max((math.prod(info.shape) for info in infos), default=0)
+    reads_whole = isinstance(catalog, Checkpoint) and not catalog.reads_rows
+    reading = 14 * largest if reads_whole else 12 * min(largest, VALUES_AT_ONCE)
+    return 4 * DEFAULT_WINDOW * (logits * vocabulary + 4 * widest) + reading
+
+
+class Pager:
+    """Reads a module's matrices from their checkpoint as float32."""
+
+    def __init__(self, checkpoint: Checkpoint, names: NameMap, device: torch.device) -> None:
+        self.checkpoint, self.names, self.device = checkpoint, names, device
+        self.keep(0)
+
+    def keep(self, room: int) -> None:
+        """Drop what is kept, and keep the next `room` bytes."""
+        # A model reads its matrices in a cycle, so dropping the oldest would never give a hit.
+        self._kept: dict[tuple[str, int], Tensor] = {}
+        self._room = room
+
+    def stand_ins(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: Paged(self, live, stacked=parameters[name].ndim == 3, flipped=live[0].transposed)
+            for name, live in self.names.pageable(self.checkpoint, parameters).items()
+        }
+
+    def rows(self, live: MatrixInfo, wanted: Tensor) -> Tensor:
+        found = torch.empty(0)
+        for part in self.names.parts_in[live.name]:
+            source = torch.full([live.shape[0]], -1).index_put_([part.at], part.rows)[wanted]
+            values = self.checkpoint.rows(part.name, source[source >= 0]).mul_(part.scale)
+            if len(values) == len(wanted):
+                return values.to(self.device)
+            found = found if len(found) else torch.empty(len(wanted), live.shape[1])
+            found[source >= 0] = values
+        return found.to(self.device)
+
+    def runs(self, live: MatrixInfo) -> Iterator[tuple[slice, Tensor]]:
+        """The matrix as runs of rows: one run, if its file cannot be read in parts."""
+        outputs, inputs = live.shape
+        height = max(1, VALUES_AT_ONCE // inputs) if self.checkpoint.reads_rows else outputs
+        for start in range(0, outputs, height):
+            rows = slice(start, min(start + height, outputs))
+            if (values := self._kept.get((live.name, start))) is None:
+                values = self.rows(live, torch.arange(rows.start, rows.stop))
+                if values.nbytes <= self._room:
+                    self._kept[live.name, start] = values
+                    self._room -= values.nbytes
+            yield rows, values
+
+
+class Paged(Tensor):
+    """One `live` matrix, or a stack of them; [outputs, inputs] unless it is `flipped`."""
+
+    pager: Pager
+    live: Sequence[MatrixInfo]
+    flipped: bool
+
+    def __new__(
+        cls, pager: Pager, live: Sequence[MatrixInfo], *, stacked: bool, flipped: bool
+    ) -> "Paged":
+        shape = (*[len(live)] * stacked, *live[0].shape[:: -1 if flipped else 1])
+        made: Paged = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.float32, device=pager.device
+        )
+        made.pager, made.live, made.flipped = pager, live, flipped
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.live[0].tensor}, on disk>"
+
+    def _expert(self, number: int) -> "Paged":
+        return Paged(self.pager, [self.live[number]], stacked=False, flipped=self.flipped)
+
+    def _turned(self, flip: bool) -> "Paged":
+        return Paged(self.pager, self.live, stacked=self.ndim == 3, flipped=self.flipped != flip)
+
+    def _values(self) -> Tensor:
+        if self.ndim == 3:
+            return torch.stack([self._expert(n)._values() for n in range(len(self))])
+        matrix = _joined([values for _, values in self.pager.runs(self.live[0])], 0)
+        return matrix.T if self.flipped else matrix
+
+    def _after(self, x: Tensor) -> Tensor:
+        """x @ self."""
+        runs = self.pager.runs(self.live[0])
+        if self.flipped:
+            return _joined([x @ values.T for _, values in runs], 1)
+        return functools.reduce(Tensor.add_, (x[:, rows] @ values for rows, values in runs))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        match func.overloadpacket, args:
+            case ((aten.detach | aten.alias), [Paged() as w]):
+                return w._turned(False)
+            case aten.t, [Paged() as w]:
+                return w._turned(True)
+            case aten.transpose, [Paged() as w, a, b] if {a % w.ndim, b % w.ndim} == {
+                w.ndim - 2,
+                w.ndim - 1,
+            }:
+                return w._turned(True)
+            case aten.permute, [Paged() as w, [1, 0]]:
+                return w._turned(True)
+            case aten.select, [Paged(ndim=3) as w, 0, expert]:
+                return w._expert(expert)
+            case aten.unbind, [Paged(ndim=3) as w] | [Paged(ndim=3) as w, 0]:
+                return [w._expert(number) for number in range(len(w))]
+            case aten.embedding, [Paged(flipped=False) as w, ids, *_] if (
+                w.pager.checkpoint.reads_rows
+            ):
+                return w.pager.rows(w.live[0], ids.flatten().cpu()).view(*ids.shape, -1)
+            case aten.mm, [x, Paged() as w] if not isinstance(x, Paged):
+                return w._after(x)
+            case aten.addmm, [bias, x, Paged() as w] if not kwargs:
+                return w._after(x).add_(bias)
+            case aten.bmm, [x, Paged() as w]:
+                return torch.stack(
+                    [w._expert(number)._after(x[number]) for number in range(len(w))]
+                )
+        return func(*map(_read, args), **(kwargs or {}))
+
+
+def _read(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_read(item) for item in value]
+    return value._values() if isinstance(value, Paged) else value
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
