@@ -155,7 +155,7 @@ def test_a_paged_model_holds_no_more_than_a_run_of_rows(source, monkeypatch):
     monkeypatch.setattr(
         paging.Pager, "rows", lambda *a: sizes.append((found := read(*a)).numel()) or found
     )
-    model = load_paged(checkpoint, 0, torch.device("cpu"))
+    model = load_paged(checkpoint, torch.device("cpu"))
     torch.testing.assert_close(
         model.logits(tokens), models.load_model(source).logits(tokens), atol=1e-4, rtol=0
     )

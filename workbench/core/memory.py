@@ -1,6 +1,6 @@
 """How much memory this process holds, and how much more it may take."""
 
-import resource
+import sys
 from pathlib import Path
 
 import psutil
@@ -29,13 +29,12 @@ def held() -> int:
 
 def free() -> int:
     """The least of what the machine, the container and `ulimit` leave."""
-    left, own = [psutil.virtual_memory().available], psutil.Process().memory_info()
-    for kind, used in (
-        (resource.RLIMIT_AS, own.vms),
-        (resource.RLIMIT_DATA, getattr(own, "data", 0)),
-    ):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            left.append(limit - used)
+    left, process = [psutil.virtual_memory().available], psutil.Process()
+    if sys.platform == "linux":
+        own = process.memory_info()
+        for kind, used in (psutil.RLIMIT_AS, own.vms), (psutil.RLIMIT_DATA, own.data):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                left.append(limit - used)
     for *files, cached in _GROUPS:
         if (_GROUP_ROOT / files[0]).exists():
             most, use, statistics = ((_GROUP_ROOT / file).read_text().split() for file in files)
@@ -50,10 +49,11 @@ def spare(what: str, least: int, memory: int | None, advice: str = "") -> int:
     if memory is not None:
         check_count("memory", memory)
     now = held()
-    allowed = now + free() if memory is None else memory
+    at_hand = now + free()
+    allowed = min(at_hand, memory or at_hand)
     if now + least > allowed:
         raise InputError(
             f"{what}: needs at least {gigabytes(1.05 * (now + least))} of memory, but "
-            f"{gigabytes(allowed)} is {'free' if memory is None else 'allowed'}{advice}"
+            f"{gigabytes(allowed)} is {'allowed' if allowed == memory else 'free'}{advice}"
         )
-    return int((allowed - now - least) * (_DEFAULT_SHARE if memory is None else 1))
+    return int((allowed - now - least) * (1 if allowed == memory else _DEFAULT_SHARE))

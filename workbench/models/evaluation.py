@@ -9,6 +9,7 @@ import torch
 
 from workbench.checkpoints.tensors import check_device
 from workbench.core import display
+from workbench.core.errors import check_count
 from workbench.models.load import ModelSource, load_within
 from workbench.models.scorer import Protocol, Scorer, check_same_tokens
 from workbench.models.texts import Texts, as_texts
@@ -85,8 +86,10 @@ def evaluate(
     Models that are not loaded yet are read as they run on `device`, within `memory` bytes.
     """
     texts = as_texts(text, "evaluation")
+    if window is not None:
+        check_count("window", window, 2)
     sources = [model] if reference is None else [model, reference]
-    model, *others = load_within(sources, memory, check_device(device))
+    model, *others = load_within(sources, memory, check_device(device), window)
     reference = others[0] if others else None
     runners = {"model": model} if reference is None else {"reference": reference, "model": model}
     length = min(window_length(runner, window) for runner in runners.values())

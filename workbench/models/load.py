@@ -22,6 +22,7 @@ from workbench.graph.load import build, hub_plan, load
 from workbench.graph.step35 import Step35
 from workbench.models.model import Model
 from workbench.models.paging import running_bytes
+from workbench.models.texts import DEFAULT_WINDOW
 from workbench.models.transformers_loading import (
     NotCausalError,
     load_foreign_gguf,
@@ -54,21 +55,26 @@ def load_model(source: ModelSource) -> Model:
     return _causal(_through_transformers(checkpoint, hollow=False))
 
 
-def load_paged(checkpoint: Checkpoint, room: int, device: torch.device) -> Model:
-    """A model of any size: its matrices stay on disk, but for `room` bytes of them."""
+def load_paged(checkpoint: Checkpoint, device: torch.device) -> Model:
+    """A model of any size: its matrices stay on disk, but for those that it is told to `keep`."""
+    return _causal(_paged(checkpoint, device))
+
+
+def _paged(checkpoint: Checkpoint, device: torch.device) -> Model:
     if (checkpoint := unpacked(checkpoint)).is_step35:
         hollow = on_graph(build(checkpoint, None, torch.float32, "cpu", hollow=True))
     elif checkpoint.is_gguf:  # transformers' own reader takes a file whole
         return load_model(checkpoint).on(device)
     else:
         hollow = _through_transformers(checkpoint, hollow=True)
-    model = hollow.paged(checkpoint, device)
-    model.keep(room)
-    return _causal(model)
+    return hollow.paged(checkpoint, device)
 
 
 def load_within(
-    sources: Sequence[ModelSource], allowed: int | None, device: torch.device
+    sources: Sequence[ModelSource],
+    allowed: int | None,
+    device: torch.device,
+    window: int | None = None,
 ) -> list[Model]:
     """Models to score side by side, which keep as many matrices as the `allowed` memory holds."""
     opened = {
@@ -78,7 +84,10 @@ def load_within(
     }
 
     def room() -> int:
-        least = max(running_bytes(checkpoint, logits=4) for checkpoint in opened.values())
+        least = max(
+            running_bytes(checkpoint, logits=4, window=window or DEFAULT_WINDOW)
+            for checkpoint in opened.values()
+        )
         return memory.spare(next(iter(opened.values())).name, least, allowed)
 
     wanted = sum(4 * checkpoint.parameters for checkpoint in opened.values())
@@ -86,12 +95,11 @@ def load_within(
         if isinstance(checkpoint, WbkFile) and room() < 2 * wanted:
             opened[number] = _Decoded(checkpoint)
     models = [
-        load_paged(opened[n], 0, device) if n in opened else load_model(s)
-        for n, s in enumerate(sources)
+        _paged(opened[n], device) if n in opened else load_model(s) for n, s in enumerate(sources)
     ]
     for number, checkpoint in opened.items():
         models[number].keep(room() * 4 * checkpoint.parameters // wanted)
-    return models
+    return [_causal(model) if number in opened else model for number, model in enumerate(models)]
 
 
 class _Decoded(SafetensorsCheckpoint):

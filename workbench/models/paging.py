@@ -22,7 +22,7 @@ VALUES_AT_ONCE = 2**24  # a larger matrix is multiplied a run of rows at a time
 aten = torch.ops.aten
 
 
-def running_bytes(catalog: Catalog, *, logits: int) -> int:
+def running_bytes(catalog: Catalog, *, logits: int, window: int = DEFAULT_WINDOW) -> int:
     """What one window takes beside the kept weights, with this many copies of its logits."""
     infos = catalog.matrices.values()
     vocabulary = max((info.shape[0] for info in infos if info.is_of_tokens), default=0)
@@ -30,7 +30,7 @@ def running_bytes(catalog: Catalog, *, logits: int) -> int:
     largest = max((math.prod(info.shape) for info in infos), default=0)
     reads_whole = isinstance(catalog, Checkpoint) and not catalog.reads_rows
     reading = 14 * largest if reads_whole else 12 * min(largest, VALUES_AT_ONCE)
-    return 4 * DEFAULT_WINDOW * (logits * vocabulary + 4 * widest) + reading
+    return 4 * window * (logits * vocabulary + 4 * widest) + reading
 
 
 class Pager:

@@ -227,7 +227,7 @@ class Job:
         """Of each of the checkpoint's matrices that the model holds. The first use runs it."""
         self.start(0)
         try:
-            model = load_paged(self.checkpoint, 0, self.device)
+            model = load_paged(self.checkpoint, self.device)
             stages = Stages(model)
             least = self._workload(self.checkpoint).calibrating_bytes(whole=stages.is_indivisible)
             if not isinstance(self.given, Calibration):
