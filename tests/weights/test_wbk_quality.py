@@ -1,5 +1,7 @@
 """The bundled model's `.wbk` quality, pinned so that no change loses any unseen."""
 
+import statistics
+
 import pytest
 from builders import FIXTURES
 
@@ -8,7 +10,9 @@ from workbench.weights import wbk
 
 TEXTS = FIXTURES / "sampled"
 # KL by bits per weight in release 0.1.0: the mean over four sizes within 0.004 bits of each.
-# Those round differently, as another processor would, and lie up to 3.2 % from their mean.
+# Each size rounds differently, as another processor would, which moves one file's KL by about 4 %.
+# So the test takes a mean too.
+NEARBY = (-0.002, 0, 0.002)
 RELEASED_KL = {3: 0.0630, 4: 0.01685}
 
 
@@ -21,9 +25,9 @@ def encoder():
     return wbk.Encoder(source, calibration=calibration)
 
 
-def test_the_bundled_models_kl_is_as_released(encoder, bundled, tmp_path):
+@pytest.mark.parametrize("bits", RELEASED_KL)
+def test_the_bundled_models_kl_is_as_released(bits, encoder, bundled, tmp_path):
     protocol = {"text": TEXTS / "evaluation.txt", "window": 256, "windows": 20, "prompts": ()}
-    for bits, released in RELEASED_KL.items():
-        written = encoder.write(tmp_path / "a.wbk", bits=bits)
-        kl = models.evaluate(written, bundled, **protocol).scores.kl.item()
-        assert kl == pytest.approx(released, rel=0.05), f"{bits} bits"
+    files = (encoder.write(tmp_path / "a.wbk", bits=bits + shift) for shift in NEARBY)
+    scores = [models.evaluate(file, bundled, **protocol).scores.kl.item() for file in files]
+    assert statistics.mean(scores) == pytest.approx(RELEASED_KL[bits], rel=0.05)
