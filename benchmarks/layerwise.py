@@ -28,6 +28,7 @@ from workbench.models.load import implied_by
 # Vocabulary, width, feed-forward width, heads and key-value heads, and whether the head is tied.
 SHAPES = {
     "llama-3-8b": (128256, 4096, 14336, 32, 8, False),
+    "smollm2-1.7b": (49152, 2048, 8192, 32, 32, True),
     "small": (4096, 1024, 4096, 8, 8, True),
 }
 UNITS = {"MB": 1, "GB": 1000, "minutes": 60, "hours": 3600}
