@@ -1,5 +1,6 @@
 """How much memory this process holds, and how much more it may take."""
 
+import ctypes
 import sys
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def held() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def trim() -> None:
+    """Give freed memory back. glibc keeps it for as long as a small block lies above it."""
+    if sys.platform == "linux" and (give_back := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        give_back(0)
+
+
 def free() -> int:
     """The least of what the machine, the container and `ulimit` leave."""
     left, process = [psutil.virtual_memory().available], psutil.Process()
@@ -48,6 +55,7 @@ def spare(what: str, least: int, memory: int | None, advice: str = "") -> int:
     """What is left of `memory`, the process's whole allowance, once it takes `least` more."""
     if memory is not None:
         check_count("memory", memory)
+    trim()
     now = held()
     at_hand = now + free()
     allowed = min(at_hand, memory or at_hand)

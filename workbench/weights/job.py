@@ -196,6 +196,7 @@ class Job:
         )
         for data, key in zip(results, missing, strict=True):
             self.shelf.write(key, data)
+            memory.trim()
 
     def _identity(self) -> str:
         """Differs with the model, the text, the seed, the settings and the code."""

@@ -18,8 +18,8 @@ from workbench.models.texts import DEFAULT_WINDOW
 from workbench.weights.calibration.layerwise import expert_of
 from workbench.weights.quantize.steps import Rounder
 
-_CODING_BYTES = 11  # for each weight of the matrix in hand
-_CODING_WORKSPACE = 250_000_000
+_CODING_BYTES = 13  # for each weight of the matrix in hand
+_CODING_WORKSPACE = 300_000_000
 # Measured times over those of the bare products and of one plain coding.
 _CALIBRATING, _SAMPLING, _CODING = 1.5, 4.0, 1.5
 

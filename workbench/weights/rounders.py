@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from workbench.checkpoints.tensors import MatrixInfo
+from workbench.core import memory
 from workbench.core.errors import InputError, warn
 from workbench.core.progress import progress
 from workbench.models.transformers_loading import NotCausalError
@@ -63,6 +64,7 @@ class Rounders:
             warn(f"{error}; coding it data-free, which costs one or two bits per weight")
             return rounders
         for name in progress([name for name in self._matrices if name in inputs], "preparing"):
+            memory.trim()
             if (stats := inputs[name]).sensitivity is None and not stats.is_empty:
                 raise InputError("this calibration was made without sensitivity=True")
             if stats.sensitivity is None or stats.is_empty or not stats.sensitivity.any():

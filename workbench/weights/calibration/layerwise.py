@@ -14,6 +14,7 @@ from torch import Tensor
 
 from workbench.checkpoints.shelf import Shelf
 from workbench.checkpoints.tensors import MatrixInfo
+from workbench.core import memory
 from workbench.core.progress import progress
 from workbench.models.model import Model
 from workbench.models.stages import Stages, State
@@ -97,6 +98,7 @@ class Layerwise:
             else Recorder(*where)
         )
         model.keep(self._room - _expert_bytes(each.live))
+        memory.trim()
 
         def stored(key: str) -> State:
             return {place: value.to(model.device) for place, value in shelf.get(key).items()}
