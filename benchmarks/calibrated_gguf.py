@@ -9,7 +9,7 @@ import json
 import os
 import re
 import subprocess
-from functools import cache
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -17,9 +17,8 @@ import torch
 from record import save
 
 from workbench import convert, models, weights
-from workbench.convert.calibrated import compress
+from workbench.models.sampling import sampled_chats
 from workbench.models.windows import cut_windows
-from workbench.weights.calibration.calibrate import calibrate_whole
 
 WINDOW = 512
 
@@ -53,27 +52,21 @@ def reading(model: Path, text: Path) -> tuple[object, ...]:
 
 
 def calibrate() -> dict:
-    found = calibrate_whole(models.load_model(arguments.model), None, None)
-    torch.save({name: vars(stats) for name, stats in found.inputs.items()}, folder / "inputs.pt")
+    found = convert.Encoder(arguments.model).calibration
+    found.save(folder / "calibration.safetensors")
     return {"texts": {text.name: text.content for text in found.texts}}
 
 
-def calibration_texts() -> tuple[models.Text, ...]:
-    return tuple(models.Text(*text) for text in once("calibrate", calibrate)["texts"].items())
-
-
-@cache
 def calibration() -> weights.Calibration:
-    texts, stored = calibration_texts(), torch.load(folder / "inputs.pt", mmap=True)
-    inputs = {name: weights.InputStats(**stats) for name, stats in stored.items()}
-    return weights.Calibration(arguments.model, texts, inputs, {})
+    return weights.Calibration.load(folder / "calibration.safetensors")
 
 
 def prepare() -> None:
     """The unquantized file, the texts to score, and the very windows that we calibrated on."""
     if not original.exists():
         convert.to_gguf(arguments.model, original, "f32")
-    texts, model = calibration_texts(), models.load_model(arguments.model)
+    texts = [models.Text(*text) for text in once("calibrate", calibrate)["texts"].items()]
+    model = models.load_model(arguments.model)
     count = 16_384 // WINDOW // len(texts)
     windows = [window for text in texts for window in cut_windows(model, text, WINDOW, count)]
     wiki = (arguments.wikitext / "wiki.test.raw").read_text(encoding="utf-8")
@@ -102,6 +95,17 @@ def perplexity(model: Path, text: str) -> dict | None:
     return {"kl": float(row[5]), "kl_se": float(row[6]), "top1_agreement": float(row[10]) / 100}
 
 
+def new_chat() -> dict:
+    return {"content": sampled_chats(models.load_model(arguments.model), 2048, seed=1).content}
+
+
+def on_chat(model: Path, text: str) -> dict:
+    """Our own scorer, since llama-perplexity reads a template's special tokens as plain text."""
+    chat = models.Text(text, once("chat", new_chat)["content"])
+    scores = models.evaluate(model, arguments.model, text=chat, windows=4, prompts=()).scores
+    return scores.loc[0, ["kl", "kl_se", "top1_agreement"]].to_dict()
+
+
 def rival(setting: str, path: Path) -> dict:
     kind, _, embedding = setting.partition("+")
     options = ("--token-embedding-type", embedding.lower()) if embedding else ()
@@ -112,7 +116,7 @@ def rival(setting: str, path: Path) -> dict:
 def ours(size: int, path: Path) -> dict:
     """Priced anew each time, and for IQ3_S also scored: those seconds are a whole command's."""
     options = {"size": size, "calibration": calibration(), "score": "IQ3_S" in path.stem}
-    return {"bytes": compress(arguments.model, path, **options).nbytes}
+    return {"bytes": convert.compress(arguments.model, path, **options).nbytes}
 
 
 def wbk(bits: float, path: Path) -> dict:
@@ -124,15 +128,38 @@ def wbk(bits: float, path: Path) -> dict:
     return {"bytes": stored.nbytes}
 
 
+def speed(path: Path) -> dict:
+    """llama-bench's tokens a second, scaled up for the share of a core that it did not get."""
+    rates = {}
+    for column, prompt, written in (("prompt_tokens_s", 512, 0), ("written_tokens_s", 0, 96)):
+        clock, used = time.monotonic(), cpu_seconds()
+        options = "-p", prompt, "-n", written, "-t", 1, "-r", 1, "--no-warmup", "-o", "json"
+        (result,) = json.loads(llama("bench", "-m", path, *options))
+        rates[column] = result["avg_ts"] * (time.monotonic() - clock) / (cpu_seconds() - used)
+    return rates
+
+
+def race() -> pd.DataFrame:
+    """The files take turns, and each keeps its best round."""
+    rounds = [
+        {"setting": setting, "method": method} | speed(folder / f"{method}-{setting}.gguf")
+        for setting in arguments.bench
+        for _ in range(3)
+        for method in ("llama-quantize", "workbench")
+    ]
+    return pd.DataFrame(rounds).groupby(["setting", "method"], sort=False).max().reset_index()
+
+
 def measure(method: str, setting: str, make, wanted: object, calibrating: float) -> int:
     path = folder / f"{method.strip('.')}-{setting}.gguf"
     made = once(path.stem, make, wanted, path)
-    for text in ("wiki", "code"):
-        once(f"base-{text}", perplexity, original, text)
-        scores = once(f"{path.stem}-{text}", perplexity, path, text)
+    for text in ("wiki", "code", *["chat"] * (setting in arguments.chat)):
+        if text != "chat":
+            once(f"base-{text}", perplexity, original, text)
+        scores = once(f"{path.stem}-{text}", on_chat if text == "chat" else perplexity, path, text)
         head = {"method": method, "setting": setting, "text": text, "bytes": made["bytes"]}
-        costs = {"seconds": calibrating + made["seconds"], "chunks": arguments.chunks}
-        rows.append(head | scores | costs)
+        chunks = 4 if text == "chat" else arguments.chunks
+        rows.append(head | scores | {"seconds": calibrating + made["seconds"], "chunks": chunks})
     return made["bytes"]
 
 
@@ -148,6 +175,8 @@ parser.add_argument(
     help="llama-quantize's types; IQ4_XS+Q5_0 also sets the embedding's",
 )
 parser.add_argument("--wbk", type=float, nargs="*", default=[], help="bits per weight")
+parser.add_argument("--bench", nargs="*", default=[], help="rivals to race in llama-bench")
+parser.add_argument("--chat", nargs="*", default=[], help="rivals to meet on the model's own chats")
 parser.add_argument("--rivals-only", action="store_true")
 arguments = parser.parse_args()
 torch.set_num_threads(1)
@@ -167,3 +196,5 @@ for bits in arguments.wbk:
     measure(".wbk", f"{bits:g}", wbk, bits, our_seconds)
 if not arguments.rivals_only:
     save(pd.DataFrame(rows), f"gguf-{label}")
+if arguments.bench:
+    save(race(), f"gguf-tokens-{label}")

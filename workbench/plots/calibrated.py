@@ -46,7 +46,8 @@ def file_frontier(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     for row in table[table["method"] == "llama-quantize"].to_dict("records"):
         place, name = (row["mb"], row["kl"]), style.literal(row["setting"])
         ax.annotate(name, place, (5, 4), textcoords="offset points", fontsize="x-small")
-    ax.set(xlabel="file size (MB)", ylabel=style.AXIS_LABELS["kl"], xmargin=0.1)
+    ax.set(xlabel="file size (MB)", ylabel=style.AXIS_LABELS["kl"])
+    ax.margins(x=0.12, y=0.1)
     style.log_axis(ax)
     ax.grid(color="0.92")
     style.legend(ax, loc="lower left")
