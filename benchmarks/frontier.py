@@ -1,4 +1,4 @@
-"""KL against bytes for a whole model as .wbk, with its cost; on GPT-2, beside every rival.
+"""KL against bytes for a whole model as .wbk; on GPT-2, beside every rival.
 
 Calibrates on 32 windows of wiki.valid.raw. Scores 8 of wiki.test.raw and 4 of Python source.
 For GPT-2, llama-imatrix and llama-quantize must be on PATH.
@@ -6,9 +6,7 @@ For GPT-2, llama-imatrix and llama-quantize must be on PATH.
 
 import argparse
 import math
-import resource
 import tempfile
-import time
 from pathlib import Path
 
 import llama_quants
@@ -24,11 +22,6 @@ from workbench.weights import wbk
 
 GPT2 = "openai-community/gpt2"
 QUANTS = ("IQ2_M", "IQ3_S", "IQ4_XS", "Q4_K_M")
-
-
-def timed(work, *arguments, **options):
-    started = time.perf_counter()
-    return work(*arguments, **options), time.perf_counter() - started
 
 
 def note(scope: str, method: str, setting: str, nbytes: int, changed: models.Model) -> None:
@@ -51,21 +44,19 @@ def ours_on_blocks(label: str, budget: int) -> None:
     note("blocks", ".wbk", f"bytes of {label}", nbytes, model.with_matrices(decoded))
 
 
-def llama_imatrix() -> float:
+def llama_imatrix() -> None:
     llama_quants.write_gpt2(model, GPT2, source)
     windows = cut_windows(model, *as_texts(calibration, "calibration"), 512, 32)
     text = "".join(model.tokenizer.decode(window.tokens) for window in windows)
-    return timed(llama_quants.imatrix, source, text, importance, threads)[1]
-
-
-def llama_quantize(kind: str, q8: bool) -> tuple[Path, float]:
-    return timed(llama_quants.quantize, source, importance, kind, q8, threads)
+    llama_quants.imatrix(source, text, importance, threads)
 
 
 def llama_cpp() -> None:
     for kind in QUANTS:
         for q8 in (False, True):
-            file = models.open_checkpoint(llama_quantize(kind, q8)[0])
+            file = models.open_checkpoint(
+                llama_quants.quantize(source, importance, kind, q8, threads)
+            )
             decoded = {name: file.matrix(llama_quants.gguf_name(name)) for name in model.matrices}
             # Tensors only: the GGUF's own tokenizer, 1.8 MB, is not held against it.
             method = "llama.cpp" + ", Q8_0 embedding" * q8
@@ -90,7 +81,6 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("wikitext", type=Path, help="the folder of WikiText-2")
 parser.add_argument("--model", default=GPT2)
 parser.add_argument("--bits", type=float, nargs="+", default=[3.5, 2, 2.5, 3, 4.5])
-parser.add_argument("--cost-only", action="store_true", help="measure time and memory, not KL")
 arguments = parser.parse_args()
 calibration, threads, rows = arguments.wikitext / "wiki.valid.raw", torch.get_num_threads(), []
 label = arguments.model.rpartition("/")[2].lower()
@@ -98,25 +88,15 @@ label = arguments.model.rpartition("/")[2].lower()
 with tempfile.TemporaryDirectory() as folder:
     scratch, checkpoint = Path(folder), models.open_checkpoint(arguments.model)
     source, importance = scratch / "gpt2.gguf", scratch / "imatrix.gguf"
-    encoder, packing = timed(wbk.Encoder, checkpoint, calibration=calibration)
-    file, writing = timed(encoder.write, scratch / "model.wbk", bits=arguments.bits[0])
-    cost = {"model": arguments.model, "threads": threads, "compress_s": packing + writing}
-    cost["restore_s"] = timed(wbk.restore, file.path, scratch / "restored")[1]
-    cost["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    model = models.load_model(checkpoint)
-    cost["weights"] = model.parameters
-    if arguments.model == GPT2:
-        cost["llama_cpp_s"] = llama_imatrix() + llama_quantize("IQ3_S", False)[1]
-    save(pd.DataFrame([cost]), f"cost-{label}")
-    if arguments.cost_only:
-        parser.exit()
+    encoder, model = wbk.Encoder(checkpoint, calibration=calibration), models.load_model(checkpoint)
     scorer = Scorer(model, arguments.wikitext)
     for bits in arguments.bits:
-        file = file if bits == arguments.bits[0] else encoder.write(file.path, bits=bits)
+        file = encoder.write(scratch / "model.wbk", bits=bits)
         note("whole", ".wbk", f"{bits:g} bits", file.nbytes, models.load_model(file))
     if arguments.model == GPT2:
         file = encoder.write(file.path, size=60_000_000)
         note("whole", ".wbk", "60 MB", file.nbytes, models.load_model(file))
+        llama_imatrix()
         llama_cpp()
         other_families()
 save(pd.DataFrame(rows), f"frontier-{label}")
