@@ -45,7 +45,10 @@ def test_a_warning_is_one_line(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compress", SAMPLE, "a.zip"], "a.zip: the output's name must end in .wbk or .genesis"),
+        (
+            ["compress", SAMPLE, "a.zip"],
+            "a.zip: the output's name must end in .gguf, .wbk or .genesis",
+        ),
         (["compress", SAMPLE, "a.genesis", "--rank", "0"], "rank must be"),
         (["compress", SAMPLE, "a.genesis", "--energy", "nan"], "energy must be"),
         (["compress", SAMPLE, "a.genesis", "--size", "1KB"], "too small"),

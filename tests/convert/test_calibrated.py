@@ -18,6 +18,7 @@ from builders import TINY_LLAMA, llama_logits, program
 from family_builders import EXPERTS, GRANITE, PROMPT, byte_level, miniature
 
 from workbench import convert, models, weights
+from workbench.cli import main
 from workbench.coding.ggml_formats import FORMATS
 from workbench.convert.calibrated import Encoder, compress
 from workbench.core.errors import InputError, WorkbenchWarning
@@ -203,3 +204,39 @@ def test_llama_server_answers_a_chat_and_stops_by_itself(tmp_path):
         finally:
             server.terminate()
     assert "Paris" in choice["message"]["content"] and choice["finish_reason"] == "stop"
+
+
+def test_the_command_goes_on_after_a_stop_and_ends_with_the_line_that_runs_it(
+    folder, tmp_path, monkeypatch, capsys
+):
+    (text := tmp_path / "code.txt").write_text(
+        models.default_texts("calibration")[1].content[:3000]
+    )
+    calls, encode = [], calibrated.encode
+
+    def command(name):
+        return main(
+            [
+                "compress",
+                str(folder),
+                str(tmp_path / name),
+                "--bits",
+                "7",
+                "--calibration",
+                str(text),
+            ]
+        )
+
+    def stopping(*arguments):
+        calls.append(1)
+        if len(calls) == 10:
+            raise KeyboardInterrupt
+        return encode(*arguments)
+
+    monkeypatch.setattr(calibrated, "encode", stopping)
+    assert [command("a.gguf"), command("a.gguf")] == [130, 0]
+    in_two_runs = len(calls)
+    assert command("b.gguf") == 0 and len(calls) - in_two_runs == in_two_runs - 1
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+    *_, score, last = capsys.readouterr().out.splitlines()
+    assert score.startswith("KL on held-out code") and last.startswith("Run it: llama-completion")

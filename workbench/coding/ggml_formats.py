@@ -58,6 +58,7 @@ class Format:
 def bit_plane(codes: Bytes, first: int, bits: int, run: int) -> Bytes:
     """`bits` bits of each code from bit `first`. A byte gathers codes that lie `run` apart.
 
+    >>> import numpy as np
     >>> bit_plane(np.array([[1, 2, 3, 4]], np.uint8), 0, 4, 2).tobytes().hex()
     '3142'
     """

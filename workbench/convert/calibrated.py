@@ -140,7 +140,11 @@ class Encoder:
             if run.matrix not in idle
         )
         texts = [text for text in default_texts() if score and not self.calibration.has_seen(text)]
-        scores = held_out_scores(job, coded, Path(path), texts)
+        try:
+            scores = held_out_scores(job, coded, Path(path), texts)
+        except InputError as error:  # such as too little memory; the long work is done
+            warn(f"{Path(path).name}: is written, but not scored: {error}")
+            scores = pd.DataFrame()
         chats = "tokenizer.chat_template" in contents.keys
         weights = weight_count(checkpoint)
         return CalibratedGguf(

@@ -196,6 +196,7 @@ class Model(TensorSource):
             for n, p in self.module.named_parameters()
             if id(p) not in taken
         }
+        assert all(any(p.stride()) or p.numel() < 2 for p in rest.values()), "a hollow one is left"
         module = self.backend.module_with(rest | stand_ins).requires_grad_(False)
         for buffer in module.buffers():
             buffer.data = buffer.to(device)
