@@ -27,6 +27,7 @@ dependencies:
   - pip:
       # conda-forge's builds of gguf and the Hugging Face libraries lag behind these ranges.
       - accelerate>=1.10,<2
+      - anywidget>=0.11,<1
       - constriction>=0.5,<0.6
       - gguf>=0.19,<1
       - huggingface_hub>=2,<3
