@@ -4,14 +4,14 @@ import os
 import sys
 from pathlib import Path
 
-from workbench.core.files import StrPath, atomic_file, bundled
+from workbench.core.files import StrPath, as_path, atomic_file, bundled
 
 
 def copy_notebooks(folder: StrPath) -> list[Path]:
     """Copy in the notebooks that the folder lacks, leaving the reader's edits alone."""
     copies = []
     for source in sorted(bundled("notebooks").glob("*.ipynb")):
-        copies.append(Path(folder) / source.name)
+        copies.append(as_path(folder) / source.name)
         if not copies[-1].exists():
             with atomic_file(copies[-1]) as file:
                 file.write(source.read_bytes())

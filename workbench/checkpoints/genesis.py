@@ -19,7 +19,7 @@ from torch import Tensor
 from workbench.checkpoints.tensors import check_finite
 from workbench.core import display
 from workbench.core.errors import InputError, no_match
-from workbench.core.files import Reader, StrPath, atomic_file, reading
+from workbench.core.files import Reader, StrPath, as_path, atomic_file, reading
 
 VERSION = 4
 MAX_RECORDS = 1_000_000
@@ -166,7 +166,7 @@ def read(path: StrPath) -> GenesisFile:
                 raise reader.error(f"corrupt: it holds {entry.name} twice")
         if extra := reader.size - reader.position:
             raise reader.error(f"corrupt: {extra:,} bytes follow its last record")
-        return GenesisFile(Path(path).absolute(), header, entries, reader.size)
+        return GenesisFile(as_path(path).absolute(), header, entries, reader.size)
 
 
 def _read_header(reader: Reader) -> tuple[Header, int]:

@@ -21,7 +21,7 @@ from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_finite
 from workbench.checkpoints.wbk_layout import Piece, Place
 from workbench.core import display
 from workbench.core.errors import InputError, naming
-from workbench.core.files import StrPath, atomic_file, json_object, reading
+from workbench.core.files import StrPath, as_path, atomic_file, json_object, reading
 from workbench.tokenizer.source import Files
 
 _WORKING_BYTES = 12  # per value, while it is decoded
@@ -31,7 +31,7 @@ class WbkFile(Checkpoint):
     """A checkpoint like any other, but `nbytes` and `bits_per_weight` are of the whole file."""
 
     def __init__(self, path: StrPath, name: str | None = None) -> None:
-        self.path, name = Path(path).absolute(), name or Path(path).name
+        self.path, name = as_path(path).absolute(), name or Path(path).name
         self.files = [self.path]
         with reading(path) as reader, naming(path):
             self.contents, self._places = wbk_layout.scan(reader)
@@ -157,4 +157,4 @@ def restore(
     matrices = sum(math.prod(entry.shape[:-2]) for entry in coded)
     missing = "" if file.config else "config.json, which the original lacked too"
     others = len(file.tensors) - len(coded)
-    return Restored(Path(folder), matrices, others, len(plan), nbytes, missing)
+    return Restored(as_path(folder), matrices, others, len(plan), nbytes, missing)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -19,7 +18,7 @@ from workbench.convert.calibrated_result import CalibratedGguf, held_out_scores
 from workbench.convert.contents import Rows
 from workbench.convert.converting import file_plan, gguf_contents
 from workbench.core.errors import InputError, check_choice, check_count, naming, warn
-from workbench.core.files import StrPath, check_output
+from workbench.core.files import StrPath, as_path, check_output
 from workbench.ggufio.writer import stored_bytes
 from workbench.models.texts import Texts, default_texts
 from workbench.weights.calibration.calibrate import Calibration
@@ -109,7 +108,7 @@ class Encoder:
         score: bool = True,
     ) -> CalibratedGguf:
         job, checkpoint, contents = self.job, self.checkpoint, self._contents
-        job.check_output(path, self._template)
+        job.check_output(path := as_path(path), self._template)
         table = self.plan(size=size, bits=bits, type=type)
         types = dict(zip(table["name"], table["type"], strict=True))
         parts = Parts(checkpoint, contents, self.calibration)
@@ -129,9 +128,9 @@ class Encoder:
             contents.write(
                 path, types, lambda n: map(job.shelf.read, keys[n]) if n in keys else None
             )
-        nbytes = Path(path).stat().st_size
+        nbytes = path.stat().st_size
         if type is None and nbytes < 0.99 * self._budget(size, bits):
-            warn(f"{Path(path).name}: only {nbytes:,} bytes; no better choice of types fits")
+            warn(f"{path.name}: only {nbytes:,} bytes; no better choice of types fits")
         runs = [run for listed in coded.values() for run in listed]
         idle = dict.fromkeys(run.matrix for run in runs if not parts.measured(run))
         calibrated = sum(
@@ -141,15 +140,13 @@ class Encoder:
         )
         texts = [text for text in default_texts() if score and not self.calibration.has_seen(text)]
         try:
-            scores = held_out_scores(job, coded, Path(path), texts)
+            scores = held_out_scores(job, coded, path, texts)
         except InputError as error:  # such as too little memory; the long work is done
-            warn(f"{Path(path).name}: is written, but not scored: {error}")
+            warn(f"{path.name}: is written, but not scored: {error}")
             scores = pd.DataFrame()
         chats = "tokenizer.chat_template" in contents.keys
         weights = weight_count(checkpoint)
-        return CalibratedGguf(
-            Path(path), nbytes, weights, table, scores, (*idle,), chats, calibrated
-        )
+        return CalibratedGguf(path, nbytes, weights, table, scores, (*idle,), chats, calibrated)
 
     def _budget(self, size: int | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)

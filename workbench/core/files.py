@@ -34,6 +34,12 @@ def bundled(*parts: str) -> Path:
     return (installed if installed.is_dir() else package.parent).joinpath(*parts)
 
 
+def as_path(path: StrPath) -> Path:
+    """A path as the user means it: a leading `~` is their home, and `./~` a file of that name."""
+    meant = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
+    return meant.absolute() if str(meant).startswith("~") else meant  # or it would expand next time
+
+
 @contextmanager
 def _os_errors(path: StrPath, action: str) -> Iterator[None]:
     try:
@@ -146,7 +152,7 @@ class Reader:
 
 @contextmanager
 def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
-    with _os_errors(path, "read"), Path(path).open("rb") as file:
+    with _os_errors(path, "read"), as_path(path).open("rb") as file:
         if offset:  # a pipe cannot seek
             file.seek(offset)
         yield Reader(file, path)
@@ -156,7 +162,7 @@ def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
 def _staged(path: StrPath) -> Iterator[Path]:
     """A temporary name beside `path`, renamed to it on success and removed on failure."""
     with _os_errors(path, "write"):
-        target = Path(path).resolve()
+        target = as_path(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         staging = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
         try:
@@ -187,11 +193,11 @@ def check_output(path: StrPath, *inputs: StrPath | None) -> None:
     A folder among the `inputs` stands for all its files but those of the kinds that we write.
     """
     with _os_errors(path, "write"):
-        target = Path(os.path.realpath(path))
+        target = Path(os.path.realpath(named := as_path(path)))
         folder = next(parent for parent in (*target.parents, target) if parent.exists())
-        if Path(path).is_dir():
+        if named.is_dir():
             reason = "is a folder; name a file"
-        elif Path(path).exists() and not Path(path).is_file():
+        elif named.exists() and not named.is_file():
             reason = "is a device or a pipe; name a plain file"
         elif not folder.is_dir() or not os.access(folder, os.W_OK):
             reason = f"cannot write it: {folder} is not a folder that you may write in"
@@ -209,8 +215,8 @@ def check_output(path: StrPath, *inputs: StrPath | None) -> None:
 
 
 def _files_of(inputs: Iterable[StrPath | None]) -> Iterator[Path]:
-    named = (os.path.expanduser(source) for source in inputs if source)  # noqa: PTH111 (never raises)
-    for source in map(Path, filter(os.path.exists, named)):
+    named = (as_path(source) for source in inputs if source)
+    for source in filter(os.path.exists, named):
         inside = chain(source.glob("*"), source.glob("*/*"))
         others = (path for path in inside if path.suffix.lower() not in _OUR_SUFFIXES)
         yield from filter(os.path.isfile, chain([source], others))
@@ -222,7 +228,7 @@ def locked(path: StrPath) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     with _os_errors(path, "write"):
-        target = Path(path).resolve()
+        target = as_path(path).resolve()
         lock = FileLock(target.with_name(f".{target.name[:64]}.lock"), timeout=_LOCK_SECONDS)
         try:
             lock.acquire()
@@ -247,7 +253,7 @@ def atomic_file(path: StrPath, *inputs: StrPath | None) -> Iterator[BinaryIO]:
 
 def check_new_folder(path: StrPath) -> None:
     with _os_errors(path, "write"):
-        target = Path(path)
+        target = as_path(path)
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{path}: already exists and is not an empty folder; choose another")
         if target.resolve() == Path.cwd():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError, OfflineError, WorkbenchError, first_line
-from workbench.core.files import StrPath, bundled, check_space, read_json_object
+from workbench.core.files import StrPath, as_path, bundled, check_space, read_json_object
 from workbench.core.progress import Bar
 
 _FILE_SUFFIX = r".*\.(safetensors|gguf|wbk|genesis|capsule|bin|pt|json|txt)"
@@ -95,7 +95,7 @@ def hub_name(source: StrPath) -> re.Match[str] | None:
 
 
 def _local(source: StrPath) -> Path:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on an unknown user)
+    path = as_path(source)
     if source and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         return path
     raise InputError(f"{source}: no such file or folder")

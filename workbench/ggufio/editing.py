@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from workbench.core.errors import InputError, naming, no_match, warn
-from workbench.core.files import StrPath, atomic_file, check_output, locked, reading
+from workbench.core.files import StrPath, as_path, atomic_file, check_output, locked, reading
 from workbench.core.progress import Bar
 from workbench.ggufio import values
 from workbench.ggufio.file import GgufFile, open_gguf, part_paths
@@ -93,7 +93,7 @@ def _edit(file: GgufFile, key: str, record: bytes, out: StrPath | None) -> GgufF
     file.check()
     targets = file.paths
     if out is not None:
-        targets = part_paths(Path(out), len(targets)) if len(targets) > 1 else [Path(out)]
+        targets = part_paths(as_path(out), len(targets)) if len(targets) > 1 else [as_path(out)]
     if targets[0].resolve() != file.paths[0].resolve():
         for target in targets:
             check_output(target, *file.paths)

@@ -14,7 +14,7 @@ import pandas as pd
 
 from workbench.core import display
 from workbench.core.errors import InputError, printable
-from workbench.core.files import StrPath, reading
+from workbench.core.files import StrPath, as_path, reading
 from workbench.core.progress import progress
 from workbench.ggufio.header import GgufHeader, Key, StoredArray, StoredTensor, read_header
 
@@ -189,11 +189,11 @@ def open_gguf(path: StrPath | GgufFile) -> GgufFile:
     """Read the header of a file or, given any part of a split model, of all its parts."""
     if isinstance(path, GgufFile):
         return path
-    parts = [read_header(Path(path))]
+    parts = [read_header(as_path(path))]
     count = Keys(parts[0].keys).get("split.count", 1)
     if type(count) is not int or count > MAX_PARTS:
         raise InputError(f"{path}: corrupt: split.count is {count!r:.40}")
-    paths = part_paths(Path(path), count) if count > 1 else []
+    paths = part_paths(as_path(path), count) if count > 1 else []
     if missing := next((part for part in paths if not part.exists()), None):
         # A file that holds every tensor was joined by a tool that left the split keys in.
         if Keys(parts[0].keys).get("split.tensors.count") != len(parts[0].tensors):

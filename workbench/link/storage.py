@@ -7,7 +7,14 @@ from itertools import chain
 from pathlib import Path
 
 from workbench.core.errors import InputError, naming
-from workbench.core.files import StrPath, atomic_file, atomic_folder, read_json_object, reading
+from workbench.core.files import (
+    StrPath,
+    as_path,
+    atomic_file,
+    atomic_folder,
+    read_json_object,
+    reading,
+)
 from workbench.core.progress import progress
 from workbench.link import chirp28, receiving
 from workbench.link.packet import MAX_PACKET_BYTES
@@ -52,9 +59,9 @@ def save_chirp28(payload: bytes, folder: StrPath) -> None:
 
 def load(path: StrPath) -> Iterator[bytes]:
     """Whatever may be a packet in a folder's files, or in one file. Nothing is checked yet."""
-    if not Path(path).is_dir():
-        return _read(Path(path))
-    files = sorted(file for file in Path(path).iterdir() if file.is_file())
+    if not as_path(path).is_dir():
+        return _read(as_path(path))
+    files = sorted(file for file in as_path(path).iterdir() if file.is_file())
     return chain.from_iterable(map(_read, files))
 
 
@@ -80,7 +87,7 @@ def receive(path: StrPath, transfer: str | None = None) -> bytes:
         receiver.add(data)
         if chirp28.is_packet(data):
             chirps.append(data)
-    manifest_path = Path(path) / chirp28.MANIFEST
+    manifest_path = as_path(path) / chirp28.MANIFEST
     is_chirp28 = not transfer and len(chirps) > receiver.packets
     manifest = read_json_object(manifest_path) if is_chirp28 and manifest_path.exists() else None
     with naming(path):

@@ -14,7 +14,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from workbench.core.errors import InputError, check_choice, printable
-from workbench.core.files import StrPath, read_text
+from workbench.core.files import StrPath, as_path, read_text
 from workbench.models.records import READERS, read_column
 
 DEFAULT_WINDOW = 512
@@ -50,7 +50,7 @@ class Text:
         Rows are joined by blank lines. The column is by default the only one of text, or else the
         one named "text" or "messages".
         """
-        file, name = Path(path), printable(Path(path).name)
+        file, name = as_path(path), printable(Path(path).name)
         if file.suffix.lower() not in READERS:
             return cls(name, read_text(path), "file", path=file.absolute())
         column, passages, chats = read_column(file, column)

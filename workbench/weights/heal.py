@@ -18,7 +18,7 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.wbk_layout import Piece, assemble
 from workbench.core import display
 from workbench.core.errors import InputError, check_count, warn
-from workbench.core.files import StrPath, check_output
+from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
@@ -115,7 +115,7 @@ def heal(
     table, score = pd.DataFrame(rows), "kl" if guide else "perplexity"
     if table[score][1] >= table[score][0]:
         warn(f"{out}: healing did not help on held-back text; keep the original")
-    return Healed(Path(out), table)
+    return Healed(as_path(out), table)
 
 
 def _rounded(file: wbk.WbkFile) -> list[str]:
@@ -124,7 +124,7 @@ def _rounded(file: wbk.WbkFile) -> list[str]:
 
 def _row(label: str, path: StrPath, scores: Mapping[str, float]) -> dict[str, object]:
     kept = {k: v for k, v in scores.items() if k in ("perplexity", "kl", "top1_agreement")}
-    return {"healing": label, "bytes": Path(path).stat().st_size, **kept}
+    return {"healing": label, "bytes": as_path(path).stat().st_size, **kept}
 
 
 def _train(

@@ -20,7 +20,7 @@ from workbench.checkpoints.shelf import Shelf, resumable
 from workbench.checkpoints.tensors import Catalog, MatrixInfo, check_device
 from workbench.core import hub, memory
 from workbench.core.errors import InputError, check_count, naming
-from workbench.core.files import StrPath, check_output, check_space
+from workbench.core.files import StrPath, as_path, check_output, check_space
 from workbench.core.jobs import run_jobs
 from workbench.core.progress import progress, whole_job
 from workbench.models.load import implied_by, load_paged
@@ -151,7 +151,7 @@ class Job:
     def resuming(self, path: StrPath) -> Iterator[None]:
         """Inside this, work goes to PATH.work, and what the same job left there is taken up."""
         with ExitStack() as stack:
-            self._resuming = Path(f"{path}.work"), stack
+            self._resuming = as_path(f"{path}.work"), stack
             yield
 
     def start(self, output_bytes: int) -> None:

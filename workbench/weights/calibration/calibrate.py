@@ -16,7 +16,7 @@ from workbench.checkpoints.shelf import Shelf
 from workbench.checkpoints.tensors import TensorSource
 from workbench.core import display
 from workbench.core.errors import InputError, warn
-from workbench.core.files import StrPath, check_output
+from workbench.core.files import StrPath, as_path, check_output
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.name_map import WithOtherNames
@@ -57,7 +57,7 @@ class Calibration:
     @classmethod
     def load(cls, path: StrPath) -> "Calibration":
         """Open a saved one, to be read a matrix at a time. It serves only its own model."""
-        groups, about = storage.read(file := Path(path).expanduser().absolute())
+        groups, about = storage.read(file := as_path(path).absolute())
         try:
             return cls(
                 str(about["model"]),

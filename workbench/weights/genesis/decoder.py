@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from workbench.checkpoints.restored import Restored, check_dtype, pending_tensor
 from workbench.checkpoints.shards import Pending
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.core.errors import InputError, warn
-from workbench.core.files import StrPath, check_new_folder
+from workbench.core.files import StrPath, as_path, check_new_folder
 
 MAX_BLOCKS = 10_000
 
@@ -71,7 +70,7 @@ def restore(
             f"{folder}: not a whole model; missing: {missing}; restore with a whole base to run it"
         )
     matrices = len(file.entries) if checkpoint else len(tensors) - others
-    return Restored(Path(folder), matrices, others, len(plan), nbytes, missing)
+    return Restored(as_path(folder), matrices, others, len(plan), nbytes, missing)
 
 
 def _over_base(

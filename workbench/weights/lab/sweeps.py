@@ -14,7 +14,14 @@ import pandas as pd
 
 from workbench.checkpoints.tensors import check_finite
 from workbench.core.errors import InputError, check_count
-from workbench.core.files import StrPath, atomic_file, check_output, locked, read_json_object
+from workbench.core.files import (
+    StrPath,
+    as_path,
+    atomic_file,
+    check_output,
+    locked,
+    read_json_object,
+)
 from workbench.core.jobs import run_jobs
 from workbench.core.progress import progress
 from workbench.weights.codecs.codec import Codec, check_codec, measure, run_codec
@@ -56,7 +63,7 @@ def sweep(
             if journal is None:
                 yield matrix, numbered, None
                 continue
-            known = _read_page(page := Path(journal, f"{_fingerprint(matrix)}.json"))
+            known = _read_page(page := as_path(journal) / f"{_fingerprint(matrix)}.json")
             for place, codec in numbered.items():
                 if codec.label in known:
                     rows[place] = known[codec.label]
