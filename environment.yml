@@ -6,6 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - beautifulsoup4>=4.13,<5
   - filelock>=4
   - ipywidgets>=8.1,<9
   - jupyterlab>=4.4,<5

@@ -2,16 +2,18 @@
 
 import sys
 import time
-from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nbformat
 
-from workbench import reports
-from workbench.core.files import atomic_file, bundled
+from workbench.core.files import atomic_file
+from workbench.reports import find_notebooks
+from workbench.reports.running import execute, read_notebook
 
-for path in map(Path, sys.argv[1:] or sorted(bundled("notebooks").glob("*.ipynb"))):
-    started, notebook = time.monotonic(), reports.read_notebook(path)
-    reports.execute(notebook, path)
+for path in find_notebooks(sys.argv[1:]):
+    started, notebook = time.monotonic(), read_notebook(path)
+    with TemporaryDirectory() as scratch:
+        execute(notebook, path, scratch)
     notebook.metadata = {
         "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
         "language_info": {"name": "python"},

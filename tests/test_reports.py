@@ -2,15 +2,26 @@ import re
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 from builders import ROOT, TINY_LLAMA
+from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from workbench import InputError, reports
 from workbench.cli import main
 
 
 def write(path, *sources):
-    nbformat.write(nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sources)]), path)
+    cells = [new_code_cell(cell) if isinstance(cell, str) else cell for cell in sources]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
     return path
+
+
+def parsed(page):
+    return BeautifulSoup(page.read_text(encoding="utf-8"), "html.parser")
+
+
+def links(page):
+    return {link["href"] for link in parsed(page).select("a[href]:not([href^='#'])")}
 
 
 def test_every_page_stands_alone_and_links_to_pages_that_exist(tmp_path):
@@ -20,8 +31,57 @@ def test_every_page_stands_alone_and_links_to_pages_that_exist(tmp_path):
         text = page.read_text(encoding="utf-8")
         assert "data:image/png" in text and "<details>" in text and "sample_model" not in text
         assert not re.search(r"""<script|src=["'](?!data:)|url\(["']?http|<link""", text)
-        links = re.findall(r'href="([^#"]+)"', text)
-        assert links and all((tmp_path / link).exists() for link in links)
+        assert links(page) - {"index.html"} and all((tmp_path / n).exists() for n in links(page))
+        folds = parsed(page).select(".jp-RenderedMarkdown details")
+        assert len(folds) >= 2 and all(fold.select("p") for fold in folds)
+    assert links(tmp_path / "index.html") == {page.name for page in pages}
+
+
+def test_a_few_pages_link_only_to_each_other_and_share_an_index(tmp_path):
+    assert main(["report", str(tmp_path), "7", "--no-run"]) == 0
+    assert links(tmp_path / "07-packets.html") == {"index.html"}
+    assert "What is inside a GGUF file?" in parsed(tmp_path / "07-packets.html").get_text()
+    (page,) = reports.report(tmp_path, "06", run=False)
+    assert links(page) == {"index.html", "07-packets.html"}
+    titles = [link.get_text() for link in parsed(tmp_path / "index.html").select("a")]
+    assert len(titles) == 2 and titles[0] == "How small can a tokenizer get?"
+    with pytest.raises(InputError, match="there is no notebook 77; they are 0 to"):
+        reports.report(tmp_path, "77")
+
+
+def test_someone_elses_index_is_left_alone(tmp_path):
+    (tmp_path / "index.html").write_text("<p>mine</p>")
+    with pytest.warns(match="left as it is"):
+        reports.report(tmp_path, write(tmp_path / "a.ipynb"), run=False)
+    assert (tmp_path / "index.html").read_text() == "<p>mine</p>"
+
+
+def test_figures_are_described_numbers_labelled_and_pages_before_a_failure_kept(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(home := tmp_path))
+    (home / "a b.png").write_bytes(b"picture")
+    plot = "plt.barh(['one', '<b>\"'], [3, 5]); plt.xlabel('size (MB)');"
+    first = write(
+        home / "my first.ipynb",
+        new_markdown_cell(
+            "# A <i>title</i>\n![mine](a%20b.png) [on](b.ipynb) [here](my%20first.ipynb#A)"
+        ),
+        f"import matplotlib.pyplot as plt\n{plot}",
+        new_code_cell(plot, metadata={"alt": "Two bars"}),
+        "secret = open('a b.png').read()\nlen(secret)",
+        "print(f'{len(secret)} letters')",
+    )
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        reports.report("~/out", [f"~/{first.name}", write(home / "b.ipynb", "1 / 0")], code=False)
+    page = home / "out" / "my first.html"
+    own, drawn, told = parsed(page).select("img")
+    assert own["src"] == "data:image/png;base64,cGljdHVyZQ==" and told["alt"] == "Two bars"
+    assert drawn["alt"] == 'Bar chart of size (MB) by one, <b>": the length ranges from 3 to 5.'
+    results = [result.get_text().strip() for result in parsed(page).select("pre")]
+    assert results == ["len(secret)\n7", "7 letters"]
+    assert links(page) == {"index.html", "my%20first.html#A"}
+    assert links(home / "out" / "index.html") == {"my%20first.html"}
 
 
 def test_the_model_is_a_parameter_and_explorers_become_pictures(tmp_path, monkeypatch):

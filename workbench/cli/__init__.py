@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         "folder", nargs="?", default="notebooks", metavar="DIR", help="missing ones are copied here"
     )
     add = command(commands, "report", _report, "run notebooks and write them as HTML").add_argument
-    add("folder", metavar="DIR", help="where NAME.html goes")
+    add("folder", metavar="DIR", help="where NAME.html and index.html go")
     add("notebooks", nargs="*", metavar="NOTEBOOK", help="a path or a number; default: all")
     add("--model", metavar="MODEL", help="in place of each notebook's own MODEL")
     add("--no-code", action="store_true", help="show only prose and results")

@@ -1,0 +1,122 @@
+"""One notebook as one page."""
+
+import base64
+import mimetypes
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from bs4 import BeautifulSoup
+from nbconvert import HTMLExporter
+
+from workbench.core.files import MAX_TEXT_BYTES, read_bytes
+from workbench.reports.index import GENERATOR, INDEX
+from workbench.reports.running import make_still
+
+# The stock page fetches its script loader, MathJax and Mermaid from the web. It also takes the
+# `alt` of no picture, and then complains of each.
+_TEMPLATE = (
+    '{% extends "lab/index.html.j2" %}{% block html_head_js %}{% endblock %}'
+    "{% block html_head_js_mathjax %}{% endblock %}{% block html_head_js_mermaidjs %}{% endblock %}"
+    "{% block data_png scoped %}"
+    """{{ super() | replace('<img', '<img alt="' ~ (output.metadata.alt | escape) ~ '"') }}"""
+    "{% endblock %}"
+)
+_WORD = re.compile(r"[^\W\d_]{2}")
+
+
+def render(
+    notebook: Any, path: Path, folder: Path, pages: Collection[str], *, code: bool, note: str
+) -> str:
+    """The page that goes in `folder`, among these `pages`. `note` stands at its top."""
+    make_still(notebook)
+    _describe_pictures(notebook)
+    if not code:
+        _label_numbers(notebook)
+    # Its `embed_images` would close each <details> before the answer that belongs inside.
+    exporter = HTMLExporter(
+        raw_template=_TEMPLATE,
+        exclude_input=not code,
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+    )
+    markup, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})
+    page = BeautifulSoup(markup, "html.parser")
+    _embed_images(page, notebook, path.parent)
+    _mend_links(page, folder, pages)
+    _introduce(page, path.stem, note)
+    return str(page)
+
+
+def _describe_pictures(notebook: Any) -> None:
+    """The `alt` of its cell if the author gave one, else the figure's own, else its section."""
+    section = "this notebook"
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown" and (found := re.findall("^#+ (.+)", cell.source, re.M)):
+            section = f"the section “{found[-1]}”"
+        for output in cell.get("outputs", ()):
+            if "image/png" in output.get("data", {}):
+                own = output.metadata.get("image/png", {}).get("alt") or output.metadata.get("alt")
+                output.metadata.alt = cell.metadata.get("alt") or own or f"A figure of {section}"
+
+
+def _label_numbers(notebook: Any) -> None:
+    """A result with no word in it means nothing without the line that it answers."""
+    for cell in notebook.cells:
+        for output in cell.get("outputs", ()):
+            data = output.get("data", {})
+            holder, key = (data, "text/plain") if set(data) == {"text/plain"} else (output, "text")
+            text = holder.get(key, "")
+            if text.strip() and not _WORD.search(
+                re.sub(r"np\.\w+|tensor|array|True|False", "", text)
+            ):
+                lines = cell.source.strip().splitlines() or [""]
+                line = next((x for x in lines[::-1] if "print(" in x and key == "text"), lines[-1])
+                holder[key] = f"{line.strip()}\n{text}"
+
+
+def _embed_images(page: BeautifulSoup, notebook: Any, folder: Path) -> None:
+    attached = {
+        f"attachment:{name}": f"data:{kind};base64,{data}"
+        for cell in notebook.cells
+        for name, bundle in cell.get("attachments", {}).items()
+        for kind, data in bundle.items()
+    }
+    for image in page.select("img[src]:not([src^='data:'])"):
+        source = unquote(str(image["src"]))
+        kind = mimetypes.guess_type(source)[0] or ""
+        if source in attached:
+            image["src"] = attached[source]
+        elif kind.startswith("image/") and os.path.isfile(folder / source):  # noqa: PTH113 (never raises)
+            data = base64.b64encode(read_bytes(folder / source, MAX_TEXT_BYTES)).decode()
+            image["src"] = f"data:{kind};base64,{data}"
+
+
+def _mend_links(page: BeautifulSoup, folder: Path, pages: Collection[str]) -> None:
+    """A link to a notebook leads to its page. A link to what is not there becomes plain text."""
+    for link in page.select("a[href]"):
+        address = str(link["href"])
+        if re.match(r"[a-zA-Z][\w+.-]*:|//|#|$", address):
+            continue
+        parts = urlsplit(address)
+        target = Path(unquote(parts.path))
+        if target.suffix == ".ipynb" and (name := f"{target.stem}.html") in pages:
+            link["href"] = quote(name) + f"#{parts.fragment}" * bool(parts.fragment)
+        elif str(target) not in pages and not os.path.exists(folder / target):  # noqa: PTH110
+            link.unwrap()
+
+
+def _introduce(page: BeautifulSoup, name: str, note: str) -> None:
+    """Its title and first paragraph go in its head, where the index finds them."""
+    assert page.head and page.title and page.body
+    heading, opening = page.select_one("h1"), page.select_one(".jp-RenderedMarkdown p")
+    page.title.string = heading.get_text().removesuffix("¶") if heading else name
+    summary = " ".join(opening.get_text().split()) if opening else ""
+    for key, content in (("description", summary), ("generator", GENERATOR)):
+        page.title.insert_after(page.new_tag("meta", attrs={"name": key, "content": content}))
+    bar = page.new_tag("nav", attrs={"class": "jp-RenderedHTMLCommon", "style": "padding:0 1.5em"})
+    bar.extend([page.new_tag("a", href=INDEX, string="All pages"), f" · {note}" * bool(note)])
+    page.body.insert(0, bar)

@@ -1,0 +1,67 @@
+"""Read a notebook, point it at a model, and run it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+from workbench.core import hub
+from workbench.core.errors import InputError, first_line
+from workbench.core.files import StrPath, read_text
+
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_MODEL_LINE = re.compile(r"^MODEL = .*$", re.MULTILINE)
+_DESCRIBE_FIGURES = "__import__('importlib').import_module('workbench.core.alt_text').install()"
+
+
+def read_notebook(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        notebook = nbformat.reads(text, as_version=4)
+        nbformat.validate(notebook)
+    except (ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
+        raise InputError(f"{path}: not a notebook: {first_line(error):.200}") from None
+    return notebook
+
+
+def point_at(notebook: Any, model: StrPath, path: Path) -> None:
+    # The notebook runs in another folder, so a relative path would point elsewhere.
+    line = f"MODEL = {model if hub.hub_name(model) else str(hub.locate(model).absolute())!r}"
+    for cell in notebook.cells:
+        if cell.cell_type == "code" and _MODEL_LINE.search(cell.source):
+            cell.source = _MODEL_LINE.sub(lambda _: line, cell.source, count=1)
+            return
+    raise InputError(f"{path}: has no line that starts with `MODEL = `")
+
+
+def execute(notebook: Any, path: Path, folder: StrPath, **options: Any) -> None:
+    """Run the notebook of `path` in `folder`, and keep the outputs that read without a kernel."""
+    client = NotebookClient(
+        notebook,
+        kernel_name="python3",
+        extra_arguments=[f"--IPKernelApp.exec_lines={_DESCRIBE_FIGURES}"],
+        record_timing=False,
+        coalesce_streams=True,
+        **options,
+    )
+    client.config.KernelManager.transport_encryption = "auto"
+    try:
+        client.execute(cwd=folder)
+    except CellExecutionError as error:
+        raise InputError(f"{path}: a cell failed with {error.ename}: {error.evalue}") from error
+    except DeadKernelError as error:
+        raise InputError(f"{path}: its kernel died, perhaps for want of memory") from error
+    make_still(notebook)
+
+
+def make_still(notebook: Any) -> None:
+    """Reduce each widget to what it shows without a kernel. A progress bar shows nothing."""
+    notebook.metadata.pop("widgets", None)
+    for cell in notebook.cells:
+        for output in list(cell.get("outputs", ())):
+            data = output.get("data", {})
+            if data.pop(_WIDGET_VIEW, None) and not {"image/png", "text/html"} & set(data):
+                cell.outputs.remove(output)
