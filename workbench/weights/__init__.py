@@ -3,11 +3,18 @@
 from workbench.weights import genesis, wbk
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.calibration.stats import InputStats
+from workbench.weights.codecs.awq import Awq
 from workbench.weights.codecs.codec import Codec, RoundTrip, round_trip
 from workbench.weights.codecs.entropy_coded import EntropyCoded, rate_distortion
+from workbench.weights.codecs.fp8 import Fp8
 from workbench.weights.codecs.ggml import SearchedGgml
 from workbench.weights.codecs.gptq import Gptq
+from workbench.weights.codecs.hadamard import Hadamard
 from workbench.weights.codecs.low_rank import Corrected, LowRank
+from workbench.weights.codecs.nf4 import Nf4
+from workbench.weights.codecs.nvfp4 import Nvfp4
+from workbench.weights.codecs.outliers import KeptOutliers
+from workbench.weights.codecs.pruning import Pruned
 from workbench.weights.codecs.rounding import Ggml, Rounding
 from workbench.weights.heal import Healed, heal
 from workbench.weights.lab.error_budget import error_budget
@@ -18,17 +25,24 @@ from workbench.weights.matrix import Matrix, load_matrices, load_matrix
 from workbench.weights.svd import Factors, factorize
 
 __all__ = [
+    "Awq",
     "Calibration",
     "Codec",
     "Corrected",
     "EntropyCoded",
     "Factors",
+    "Fp8",
     "Ggml",
     "Gptq",
+    "Hadamard",
     "Healed",
     "InputStats",
+    "KeptOutliers",
     "LowRank",
     "Matrix",
+    "Nf4",
+    "Nvfp4",
+    "Pruned",
     "RoundTrip",
     "Rounding",
     "SearchedGgml",

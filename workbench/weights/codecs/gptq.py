@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from workbench.coding.trellis import Floats
-from workbench.weights.codecs.rounding import Rounding
+from workbench.weights.codecs.packing import Groups
+from workbench.weights.codecs.rounding import Rounding, signed_steps
 from workbench.weights.matrix import Matrix
 from workbench.weights.quantize.error_feedback import Feedback, even_blocks
 
-_DAMPING = 0.01
+DAMPING = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,10 @@ class Gptq(Rounding):
         if inputs.is_empty:
             return super().encode(matrix)
         columns = even_blocks(matrix.shape[1], 1)
-        feedback = Feedback.of(inputs, columns, own=0, mean=_DAMPING, dtype=torch.float64)
-        steps = self._steps(matrix.weight)
-        divisors = self._divisors(steps, matrix.shape).numpy().T[feedback.order]
+        feedback = Feedback.of(inputs, columns, own=0, mean=DAMPING, dtype=torch.float64)
+        groups = Groups(self.group)
+        steps = signed_steps(matrix.weight, self.bits, groups)
+        divisors = groups.divisors(steps, matrix.shape).numpy().T[feedback.order]
         levels = np.empty_like(divisors)
 
         def quantiser(column: slice, wanted: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """Codecs that round each weight to a grid, with no regard for the others."""
 
+import math
 from dataclasses import dataclass
 
 import gguf
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from workbench.core.errors import InputError, check_choice, check_count
 from workbench.weights.codecs.codec import Codec, Shape, check_length
+from workbench.weights.codecs.packing import Fields, Groups, bit_planes, planes_size, raw
 from workbench.weights.matrix import Matrix
 
 GGML_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4")
@@ -33,15 +35,11 @@ class Rounding(Codec):
     def __post_init__(self) -> None:
         check_count("bits", self.bits)
         check_choice("bits", self.bits, range(2, 9))
-        if isinstance(self.group, str):
-            check_choice("a named group", self.group, ("row", "tensor"))
-        else:
-            check_count("group", self.group)
+        Groups(self.group)
 
     @property
     def method(self) -> str:
-        per = f"per {self.group}" if isinstance(self.group, str) else f"in groups of {self.group}"
-        return f"rounding {per}"
+        return f"rounding {Groups(self.group)}"
 
     @property
     def setting(self) -> str:
@@ -51,55 +49,31 @@ class Rounding(Codec):
         return self.pack(matrix.weight)
 
     def pack(self, values: Tensor) -> bytes:
-        steps, half = self._steps(values), 2 ** (self.bits - 1)
-        divisors = self._divisors(steps, (values.shape[0], values.shape[1]))
+        groups, half = Groups(self.group), 2 ** (self.bits - 1)
+        steps = signed_steps(values, self.bits, groups)
+        divisors = groups.divisors(steps, (values.shape[0], values.shape[1]))
         return self._bytes(steps, (values / divisors).round_().clamp_(-half, half - 1))
 
-    def _steps(self, values: Tensor) -> Tensor:
-        rows, columns, width = self._layout((values.shape[0], values.shape[1]))
-        groups = _grouped(values.reshape(rows, columns), width)
-        low, high = groups.amin(-1), groups.amax(-1)
-        return (torch.where(high > -low, high, low) / -(1 << (self.bits - 1))).bfloat16()
-
-    def _divisors(self, steps: Tensor, shape: Shape) -> Tensor:
-        """Each weight's step."""
-        _, columns, width = self._layout(shape)
-        divisors = torch.where(steps == 0, 1.0, steps.float())[..., None].expand(-1, -1, width)
-        return divisors.flatten(1)[:, :columns].reshape(shape)
-
     def _bytes(self, steps: Tensor, levels: Tensor) -> bytes:
-        """The steps as bfloat16, which cannot overflow, then the levels as one plane per bit."""
-        codes = levels.add_(2 ** (self.bits - 1)).byte().contiguous().numpy()
-        planes = [np.packbits(codes & (1 << bit)).tobytes() for bit in range(self.bits)]
-        return b"".join([steps.view(torch.int16).numpy().tobytes(), *planes])
+        return raw(steps) + bit_planes(levels.add_(2 ** (self.bits - 1)), self.bits)
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
         check_length(self, data, self.size(shape))
-        rows, columns, width = self._layout(shape)
-        step_bytes = 2 * rows * -(-columns // width)
-        steps = torch.frombuffer(bytearray(data[:step_bytes]), dtype=torch.bfloat16)
-        codes = np.zeros(rows * columns, np.uint8)
-        for plane in np.frombuffer(data, np.uint8, offset=step_bytes).reshape(self.bits, -1)[::-1]:
-            codes += codes
-            codes |= np.unpackbits(plane, count=len(codes))
-        levels = _grouped(torch.from_numpy(codes).reshape(rows, columns), width).float()
-        values = levels.sub_(2 ** (self.bits - 1)).mul_(steps.float().reshape(rows, -1, 1))
-        return values.flatten(1)[:, :columns].reshape(shape)
+        groups, fields = Groups(self.group), Fields(data)
+        steps = fields.raw(torch.bfloat16, *groups.grid(shape))
+        levels = fields.bit_planes(self.bits, *shape).float().sub_(2 ** (self.bits - 1))
+        return groups.multiply(levels, steps)
 
     def size(self, shape: Shape) -> int:
-        rows, columns, width = self._layout(shape)
-        return 2 * rows * -(-columns // width) + self.bits * -(-rows * columns // 8)
-
-    def _layout(self, shape: Shape) -> tuple[int, int, int]:
-        """Rows, columns and group width; per tensor, the matrix counts as one long row."""
-        rows, columns = (1, shape[0] * shape[1]) if self.group == "tensor" else shape
-        return rows, columns, columns if isinstance(self.group, str) else min(self.group, columns)
+        steps = math.prod(Groups(self.group).grid(shape))
+        return 2 * steps + planes_size(self.bits, math.prod(shape))
 
 
-def _grouped(values: Tensor, width: int) -> Tensor:
-    if spare := -values.shape[1] % width:
-        values = torch.nn.functional.pad(values, (0, spare))
-    return values.reshape(len(values), -1, width)
+def signed_steps(values: Tensor, bits: int, groups: Groups) -> Tensor:
+    """Each puts its group's largest weight on the lowest level. bfloat16 cannot overflow."""
+    split = groups.split(values)
+    low, high = split.amin(-1), split.amax(-1)
+    return (torch.where(high > -low, high, low) / -(1 << (bits - 1))).bfloat16()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,103 @@
+"""What several codecs share: groups of weights with one scale, and fields of bytes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.core.errors import InputError, check_choice, check_count
+from workbench.weights.codecs.codec import Shape
+
+
+@dataclass(frozen=True)
+class Groups:
+    """A `group` is a number of neighbours in a row, "row" or "tensor"."""
+
+    group: int | str
+
+    def __post_init__(self) -> None:
+        if isinstance(self.group, str):
+            check_choice("a named group", self.group, ("row", "tensor"))
+        else:
+            check_count("group", self.group)
+
+    def __str__(self) -> str:
+        return f"per {self.group}" if isinstance(self.group, str) else f"in groups of {self.group}"
+
+    def grid(self, shape: Shape) -> Shape:
+        """The shape of one number for each group."""
+        rows, columns, width = self._layout(shape)
+        return rows, -(-columns // width)
+
+    def split(self, values: Tensor) -> Tensor:
+        """[*grid, width]. Zeros fill the last group of each row."""
+        rows, columns, width = self._layout((values.shape[0], values.shape[1]))
+        values = values.reshape(rows, columns)
+        if spare := -columns % width:
+            values = torch.nn.functional.pad(values, (0, spare))
+        return values.reshape(rows, -1, width)
+
+    def join(self, groups: Tensor, shape: Shape) -> Tensor:
+        return groups.flatten(1)[:, : self._layout(shape)[1]].reshape(shape)
+
+    def peaks(self, values: Tensor) -> Tensor:
+        return self.split(values).abs().amax(-1)
+
+    def multiply(self, levels: Tensor, scales: Tensor) -> Tensor:
+        shape = (levels.shape[0], levels.shape[1])
+        return self.join(self.split(levels) * scales.float()[..., None], shape)
+
+    def divisors(self, scales: Tensor, shape: Shape) -> Tensor:
+        """Each weight's scale, or 1 where that is zero."""
+        nonzero = torch.where(scales == 0, 1.0, scales.float())
+        return self.join(nonzero[..., None].expand(-1, -1, self._layout(shape)[2]), shape)
+
+    def _layout(self, shape: Shape) -> tuple[int, int, int]:
+        """Rows, columns and group width; per tensor, the matrix counts as one long row."""
+        rows, columns = (1, shape[0] * shape[1]) if self.group == "tensor" else shape
+        return rows, columns, columns if isinstance(self.group, str) else min(self.group, columns)
+
+
+def raw(values: Tensor) -> bytes:
+    return values.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def bit_planes(codes: Tensor, bits: int) -> bytes:
+    """Whole numbers below 2**bits, as one plane per bit."""
+    small = codes.byte().contiguous().numpy()
+    return b"".join(np.packbits(small & (1 << bit)).tobytes() for bit in range(bits))
+
+
+class Fields:
+    """Reads back, in turn, what `raw` and `bit_planes` wrote."""
+
+    def __init__(self, data: bytes) -> None:
+        self._left = memoryview(data)
+
+    def raw(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        taken = bytearray(self._take(math.prod(shape) * dtype.itemsize))
+        values = torch.frombuffer(taken, dtype=dtype) if taken else torch.zeros(0, dtype=dtype)
+        return values.reshape(shape)
+
+    def bit_planes(self, bits: int, *shape: int) -> Tensor:
+        codes = np.zeros(math.prod(shape), np.uint8)
+        planes = [np.frombuffer(self._take(-(-len(codes) // 8)), np.uint8) for _ in range(bits)]
+        for plane in reversed(planes):
+            codes += codes
+            codes |= np.unpackbits(plane, count=len(codes))
+        return torch.from_numpy(codes).reshape(shape)
+
+    def rest(self) -> bytes:
+        return bytes(self._left)
+
+    def _take(self, count: int) -> memoryview:
+        if count > len(self._left):
+            raise InputError("the bytes end too soon for a matrix of this shape")
+        taken, self._left = self._left[:count], self._left[count:]
+        return taken
+
+
+def planes_size(bits: int, count: int) -> int:
+    return bits * -(-count // 8)
