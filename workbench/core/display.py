@@ -1,6 +1,7 @@
 """Tables as HTML and CSV in which the user's text stays text."""
 
 import html
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from workbench.core.errors import printable
 from workbench.core.files import StrPath, atomic_file
 
 # Keeps JupyterLab from reading dollar signs in model output as formulas.
-_PLAIN = "tex2jax_ignore mathjax_ignore"
+PLAIN = "tex2jax_ignore mathjax_ignore"
 # Pale enough for black text. No eye tells this many apart, so a number always goes with them.
 TINTS = (
     *("#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#DDDDDD"),
@@ -50,11 +51,11 @@ def calibrated_share(calibrated: int | None, weights: int) -> str:
 
 
 def paragraph(text: str) -> str:
-    return f'<p class="{_PLAIN}">{html.escape(text)}</p>'
+    return f'<p class="{PLAIN}">{html.escape(text)}</p>'
 
 
 def table(frame: pd.DataFrame) -> str:
-    return frame.to_html(index=False, float_format=number, na_rep="", classes=_PLAIN, border=0)
+    return frame.to_html(index=False, float_format=number, na_rep="", classes=PLAIN, border=0)
 
 
 def columns(frame: pd.DataFrame) -> str:
@@ -70,22 +71,54 @@ def text_table(frame: pd.DataFrame) -> str:
     rows = [[f"<th {style}>{html.escape(str(name))}</th>" for name in frame.columns]]
     rows += [[f"<td {style}>{html.escape(cell)}</td>" for cell in row] for row in frame.to_numpy()]
     body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
-    return f'<table class="{_PLAIN}">{body}</table>'
+    return f'<table class="{PLAIN}">{body}</table>'
+
+
+def whole_tokens(tokens: Iterable[str]) -> list[str]:
+    """An empty token holds the rest of the character before it, and here says so.
+
+    >>> whole_tokens([" 東", "", "", "!"])
+    [' 東', '…東', '…東', '!']
+    """
+    named, last = [], ""
+    for token in tokens:
+        named.append(token or f"…{last}")
+        last = token[-1:] or last
+    return named
+
+
+def token_labels(tokens: Iterable[str]) -> list[str]:
+    r"""Tokens as labels of one line, none of them blank.
+
+    >>> token_labels([" a", "  ", "\n", "\x1b"])
+    [' a', '··', '↵', '\\x1b']
+    """
+    named = (token if token.strip() else token.replace(" ", "·") for token in whole_tokens(tokens))
+    return [printable(token.replace("\n", "↵").replace("\t", "→")) for token in named]
 
 
 def tinted(pieces: Iterable[str], numbers: Iterable[int | None]) -> Html:
-    """Pieces of a text, each tinted by its number, if it has one, and marked with it."""
-    pairs = list(zip(pieces, numbers, strict=True))
-    spans = "".join(
-        html.escape(piece)
-        if n is None
-        else f'<span style="background:{TINTS[n % len(TINTS)]};color:#000">'
-        f'<sub style="font-size:60%">{n}</sub>{html.escape(piece)}</span>'
-        for piece, n in pairs
-    )
+    """Pieces of a text. One that has a number is tinted by it, and the number follows its word.
+
+    >>> tinted([" to", " be", "\\n"], [3, None, 5])
+     to[3] be↵[5]
+    <BLANKLINE>
+    """
+    markup, text = "", ""
+    for piece, n in zip(pieces, numbers, strict=True):
+        if n is None:
+            markup, text = markup + html.escape(piece), text + piece
+            continue
+        space = " " if re.match(r" \S", piece) else ""
+        word = token_labels([piece.removeprefix(space)])[0]
+        end = "\n" * ("\n" in piece)
+        markup += (
+            f'{space}<span style="background:{TINTS[n % len(TINTS)]};color:#000;margin-right:1px">'
+            f'{html.escape(word)}<sub style="font-size:60%">{n}</sub></span>{end}'
+        )
+        text += f"{space}{word}[{n}]{end}"
     style = "white-space:pre-wrap;font-family:monospace;line-height:1.9"
-    markup = f'<div class="{_PLAIN}" style="{style}">{spans}</div>'
-    return Html(markup, "".join(piece if n is None else f"[{n}]{piece}" for piece, n in pairs))
+    return Html(f'<div class="{PLAIN}" style="{style}">{markup}</div>', text)
 
 
 def write_csv(frame: pd.DataFrame, path: StrPath) -> None:

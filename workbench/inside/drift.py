@@ -17,9 +17,9 @@ from workbench.core.progress import progress
 from workbench.graph.sharing import untied_shapes
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
-from workbench.inside.passages import Speller
 from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.scorer import score_tokens
+from workbench.models.spelling import Speller
 from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import cut_windows, window_length
 

@@ -1,7 +1,4 @@
-"""A passage as token ids, and token ids as text."""
-
-from dataclasses import dataclass
-from typing import Any
+"""A passage as token ids."""
 
 import torch
 from torch import Tensor
@@ -9,6 +6,7 @@ from torch import Tensor
 from workbench.core.errors import InputError
 from workbench.graph.step35 import Step35
 from workbench.models.load import on_graph
+from workbench.models.spelling import Speller
 from workbench.models.texts import Text
 from workbench.models.windows import text_tokens
 
@@ -16,28 +14,20 @@ from workbench.models.windows import text_tokens
 Passage = str | Text | Tensor
 
 
-@dataclass(frozen=True)
-class Speller:
-    """Token ids as text, or as their numbers if they were not given as text."""
-
-    tokenizer: Any = None
-
-    def __call__(self, ids: Tensor) -> list[str]:
-        if self.tokenizer is None:
-            return [f"<{token}>" for token in ids.tolist()]
-        return list(self.tokenizer.decode(ids[:, None].tolist()))
+def token_ids(graph: Step35, passage: str | Text) -> Tensor:
+    model, text = on_graph(graph), Text("", passage) if isinstance(passage, str) else passage
+    return torch.cat([model.start_tokens, text_tokens(model, text)])
 
 
 def encode(graph: Step35, passage: Passage, least: int = 1) -> tuple[Tensor, Speller]:
     """A passage as [1, time] token ids."""
     if isinstance(passage, str | Text):
-        model, text = on_graph(graph), Text("", passage) if isinstance(passage, str) else passage
-        ids = torch.cat([model.start_tokens, text_tokens(model, text)])
-        speller = Speller(model.tokenizer)
+        ids, speller = token_ids(graph, passage), Speller(graph.tokenizer)
     else:
         ids, speller = torch.atleast_1d(torch.as_tensor(passage).squeeze(0)).cpu(), Speller()
     if ids.ndim != 1 or not least <= len(ids) <= graph.config.context:
+        got = f"{len(ids):,}" if ids.ndim == 1 else list(ids.shape)
         raise InputError(
-            f"need one passage of {least} to {graph.config.context:,} tokens; got {list(ids.shape)}"
+            f"need one passage of {least} to {graph.config.context:,} tokens; got {got}"
         )
     return ids[None], speller

@@ -69,19 +69,23 @@ def what_if(model: ModelSource, passage: Passage, *changes: Change) -> Effect:
     scores, odds = score_passage(ids[0], after, before)
     tokens = pd.DataFrame(
         {
-            "token": spell(ids[0, 1:]),
+            "token": spell(ids[0])[1:],
             "loss_before": scores["reference_loss"],
             "loss_after": scores["loss"],
             "kl": scores["kl"],
-            "top_before": spell(before[:-1].argmax(-1)),
-            "top_after": spell(after[:-1].argmax(-1)),
+            "top_before": spell.each(before[:-1].argmax(-1)),
+            "top_after": spell.each(after[:-1].argmax(-1)),
             "agrees": scores["agrees"].astype(bool),
         }
     )
     top = odds.topk(min(_TOP_TOKENS, odds.shape[1])).indices.unique()
     top = top[odds[0, top].argsort(descending=True)]
     next_tokens = pd.DataFrame(
-        {"next_token": spell(top), "before": odds[0, top].numpy(), "after": odds[1, top].numpy()}
+        {
+            "next_token": spell.each(top),
+            "before": odds[0, top].numpy(),
+            "after": odds[1, top].numpy(),
+        }
     )
     label = " + ".join(map(repr, changes)) or "no change"
     return Effect(label, changed, tokens, next_tokens)

@@ -1,16 +1,15 @@
 """Controls above one picture: what every explorer shares."""
 
-import asyncio
 import base64
 import io
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
+import IPython
 import ipywidgets
 import pandas as pd
-from IPython import get_ipython
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -19,8 +18,11 @@ from PIL import Image
 from workbench.core import display
 from workbench.core.errors import InputError, check_choice
 from workbench.core.files import StrPath, atomic_file
+from workbench.widgets.scene import Scene
+from workbench.widgets.view import Caption, View, saved_html
+from workbench.widgets.work import Superseded, Work
 
-_SETTLE_SECONDS = 0.02
+_SETTLE_SECONDS, _TYPING_SECONDS, _SAVING_SECONDS = 0.02, 0.35, 0.5
 
 Values = Mapping[str, Any]
 
@@ -29,28 +31,62 @@ _made_by_cell: dict[str, tuple[int, list["Explorer"]]] = {}
 
 
 class Explorer(ipywidgets.VBox):  # type: ignore[misc]
-    """`controls` are its widgets by name. `table()`, `figure()` and `save()` give what it shows."""
+    """`controls` are its widgets by name. `table()`, `figure()` and `save()` give what it shows.
 
-    def __init__(self, controls: Mapping[str, Any]) -> None:
-        self.controls = controls
+    The live view draws the controls named in `picks` itself, so that they work with no kernel.
+    `beside` holds widgets that follow a control, and set nothing of the picture.
+    """
+
+    def __init__(
+        self,
+        controls: Mapping[str, Any],
+        *,
+        picks: Collection[str] = (),
+        beside: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.controls, self._picks = controls, picks
+        row = []
         for name, control in controls.items():
             control.description = name
+            if name in picks:
+                control.layout.display = "none"
+            row += [control, *([beside[name]] if beside and name in beside else [])]
         self.image = ipywidgets.Image(format="png", layout={"max_width": "100%", "width": "1000px"})
-        self.status = ipywidgets.HTML()
+        self.status, self._heading = ipywidgets.HTML(), ipywidgets.HTML()
+        self.caption: Caption | None = None
+        self._live, self._work = View(), Work(self.refresh)
         self._lock = threading.RLock()  # JupyterLab may send events on a thread of their own
-        self._moves = 0
         self._shown: Values | None = None
+        self._sent: tuple[Hashable] | None = None
         self._backdrop: tuple[Hashable, FigureCanvasAgg, Any] | None = None
+        self._copies: list[Any] = []
         self._fit_controls(self._values())
         self._draw(self._values())  # a wrong set-up should fail the cell, not hide in the status
-        row = ipywidgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"})
-        super().__init__([row, self.status, self.image])
+        if self._live.scene:
+            self.image.layout.display = "none"
+        self._picture = ipywidgets.VBox([self._heading, self._live, self.image])
+        top = ipywidgets.HBox(row, layout={"flex_flow": "row wrap"})
+        super().__init__([top, self._work, self.status, self._picture])
+        self.add_class("wb-explorer")
         for control in controls.values():
             control.observe(self._moved, "value")
+        self._live.observe(self._picked, "picked")
         self._retire_earlier_runs()
 
     def _fit_controls(self, values: Values) -> None:
         """Adjust the controls whose range depends on another's value."""
+
+    def _caption(self, values: Values) -> Caption | None:
+        """The key figure, and what it means."""
+        return None
+
+    def _view(self, values: Values) -> Scene | None:
+        """A live view, to show in place of the still picture."""
+        return None
+
+    def _view_key(self, values: Values) -> Hashable:
+        """The view is sent again only when this changes; by default, not for a pick."""
+        return tuple(value for name, value in values.items() if name not in self._picks)
 
     def _backdrop_key(self, values: Values) -> Hashable:
         """The backdrop is redrawn only when this changes; by default, at every move."""
@@ -90,35 +126,63 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         with self._lock:
             try:
                 self._fit_controls(self._values())
-                if (values := self._values()) != self._shown:
-                    self._draw(values)
-                self.status.value = ""
-            except Exception as error:  # raised from a callback, it would vanish into a log
+                with self._work.watching():
+                    if (values := self._values()) != self._shown:
+                        self._draw(values)
+            except Superseded:
                 self._shown = self._backdrop = None
+            except KeyboardInterrupt:
+                self._fail("Stopped. The picture is of an earlier setting.")
+                raise
+            except Exception as error:  # raised from a callback, it would vanish into a log
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-                self.status.value = display.paragraph(f"The picture is not updated. {kind}{error}")
+                self._fail(f"The picture is not updated. {kind}{error}")
+            else:
+                self.status.value = ""
+                if self._values() == values:
+                    self._picture.remove_class("wb-stale")
+                if self._copies:
+                    self._work.when_still(_SAVING_SECONDS, self._update_copies)
 
     def close(self) -> None:
         if self.comm:
+            self._work.moves += 1
             _close_parts(self)
         super().close()
+
+    def _fail(self, message: str) -> None:
+        self._shown = self._backdrop = None
+        self._picture.add_class("wb-stale")
+        self.status.value = display.paragraph(message)
 
     def _values(self) -> Values:
         return {name: control.value for name, control in self.controls.items()}
 
-    def _moved(self, _change: object) -> None:
-        self._moves += 1
-        move = self._moves
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:  # a script, where nothing queues up
-            self.refresh()
-        else:
-            loop.call_later(
-                _SETTLE_SECONDS, lambda: self.refresh() if move == self._moves else None
-            )
+    def _picked(self, change: Any) -> None:
+        for name, value in change.new["picks"].items():
+            if name in self._picks:
+                self.controls[name].value = value
+                self._fit_controls(self._values())
+
+    def _moved(self, change: Any) -> None:
+        if self._sent != (self._view_key(self._values()),):
+            self._picture.add_class("wb-stale")
+        typed = isinstance(change.owner, ipywidgets.Text | ipywidgets.Textarea)
+        self._work.start(_TYPING_SECONDS if typed else _SETTLE_SECONDS)
 
     def _draw(self, values: Values) -> None:
+        self.caption = self._caption(values)
+        with self._live.hold_sync():
+            if self._sent != (key := (self._view_key(values),)):
+                scene = self._view(values)
+                self._live.scene, self._sent = scene.to_json() if scene else "", key
+            if self._values() == values:  # or it would undo a pick made meanwhile
+                self._live.picks = {name: values[name] for name in self._picks}
+        self._heading.value = self.caption.html() if self.caption else ""
+        self._draw_still(values)
+        self._shown = values
+
+    def _draw_still(self, values: Values) -> None:
         key = self._backdrop_key(values)
         if self._backdrop is None or self._backdrop[0] != key:
             canvas = FigureCanvasAgg(Figure(dpi=100))  # pyplot would keep every figure
@@ -133,10 +197,10 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         picture = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
         png = io.BytesIO()
         picture.convert("RGB").save(png, "png", compress_level=1)
-        self.image.value, self._shown = png.getvalue(), values
+        self.image.value = png.getvalue()
 
     def _retire_earlier_runs(self) -> None:
-        shell = get_ipython()
+        shell = IPython.get_ipython()
         cell = hasattr(shell, "kernel") and shell.get_parent().get("metadata", {}).get("cellId")
         if not cell:
             return
@@ -145,11 +209,26 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             explorers.pop().close()
         _made_by_cell[cell] = shell.execution_count, [*explorers, self]
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """Adds the picture, so that a saved notebook reads without a kernel."""
-        self.refresh()
+    def _copy(self) -> dict[str, Any]:
+        """What is shown, as an output that needs no kernel."""
         png = base64.b64encode(self.image.value).decode()
-        return {**super()._repr_mimebundle_(**options), "image/png": png}
+        words = str(self.caption or f"The picture of a {type(self).__name__}")
+        markup = saved_html(self._live, self.caption, png, words)
+        return {"text/html": markup, "image/png": png, "text/plain": words}
+
+    def _update_copies(self) -> None:
+        for output in self._copies:
+            output.update(self._copy(), raw=True)
+
+    def _ipython_display_(self) -> None:
+        """Two outputs, of which one shows: the widget while its kernel lives, and then the copy."""
+        self.refresh()
+        IPython.display.display(super()._repr_mimebundle_(), raw=True)
+        self._copies.append(IPython.display.display(self._copy(), raw=True, display_id=True))
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        self.refresh()
+        return {**self._copy(), **super()._repr_mimebundle_(**options)}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: run this cell to get its controls>"

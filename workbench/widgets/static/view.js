@@ -1,0 +1,254 @@
+// A whole scene: menus, the text, and grids that share one window on the tokens. Follows grid.js.
+
+class SceneView {
+  // `onPick` hears of clicks and menus. Pointing, zooming and scrolling stay in the page.
+  constructor(parent, onPick) {
+    Object.assign(this, { onPick, picks: {}, grids: [], start: 0, whole: false, queue: Promise.resolve() });
+    this.node = element("div", "wb-view tex2jax_ignore mathjax_ignore", parent);
+    this.node.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
+    this.sizes = new ResizeObserver(() => this.node.clientWidth !== this.width && this.later(() => this.draw()));
+    this.sizes.observe(this.node);
+    // The style sheet gives `color` a transition, so this hears of a change of theme.
+    this.node.ontransitionend = (event) => event.target === this.node && this.later(() => this.draw());
+  }
+
+  // Unpacking is asynchronous, and changes must land in their order.
+  later(task) {
+    this.queue = this.queue.then(task).catch((error) => {
+      element("p", "", this.node, `This view could not be drawn: ${error}`);
+    });
+    return this.queue;
+  }
+
+  show(scene, picks) {
+    return this.later(async () => {
+      if (picks.start !== undefined && picks.start !== this.picks.start) this.start = picks.start;
+      this.picks = { ...picks };
+      if (scene !== this.scene) await this.build(scene);
+      await this.load();
+    });
+  }
+
+  pick(picks) {
+    if (!Object.keys(picks).length) return;
+    this.later(async () => {
+      Object.assign(this.picks, picks);
+      for (const menu of this.scene.picks) {
+        const offered = this.offered(menu);
+        if (!offered.includes(this.picks[menu.name])) picks[menu.name] = this.picks[menu.name] = offered.at(-1);
+      }
+      this.onPick?.(picks);
+      await this.load();
+    });
+  }
+
+  async load() {
+    await Promise.all(this.grids.map((grid) => grid.load()));
+    this.menus.forEach((update) => update());
+    this.draw();
+  }
+
+  async build(scene) {
+    const focused = this.focusable().indexOf(document.activeElement);
+    const parts = new DocumentFragment();
+    const bar = element("div", "wb-bar", parts);
+    this.scene = scene;
+    this.menus = scene.picks.map((menu) => (menu.notes.length ? this.addSearch(menu, parts) : this.addMenu(menu, bar)));
+    this.spans = [];
+    if (scene.tokens.length) this.addText(bar, parts);
+    this.grids = scene.panels.map((panel) => new Grid(this, panel, parts));
+    this.tip = element("div", "wb-tip", parts);
+    this.tip.setAttribute("role", "status");
+    this.tip.hidden = true;
+    await Promise.all(this.grids.map((grid) => grid.load()));
+    this.node.replaceChildren(parts);
+    this.focusable()[focused]?.focus({ preventScroll: true });
+  }
+
+  focusable() {
+    return [...this.node.querySelectorAll("select, input, button, canvas")];
+  }
+
+  offered({ values, counts }) {
+    const limits = Object.entries(counts).map(([name, count]) => count[this.picks[name]]);
+    return values.slice(0, Math.min(values.length, ...limits));
+  }
+
+  addMenu(menu, bar) {
+    const select = element("select", "", element("label", "", bar, `${menu.name} `));
+    select.name = menu.name;
+    select.onchange = () => this.pick({ [menu.name]: menu.values[select.selectedIndex] });
+    return () => {
+      select.replaceChildren(...this.offered(menu).map((value, n) => new Option(menu.labels[n] ?? value)));
+      select.selectedIndex = menu.values.indexOf(this.picks[menu.name]);
+    };
+  }
+
+  addSearch({ name, values, labels, notes }, parent) {
+    const box = element("div", "wb-search", parent);
+    const input = Object.assign(element("input", "", box), { type: "search", placeholder: "search", ariaLabel: "search" });
+    const count = element("span", "", box);
+    const list = Object.assign(element("select", "", box), { size: 6, name, ariaLabel: name });
+    const note = element("pre", "", box);
+    const update = () => {
+      list.value = values.indexOf(this.picks[name]);
+      note.textContent = notes[values.indexOf(this.picks[name])];
+    };
+    const filter = () => {
+      const words = input.value.toLowerCase().split(/\s+/);
+      const found = [...labels.keys()].filter((n) => words.every((word) => labels[n].toLowerCase().includes(word)));
+      list.replaceChildren(...found.map((n) => new Option(labels[n], n)));
+      count.textContent = `${found.length} of ${labels.length}`;
+    };
+    filter();
+    input.oninput = () => (filter(), update());
+    input.onkeydown = ({ key }) => key === "Enter" && list.length && this.pick({ [name]: values[list[0].value] });
+    list.onchange = () => this.pick({ [name]: values[list.value] });
+    return update;
+  }
+
+  addText(bar, parent) {
+    const { tokens, labels } = this.scene;
+    this.zoom = element("button", "", bar);
+    this.zoom.onclick = () => {
+      this.whole = !this.whole;
+      this.draw();
+    };
+    this.place = element("span", "wb-hint", bar);
+    this.passage = element("div", "wb-text", parent);
+    this.spans = tokens.map((token, index) => {
+      const [, space, word] = token.match(/^( ?)(.*)$/s);
+      const visible = word.trim() !== "";
+      if (visible) this.passage.append(space);
+      const text = visible ? word.replaceAll("\n", "↵") : token ? labels[index] : "…";
+      const span = element("span", "wb-token", this.passage, text);
+      element("sub", "", span);
+      if (token.includes("\n")) element("br", "", this.passage);
+      span.onpointerenter = () => this.pointAtToken(index);
+      span.onpointerleave = () => this.point();
+      span.onclick = () => "token" in this.picks && this.pick({ token: index });
+      return span;
+    });
+    this.overview = element("canvas", "wb-overview", parent);
+    this.overview.ariaLabel = "The whole passage. Drag to move along it.";
+    this.overview.onpointerdown = this.overview.onpointermove = (event) => {
+      if (!event.buttons) return;
+      this.overview.setPointerCapture(event.pointerId);
+      const share = (event.offsetX - LEFT) / (this.width - LEFT);
+      this.start = Math.round(share * tokens.length - this.window[1] / 2);
+      this.draw();
+    };
+  }
+
+  draw() {
+    this.width = this.node.clientWidth;
+    if (!this.grids.length || this.width < 2 * LEFT) return;
+    const look = getComputedStyle(this.node);
+    Object.assign(this, { ink: look.color, font: look.fontFamily });
+    this.dark = inkOn([...look.color.match(/[\d.]+/g).slice(0, 3), 255]) === "#000";
+    const total = this.spans.length;
+    const fitting = Math.min(total, 48, Math.floor((this.width - LEFT) / TOKEN_PITCH));
+    this.start = clamp(this.start, 0, total - fitting);
+    this.window = this.whole ? [0, total] : [this.start, fitting];
+    this.grids.forEach((grid) => grid.draw(this.width));
+    if (total) this.drawText(fitting < total);
+    this.point();
+    this.grids.forEach((grid) => grid.cursor && grid.point(grid.cursor));
+  }
+
+  drawText(long) {
+    const [[first, count], total, [grid]] = [this.window, this.spans.length, this.grids];
+    this.zoom.hidden = !long;
+    this.zoom.textContent = this.whole ? "Zoom in" : `Show all ${total} tokens`;
+    this.place.textContent = `${count < total ? `Tokens ${first} to ${first + count - 1}. ` : ""}Point at a token or a cell.`;
+    this.tinted = undefined;
+    this.overview.hidden = count === total;
+    if (count === total) return;
+    const context = sizedContext(this.overview, this.width, 30);
+    const scale = (this.width - LEFT) / total;
+    grid.paint(context, [0, grid.length(grid.rows)], [0, total], [LEFT, 3, this.width - LEFT, 24]);
+    Object.assign(context, { fillStyle: this.ink, strokeStyle: this.ink, lineWidth: 2, textAlign: "right" });
+    context.font = `11px ${this.font}`;
+    context.fillText("drag along", LEFT - 5, 15);
+    context.strokeRect(LEFT + first * scale, 1, count * scale, 28);
+  }
+
+  // By where the token `looking` looks, if a grid knows; otherwise by the first grid's picked row.
+  tint(looking) {
+    const square = looking !== null && this.grids.find(({ rows }) => !rows.labels);
+    if (this.tinted === (square ? looking : null)) return;
+    this.tinted = square ? looking : null;
+    const grid = square || this.grids[0];
+    const row = square ? looking : Math.max(grid.picked(grid.rows), 0);
+    this.spans.forEach((span, column) => {
+      const value = grid.value(row, column);
+      const color = Number.isNaN(value) ? null : colorOf(grid.scale, value);
+      span.style.cssText = color ? `background:${css(color)};color:${inkOn(color, this.dark)}` : "";
+      span.classList.toggle("wb-marked", grid.marked(row, column));
+      if (!square) span.lastChild.textContent = grid.written(row, column);
+    });
+  }
+
+  reveal(token) {
+    const [first, count] = this.window;
+    if (token >= first && token < first + count) return;
+    const next = token === first - 1 || token === first + count;
+    this.start = next ? first + Math.sign(token - first) : token - Math.floor(count / 2);
+    this.draw();
+  }
+
+  pointAtToken(token) {
+    this.reveal(token);
+    const [grid] = this.grids;
+    const box = this.spans[token].getBoundingClientRect();
+    const lines = grid.reading(Math.max(grid.picked(grid.rows), 0), token);
+    this.point({ token, looking: token, lines, at: [box.right, box.bottom], inText: true });
+  }
+
+  point({ token = null, looking = null, lines = [], at, inText } = {}) {
+    if (!this.window) return;
+    this.grids.forEach((grid) => grid.light(token));
+    this.spans.forEach((span, n) => span.classList.toggle("wb-on", n === token || n === looking));
+    if (this.spans.length) this.tint(looking);
+    if (token !== null && !inText) {
+      const hidden = this.spans[token].offsetTop - this.passage.scrollTop;
+      if (hidden < 0 || hidden > this.passage.clientHeight - 20) this.passage.scrollTop += hidden - 40;
+    }
+    this.tip.hidden = !lines.length;
+    this.tip.replaceChildren(...lines.map((line) => element("div", "", null, line)));
+    if (!lines.length) return;
+    const box = this.node.getBoundingClientRect();
+    const [x, y] = [at[0] - box.left, at[1] - box.top];
+    this.tip.style.left = "0";
+    const { offsetWidth: wide, offsetHeight: tall } = this.tip;
+    this.tip.style.left = `${clamp(x + 10, 0, box.width - wide)}px`;
+    this.tip.style.top = `${y + 12 + tall > box.height ? y - tall - 40 : y + 12}px`;
+  }
+}
+
+function renderWidget({ model, el }) {
+  const view = new SceneView(el, (picks) => {
+    model.set("picked", { picks, at: Date.now() });
+    model.save_changes();
+  });
+  let text, scene;
+  const show = () => {
+    if (text !== model.get("scene")) scene = (text = model.get("scene")) && JSON.parse(text);
+    if (scene) view.show(scene, model.get("picks"));
+  };
+  model.on("change:scene", show);
+  model.on("change:picks", show);
+  show();
+  return () => view.sizes.disconnect();
+}
+
+// Beside a live widget the copy is hidden, and so is never unpacked.
+function renderSaved(saved, scene, picks) {
+  const watcher = new ResizeObserver(async () => {
+    if (!saved.clientWidth) return;
+    watcher.disconnect();
+    await new SceneView(saved).show(scene, picks);
+    saved.querySelector("img").hidden = true;
+  });
+  watcher.observe(saved);
+}
