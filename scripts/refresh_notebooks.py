@@ -14,6 +14,9 @@ for path in find_notebooks(sys.argv[1:]):
     started, notebook = time.monotonic(), read_notebook(path)
     with TemporaryDirectory() as scratch:
         execute(notebook, path, scratch)
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", ())):
+        if "image/png" in output.get("data", {}):  # GitHub runs no script, so the still will do
+            output.data.pop("text/html", None)
     notebook.metadata = {
         "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
         "language_info": {"name": "python"},

@@ -63,5 +63,6 @@ def make_still(notebook: Any) -> None:
     for cell in notebook.cells:
         for output in list(cell.get("outputs", ())):
             data = output.get("data", {})
-            if data.pop(_WIDGET_VIEW, None) and not {"image/png", "text/html"} & set(data):
+            bare = data.pop(_WIDGET_VIEW, None) and not {"image/png", "text/html"} & set(data)
+            if bare or data == {"text/plain": ""}:
                 cell.outputs.remove(output)

@@ -212,19 +212,23 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _copy(self) -> dict[str, Any]:
         """What is shown, as an output that needs no kernel."""
         png = base64.b64encode(self.image.value).decode()
-        words = str(self.caption or f"The picture of a {type(self).__name__}")
-        markup = saved_html(self._live, self.caption, png, words)
-        return {"text/html": markup, "image/png": png, "text/plain": words}
+        markup = saved_html(self._live, self.caption, png, self._alt())
+        return {"text/html": markup, "image/png": png, "text/plain": self._alt()}
+
+    def _alt(self) -> str:
+        return str(self.caption or f"The picture of a {type(self).__name__}")
 
     def _update_copies(self) -> None:
         for output in self._copies:
-            output.update(self._copy(), raw=True)
+            output.update(self._copy(), raw=True, metadata={"alt": self._alt()})
 
     def _ipython_display_(self) -> None:
         """Two outputs, of which one shows: the widget while its kernel lives, and then the copy."""
         self.refresh()
-        IPython.display.display(super()._repr_mimebundle_(), raw=True)
-        self._copies.append(IPython.display.display(self._copy(), raw=True, display_id=True))
+        show = IPython.display.display
+        show(super()._repr_mimebundle_(), raw=True)
+        copy = show(self._copy(), raw=True, metadata={"alt": self._alt()}, display_id=True)
+        self._copies.append(copy)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         self.refresh()

@@ -15,6 +15,7 @@ from workbench.core.progress import progress
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.scorer import Scorer, score_passage
+from workbench.models.spelling import Speller
 from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import warn_if_idle
@@ -138,7 +139,7 @@ class Passage:
             raise InputError(f"the passage needs at least two tokens; got {text!r}")
         self._original = model.logits(self._tokens)
         odds, self._likeliest = self._original[-1].softmax(-1).topk(_NEXT_TOKENS)
-        names = [model.tokenizer.decode([token]) for token in self._likeliest.tolist()]
+        names = Speller(model.tokenizer).each(self._likeliest)
         self.next_tokens = pd.Series(odds.tolist(), names)
 
     def effect(self, trip: RoundTrip) -> tuple[dict[str, float], NDArray[Any]]:
