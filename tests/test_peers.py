@@ -43,7 +43,8 @@ def test_scores_equal_llama_perplexitys(model, tmp_path):
     theirs = re.search(r"PPL = ([\d.]+) \+/- ([\d.]+)", run.stdout + run.stderr).groups()
     # llama.cpp scores only the second half of each window.
     cut = [scorer.TokenWindow(tokens, 129) for tokens in model.tokenize(text).split(256)[:3]]
-    ours = scorer.Scorer(cut).score(model)
+    # It also takes each token for an independent draw.
+    ours = scorer.summarize(scorer.Scorer(cut).per_token(model).assign(window=0))
     assert list(ours.values()) == pytest.approx(list(map(float, theirs)), rel=2e-3)
 
 

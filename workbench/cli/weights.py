@@ -1,6 +1,7 @@
 """compress, calibrate, restore, heal and evaluate."""
 
 import argparse
+import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -93,6 +94,8 @@ def add_commands(commands: Commands) -> None:
     ).add_argument
     add("model", metavar="MODEL", help=MODEL)
     add("--reference", metavar="MODEL", help="adds KL and top-1 agreement")
+    add("--versus", metavar="MODEL", help="score this one too, and give the paired differences")
+    add("--answers-only", action="store_true", help="of chats, score only what the assistant says")
     add("--text", action="append", metavar="FILE", help=_TEXT)
     add("--column", metavar="NAME", help=COLUMN)
     add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
@@ -224,9 +227,25 @@ def _heal(arguments: argparse.Namespace) -> None:
 def _evaluate(arguments: argparse.Namespace) -> None:
     from workbench import models
 
-    options = {name: getattr(arguments, name) for name in ("window", "windows", "stride")}
+    options = {
+        name: getattr(arguments, name) for name in ("window", "windows", "stride", "answers_only")
+    }
     options |= given(arguments, "memory", "device") | {
         "text": texts(arguments.text, arguments.column)
     }
+    if arguments.versus is not None:
+        models.open_checkpoint(arguments.versus)  # a wrong name should not wait for the first score
     result = models.evaluate(arguments.model, arguments.reference, **options)
-    print(result.to_json() if arguments.json else result)
+    if arguments.versus is None:
+        print(result.to_json() if arguments.json else result)
+        return
+    other = models.evaluate(arguments.versus, arguments.reference, **options)
+    table = result.minus(other)
+    if arguments.json:
+        record = json.loads(result.to_json()) | {"versus": json.loads(other.to_json())}
+        record["differences"] = json.loads(table.to_json(orient="records", double_precision=15))
+        print(json.dumps(record, indent=2))
+    else:
+        title = f"{result.model} (first) minus {other.model} (second), on the same tokens"
+        differences = table.to_string(index=False, float_format="{:.4g}".format)
+        print(result, other, title, differences, sep="\n\n")

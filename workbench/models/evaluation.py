@@ -2,31 +2,63 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 
+import numpy as np
 import pandas as pd
 import torch
 
 from workbench.checkpoints.tensors import check_device
 from workbench.core import display
-from workbench.core.errors import check_count
+from workbench.core.errors import InputError, check_count
 from workbench.models.load import ModelSource, load_within
-from workbench.models.scorer import Protocol, Scorer, check_same_tokens
+from workbench.models.scorer import Protocol, Scorer, check_same_tokens, paired, summarize
 from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import window_length
 
 PROMPTS = ("The sun rises in the east and", "def is_even(number):\n")
+_SAME_LOSS = 1e-3  # nats; one model's loss differs a little from one device to another
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
-    """`scores` has one row per text, `protocols` says how each was made, `samples` is prose."""
+    """`scores` has one row per text, `protocols` says how each was made, `samples` is prose.
+
+    `per_token` has a table for each text, with a row for each scored token.
+    """
 
     model: str
     reference: str | None
     scores: pd.DataFrame
     protocols: tuple[Protocol, ...]
     samples: pd.DataFrame
+    per_token: tuple[pd.DataFrame, ...] = field(default=(), kw_only=True)
+
+    def minus(self, other: "Evaluation") -> pd.DataFrame:
+        """Paired differences from another result on the same tokens, with their standard errors.
+
+        There is a row for each text and score. `loss` is the logarithm of the perplexity.
+        """
+        self._check_paired(other)
+        texts = zip(self.protocols, self.per_token, other.per_token, strict=True)
+        tables = [paired(first, second).assign(text=p.text) for p, first, second in texts]
+        return pd.concat(tables).set_index("text").reset_index()
+
+    def _check_paired(self, other: "Evaluation") -> None:
+        if not isinstance(other, Evaluation):
+            raise InputError(f"need another result of evaluate; got {type(other).__name__}")
+        refusal, places = f"{self.model} and {other.model} cannot be paired", ["window", "token"]
+        if [p.sha256 for p in self.protocols] != [p.sha256 for p in other.protocols]:
+            raise InputError(f"{refusal}: they were scored on different texts")
+        for n, (first, second) in enumerate(zip(self.per_token, other.per_token, strict=True)):
+            if not first[places].equals(second[places]):
+                raise InputError(
+                    f"{refusal}: their tokenizers or their windows differ: "
+                    f"{self.protocols[n]}, against {other.protocols[n]}"
+                )
+            losses = [table["reference_loss"] for table in (first, second) if "kl" in table]
+            if len(losses) == 2 and not np.allclose(losses[0], losses[1], atol=_SAME_LOSS):
+                raise InputError(f"{refusal}: they were scored against different references")
 
     def to_json(self) -> str:
         scores = json.loads(self.scores.to_json(orient="records", double_precision=15))
@@ -78,14 +110,19 @@ def evaluate(
     sample_tokens: int = 24,
     memory: int | None = None,
     device: str | torch.device = "cpu",
+    answers_only: bool = False,
 ) -> Evaluation:
     """Perplexity on each text; with a reference, also KL(reference || model) and top-1 agreement.
 
     Scores `windows` evenly spaced windows of each text, or all of it with `windows=None`.
     A window is 512 tokens unless `window` or the model's context says otherwise.
     Models that are not loaded yet are read as they run on `device`, within `memory` bytes.
+    With `answers_only`, the texts are chats: `windows` counts conversations, each is read from its
+    start, and only what the assistant says is scored.
     """
     texts = as_texts(text, "evaluation")
+    if answers_only:
+        texts = tuple(replace(item, answers_only=True) for item in texts)
     if window is not None:
         check_count("window", window, 2)
     sources = [model] if reference is None else [model, reference]
@@ -100,12 +137,18 @@ def evaluate(
         {"prompt": prompt} | {key: m.generate(prompt, sample_tokens) for key, m in runners.items()}
         for prompt in ([prompts] if isinstance(prompts, str) else prompts)
     ]
+    per_token = tuple(scorer.against(reference).per_token(model) for scorer in scorers)
     scores = [
-        {"text": item.name, **scorer.against(reference).score(model)}
-        for item, scorer in zip(texts, scorers, strict=True)
+        {"text": item.name, **summarize(table)}
+        for item, table in zip(texts, per_token, strict=True)
     ]
     protocols = tuple(scorer.protocols[0] for scorer in scorers)
     reference_name = None if reference is None else reference.name
     return Evaluation(
-        model.name, reference_name, pd.DataFrame(scores), protocols, pd.DataFrame(samples)
+        model.name,
+        reference_name,
+        pd.DataFrame(scores),
+        protocols,
+        pd.DataFrame(samples),
+        per_token=per_token,
     )

@@ -34,12 +34,14 @@ class Protocol:
     bos: bool
     tokens: int
     dtype: str
+    answers_only: bool = False
 
     def __str__(self) -> str:
         return (
             f"{self.text} ({self.origin}; sha256 {self.sha256[:12]}): {self.tokens:,} tokens "
-            f"scored in {self.windows} x {self.window}, {self.placement}, stride {self.stride}, "
-            f"{'with' if self.bos else 'no'} BOS, {self.dtype}"
+            f"{'of answers ' * self.answers_only}scored in {self.windows} x {self.window}, "
+            f"{self.placement}, stride {self.stride}, {'with' if self.bos else 'no'} BOS, {self.dtype}"
+            f"{'; standard errors over tokens' * (self.windows == 1)}"
         )
 
 
@@ -80,8 +82,9 @@ class Scorer:
                     placement="whole text" if count is None else "evenly spaced",
                     stride=stride or length - bos,
                     bos=bool(bos),
-                    tokens=sum(len(part.tokens) - part.first_scored for part in cut),
+                    tokens=sum(len(part.targets) for part in cut),
                     dtype=str(model.module.dtype).removeprefix("torch."),
+                    answers_only=text.answers_only,
                 )
             )
         return cls(windows, protocols)
@@ -97,13 +100,17 @@ class Scorer:
         return replace(self, reference=cache(logits) if keep else logits)
 
     def score(self, model: Model) -> dict[str, float]:
-        per_token = []
+        return summarize(self.per_token(model))
+
+    def per_token(self, model: Model) -> pd.DataFrame:
+        """`score_tokens`, with each token's id and the number of its window."""
+        parts = []
         for number, window in enumerate(progress(self.windows, "scoring")):
-            rows = slice(window.first_scored - 1, -1)
-            original = None if self.reference is None else self.reference(number)[rows]
-            targets = window.tokens[window.first_scored :]
-            per_token.append(score_tokens(targets, model.logits(window.tokens)[rows], original))
-        return summarize(pd.concat(per_token))
+            original = window.predictions(self.reference(number)) if self.reference else None
+            logits = window.predictions(model.logits(window.tokens))
+            places = pd.DataFrame({"window": number, "token": window.targets.numpy()})
+            parts.append(places.join(score_tokens(window.targets, logits, original)))
+        return pd.concat(parts, ignore_index=True)
 
     @property
     def uniform_kl(self) -> float:
@@ -111,7 +118,7 @@ class Scorer:
         assert self.reference is not None
         gaps = []
         for number, window in enumerate(self.windows):
-            odds = self.reference(number)[window.first_scored - 1 : -1].softmax(-1)
+            odds = window.predictions(self.reference(number)).softmax(-1)
             gaps.append(math.log(odds.shape[1]) - torch.special.entr(odds).sum(-1))
         return float(torch.cat(gaps).mean())
 
@@ -150,21 +157,53 @@ def score_tokens(targets: Tensor, logits: Tensor, reference: Tensor | None) -> p
 
 
 def summarize(per_token: pd.DataFrame) -> dict[str, float]:
-    """Standard errors treat tokens as independent, as llama.cpp's do."""
     with np.errstate(over="ignore"):  # a ruined model's perplexity may be infinite
         perplexity = np.exp(per_token.filter(like="loss").mean())
-    root_count = math.sqrt(len(per_token))
+    windows = per_token["window"]
     summary = {
         "perplexity": perplexity["loss"],
-        "perplexity_se": perplexity["loss"] * per_token["loss"].std() / root_count,
+        "perplexity_se": perplexity["loss"] * standard_error(per_token["loss"], windows),
     }
     if "kl" in per_token:
         kl = per_token["kl"]
         summary |= {
             "reference_perplexity": perplexity["reference_loss"],
             "kl": kl.mean(),
-            "kl_se": kl.std() / root_count,
+            "kl_se": standard_error(kl, windows),
             **{f"kl_p{percent}": kl.quantile(percent / 100) for percent in (50, 90, 99)},
             "top1_agreement": per_token["agrees"].mean(),
         }
     return summary
+
+
+def standard_error(values: "pd.Series[float]", windows: "pd.Series[int]") -> float:
+    """Of the mean, with windows as the independent draws, however long each is.
+
+    Tokens of one window rise and fall together. A lone window has only its tokens to go by.
+    """
+    centred = values - values.mean()
+    sums = centred.groupby(windows).sum() if windows.nunique() > 1 else centred
+    return float(sums.std()) * math.sqrt(len(sums)) / len(values)
+
+
+def paired(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+    """A row for each score of two `per_token` tables of the same tokens: first minus second.
+
+    What is hard for one model is hard for the other, so the difference has a smaller error than
+    their own errors suggest.
+    """
+    rows = []
+    for column, score in {"loss": "loss", "kl": "kl", "agrees": "top1_agreement"}.items():
+        if column in first and column in second:
+            gap = first[column] - second[column]
+            rows.append(
+                {
+                    "score": score,
+                    "first": first[column].mean(),
+                    "second": second[column].mean(),
+                    "difference": gap.mean(),
+                    "difference_se": standard_error(gap, first["window"]),
+                    "windows": first["window"].nunique(),
+                }
+            )
+    return pd.DataFrame(rows)

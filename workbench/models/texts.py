@@ -29,7 +29,8 @@ class Text:
     """A named text. Line endings and a BOM are cleaned, so they never change a score.
 
     With `conversations`, each a list of messages in JSON, a model reads those through its own chat
-    template, and `content` is only their words.
+    template, and `content` is only their words. With `answers_only`, scores count only what the
+    assistant says.
     """
 
     name: str
@@ -38,13 +39,21 @@ class Text:
     _: KW_ONLY
     conversations: tuple[str, ...] = field(default=(), repr=False)
     path: Path | None = field(default=None, repr=False, compare=False)
+    answers_only: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         clean = self.content.removeprefix("\ufeff").replace("\r\n", "\n")
         object.__setattr__(self, "content", clean)
+        if self.answers_only and not self.conversations:
+            raise InputError(
+                f"{self.name}: is plain text, so it has no answers to score alone; "
+                "give a file of chat messages"
+            )
 
     @classmethod
-    def read(cls, path: StrPath, column: str | None = None) -> "Text":
+    def read(
+        cls, path: StrPath, column: str | None = None, *, answers_only: bool = False
+    ) -> "Text":
         """A UTF-8 file, or one `column` of a .jsonl, .json, .csv, .tsv or .parquet file.
 
         Rows are joined by blank lines. The column is by default the only one of text, or else the
@@ -52,13 +61,22 @@ class Text:
         """
         file, name = as_path(path), printable(Path(path).name)
         if file.suffix.lower() not in READERS:
-            return cls(name, read_text(path), "file", path=file.absolute())
+            return cls(
+                name, read_text(path), "file", path=file.absolute(), answers_only=answers_only
+            )
         column, passages, chats = read_column(file, column)
         origin = (
             "file" + f", column {printable(column)}" * bool(column) + ", as chats" * bool(chats)
         )
         content = "\n\n".join(passages)
-        return cls(name, content, origin, conversations=tuple(chats), path=file.absolute())
+        return cls(
+            name,
+            content,
+            origin,
+            conversations=tuple(chats),
+            path=file.absolute(),
+            answers_only=answers_only,
+        )
 
     @property
     def sha256(self) -> str:
@@ -118,12 +136,16 @@ def window_spans(
     if count is None:
         starts = list(range(0, tokens - length + step, step))
     else:
-        whole = range(0, tokens - length + 1, step)
-        count = min(count, len(whole))
-        starts = [whole[i * (len(whole) - 1) // max(count - 1, 1)] for i in range(count)]
+        starts = evenly(range(0, tokens - length + 1, step), count)
     spans, scored_to = [], 0
     for start in starts:
         first, scored_to = max(start if bos else start + 1, scored_to), min(start + length, tokens)
         if first < scored_to:
             spans.append((start, first, scored_to))
     return spans
+
+
+def evenly(numbers: Sequence[int], count: int) -> list[int]:
+    """At most `count` of them, from the first to the last."""
+    count = min(count, len(numbers))
+    return [numbers[i * (len(numbers) - 1) // max(count - 1, 1)] for i in range(count)]

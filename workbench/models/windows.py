@@ -1,6 +1,5 @@
 """A text cut into the token windows that a model reads."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.core.errors import InputError, check_count, first_line
+from workbench.core.errors import InputError, check_count
+from workbench.models.chats import answer_tokens, answered, render
 from workbench.models.model import Model
-from workbench.models.texts import DEFAULT_WINDOW, Text, window_spans
+from workbench.models.texts import DEFAULT_WINDOW, Text, evenly, window_spans
 
 # In characters. A tokenizer takes some 170 bytes for each that it is given at once.
 _PIECE, _MARGIN = 16_384, 256
@@ -20,10 +20,19 @@ _WORD_END = re.compile(r"\w(?=\W)")
 
 @dataclass(frozen=True)
 class TokenWindow:
-    """`tokens[first_scored:]` are predicted; those before are context."""
+    """`tokens[first_scored:]` are predicted, or `only` some of them; the rest are context."""
 
     tokens: Tensor
     first_scored: int
+    only: Tensor | None = None
+
+    @property
+    def targets(self) -> Tensor:
+        return self.tokens[self.first_scored :][slice(None) if self.only is None else self.only]
+
+    def predictions(self, logits: Tensor) -> Tensor:
+        """The rows of the window's logits that predict the `targets`."""
+        return logits[self.first_scored - 1 : -1][slice(None) if self.only is None else self.only]
 
 
 def window_length(model: Model, window: int | None) -> int:
@@ -51,6 +60,8 @@ def cut_windows(
         check_count("stride", stride)
         if stride > length:
             raise InputError(f"a stride of {stride} would skip text between windows of {length}")
+    if text.answers_only:
+        return _answer_windows(model, text, length, count, stride)
     if count and len(text.content) > _LONG_TEXT:
         samples = [text_tokens(model, text, length, part, count) for part in range(count)]
         if min(map(len, samples)) == length:
@@ -88,21 +99,35 @@ def text_tokens(
 
 
 def _chats(model: Model, text: Text, start: int, stop: int) -> Iterator[Tensor]:
-    if not model.tokenizer.chat_template:
-        raise InputError(
-            f"{text.name}: holds chat messages, but {model.name} has no chat template; "
-            "give plain text, or the model's instruction-tuned version"
-        )
     for number in range(start, stop):
-        try:
-            messages = json.loads(text.conversations[number])
-            rendered = model.tokenizer.apply_chat_template(messages, tokenize=False)
-        except Exception as error:  # a template may raise anything
-            raise InputError(
-                f"{text.name}: the chat template of {model.name} refuses conversation "
-                f"{number + 1:,}: {first_line(error)}"
-            ) from error
+        rendered = render(model, text, number)
         yield from _pieces(model, rendered, 0, len(rendered))
+
+
+def _answer_windows(
+    model: Model, text: Text, length: int, count: int | None, stride: int | None
+) -> list[TokenWindow]:
+    """`count` conversations. Each starts a window, so that an answer follows its own question."""
+    numbers, bos, windows = answered(text), model.start_tokens, []
+    for number in evenly(numbers, count or len(numbers)):
+        tokens, in_answer = answer_tokens(model, text, number)
+        if torch.equal(tokens[: len(bos)], bos):
+            tokens, in_answer = tokens[len(bos) :], in_answer[len(bos) :]
+        spans = window_spans(max(len(tokens), length), length, None, stride, bos=len(bos) > 0)
+        windows += [
+            TokenWindow(
+                torch.cat([bos, tokens[start:stop]]),
+                first - start + len(bos),
+                in_answer[first:stop],
+            )
+            for start, first, stop in spans
+            if in_answer[first:stop].any()
+        ]
+    if not windows:
+        raise InputError(
+            f"{text.name}: the chat template of {model.name} writes none of its answers"
+        )
+    return windows
 
 
 def _pieces(model: Model, content: str, start: int, stop: int) -> Iterator[Tensor]:
