@@ -51,6 +51,7 @@ def test_importing_the_package_and_its_command_loads_nothing_heavy():
         "weights.genesis",
         "weights.wbk",
         "reports",
+        "notebook",
         "step35",
         "link",
         "ggufio",

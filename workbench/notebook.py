@@ -1,0 +1,57 @@
+"""What a notebook needs to hold for any model: sentences from its results, and reasons to skip."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from IPython.display import display
+
+from workbench.core import hub
+from workbench.core.display import Html, paragraph
+from workbench.core.errors import InputError, check_choice
+from workbench.core.files import StrPath
+from workbench.graph.config import Layer
+from workbench.graph.load import load_config
+
+__all__ = ["has", "say", "skipping"]
+
+SKIPPED = "Skipped: "
+_PARTS: dict[str, Callable[[Layer], bool]] = {
+    "graph": lambda layer: True,
+    "attention gates": lambda layer: layer.gated,
+    "experts": lambda layer: layer.moe,
+    "clamps": lambda layer: bool(layer.clamp or layer.moe * layer.expert_clamp),
+}
+
+
+def say(*sentences: str) -> None:
+    """Show them as one paragraph of prose. They stay text, whatever names they quote."""
+    text = " ".join(filter(None, sentences))
+    display(Html(paragraph(text), text))
+
+
+def has(model: StrPath, part: str) -> bool:
+    """Whether the Step35 graph runs the model, and finds the `part` in it. If not, says why.
+
+    The parts are "attention gates", "experts" and "clamps"; "graph" asks for none. Reads no weight.
+    """
+    check_choice("part", part, _PARTS)
+    hub.locate(model, [hub.CONFIG])  # a wrong name is an error, and no reason to skip
+    name = hub.display_name(model)
+    try:
+        layers = load_config(model).layers
+    except InputError as error:
+        reason = str(error).removeprefix(f"{name}: ")
+        say(f"{SKIPPED}the graph that looks inside cannot run {name} ({reason}).")
+        return False
+    if not (found := any(map(_PARTS[part], layers))):
+        say(f"{SKIPPED}{name} has no {part}.")
+    return found
+
+
+@contextmanager
+def skipping() -> Iterator[None]:
+    """Inside this, a refusal ends the block with its reason, and the notebook goes on."""
+    try:
+        yield
+    except InputError as error:
+        say(f"{SKIPPED}{error}.")
