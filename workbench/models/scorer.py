@@ -40,8 +40,8 @@ class Protocol:
         return (
             f"{self.text} ({self.origin}; sha256 {self.sha256[:12]}): {self.tokens:,} tokens "
             f"{'of answers ' * self.answers_only}scored in {self.windows} x {self.window}, "
-            f"{self.placement}, stride {self.stride}, {'with' if self.bos else 'no'} BOS, {self.dtype}"
-            f"{'; standard errors over tokens' * (self.windows == 1)}"
+            f"{self.placement}, stride {self.stride}, {'with' if self.bos else 'no'} BOS, "
+            f"{self.dtype}{'; standard errors over tokens' * (self.windows == 1)}"
         )
 
 
