@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 from builders import FIXTURES
+from family_builders import lone_sentencepiece
 from tokenizer_builders import KINDS, files_of, trained
 
 from workbench import InputError, tokenizer, widgets
@@ -114,6 +115,11 @@ ODD_MODELS = {
 def test_odd_models_come_back(case):
     vocabulary = {"a": 7, "b": 0, "c": 7, "ab": 900, "abc": 3, "a b": 4, "\n": 5, "##": 6}
     round_trip(files_of({"vocab": vocabulary} | ODD_MODELS[case], unknown="field"))
+
+
+def test_a_lone_sentencepiece_model_comes_back(tmp_path):
+    lone_sentencepiece(tmp_path)
+    round_trip(tokenizer.read_files(tmp_path))
 
 
 def test_a_folder_brings_its_side_files_and_leaves_the_rest(tmp_path):

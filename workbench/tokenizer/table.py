@@ -32,9 +32,14 @@ class Table:
 
 def main_file(files: Files) -> str | None:
     """tokenizer.json, or a lone file that stands for it."""
-    if len(files) == 1 and not files.keys() & {"vocab.json", "vocab.txt"}:
+    if len(files) == 1 and not (files.keys() & {"vocab.json", "vocab.txt"} or _is_protobuf(files)):
         return next(iter(files))
     return "tokenizer.json" if "tokenizer.json" in files else None
+
+
+def _is_protobuf(files: Files) -> bool:
+    """SentencePiece's own file has no list that a capsule knows, and is stored as plain bytes."""
+    return any(name.endswith(".model") and files[name][:3:2] == b"\n\n" for name in files)
 
 
 def read_table(files: Files) -> Table:
@@ -45,6 +50,8 @@ def read_table(files: Files) -> Table:
             table = Table(_entries(files.json("vocab.json"), "vocab.json"), read_merges(files))
         elif "vocab.txt" in files:
             table = Table(list(enumerate(_lines(files.text("vocab.txt")))))
+        elif _is_protobuf(files):
+            table = Table([])
         else:
             raise InputError("has no tokenizer.json, vocab.json or vocab.txt")
         check_size(max(len(table.entries), len(table.merges)), MAX_ENTRIES, "tokens or merges")
