@@ -37,6 +37,15 @@ def layer_and_role(name: str) -> tuple[int | None, str]:
     return layer, rest.replace(".weight", "")
 
 
+def without_expert(name: str) -> str:
+    """The name that the experts of one stack share, however they are stored.
+
+    >>> [without_expert(n) for n in ("moe.up.weight.expert_3", "mlp.experts.3.up.weight")]
+    ['moe.up.weight', 'mlp.experts.*.up.weight']
+    """
+    return re.sub(r"(?<=experts\.)\d+(?=\.)", "*", re.sub(r"\.expert_\d+$", "", name))
+
+
 def natural_order(name: str) -> list[str]:
     """A sort key that puts layer 2 before layer 10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -100,9 +100,8 @@ class Catalog:
             if not names:
                 raise InputError(f"{self.name}: holds no attention or feed-forward matrices")
             return names
-        tied = [alias for alias, name in self.aliases.items() if name in self.matrices]
-        found = match([*self.matrices, *tied], patterns, self.name)
-        return list(dict.fromkeys(self.aliases.get(name, name) for name in found))
+        found = match(list(self.matrix_names), patterns, self.name)
+        return list(dict.fromkeys(self.matrix_names[name] for name in found))
 
     @cached_property
     def matrices(self) -> Mapping[str, MatrixInfo]:
@@ -112,6 +111,12 @@ class Catalog:
             for name in sorted(self.tensors, key=natural_order)
             for matrix in self._matrices_of(self.tensors[name])
         }
+
+    @cached_property
+    def matrix_names(self) -> Mapping[str, str]:
+        """From each name that a matrix has, a tied one's too, to the one that it is listed by."""
+        tied = {alias: name for alias, name in self.aliases.items() if name in self.matrices}
+        return {name: name for name in self.matrices} | tied
 
     def _matrices_of(self, info: TensorInfo) -> Iterator[MatrixInfo]:
         name, shape = info.name, info.shape

@@ -127,11 +127,14 @@ class WbkFile(Checkpoint):
         return display.paragraph(repr(self))
 
 
+def is_mask(info: TensorInfo) -> bool:
+    """Older checkpoints carry their attention masks."""
+    return len(info.shape) == 4 and info.name.endswith("bias")
+
+
 def weight_count(source: TensorSource) -> int:
-    """Every stored value but the attention masks that older checkpoints carry."""
-    infos = source.tensors.values()
-    weights = (i for i in infos if not (len(i.shape) == 4 and i.name.endswith("bias")))
-    return sum(math.prod(info.shape) for info in weights) or 1
+    """Every stored value but the attention masks."""
+    return sum(math.prod(info.shape) for info in source.tensors.values() if not is_mask(info)) or 1
 
 
 def read(path: StrPath) -> WbkFile:

@@ -27,7 +27,7 @@ _RANKS = ("rank", "energy", "residual_rank", "select")
 _ONLY_FOR = {
     **dict.fromkeys(_RANKS, (".genesis",)),
     **dict.fromkeys(("memory", "seed", "dry_run", "scheduler"), (".gguf", ".wbk")),
-    **dict.fromkeys(("type", "template"), (".gguf",)),
+    **dict.fromkeys(("type", "template", "recipe"), (".gguf",)),
 }
 
 
@@ -57,6 +57,7 @@ def add_commands(commands: Commands) -> None:
     add("--scheduler", metavar="ADDRESS", help="a Dask cluster that codes the matrices")
     add = parser.add_argument_group("for .gguf only").add_argument
     add("--type", help="one type for every matrix, such as Q4_K")
+    add("--recipe", metavar="FILE", help="a saved weights.Recipe of llama.cpp's types")
     add("--template", metavar="GGUF", help="for other families: llama.cpp's own unquantized GGUF")
     add = parser.add_argument_group("for .genesis only").add_argument
     add("--rank", type=int, metavar="R", help="default: 128 for feed-forward matrices, else 64")
@@ -147,6 +148,8 @@ def _compress(arguments: argparse.Namespace) -> None:
 
     options = given(arguments, "device", "memory", "seed") | _calibration(arguments)
     sizes = given(arguments, "size", "bits", "type", "template", *_RANKS)
+    if arguments.recipe is not None:
+        sizes["recipe"] = weights.Recipe.load(arguments.recipe)
     if suffix == ".genesis":
         if method == "whitened":
             options.setdefault("calibration", models.default_texts("calibration"))

@@ -14,6 +14,7 @@ from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.wbk import weight_count
 from workbench.coding.ggml_formats import FORMATS
 from workbench.convert.calibrated_prices import Parts, predicted_kl
+from workbench.convert.calibrated_recipe import TensorRecipe, check_types, encode_rows
 from workbench.convert.calibrated_result import CalibratedGguf, held_out_scores
 from workbench.convert.contents import Rows
 from workbench.convert.converting import file_plan, gguf_contents
@@ -23,6 +24,7 @@ from workbench.ggufio.writer import stored_bytes
 from workbench.models.texts import Texts, default_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.job import Job
+from workbench.weights.lab.recipe import Lines, Recipe
 from workbench.weights.quantize.ggml import encode
 from workbench.weights.quantize.knapsack import cheapest
 
@@ -73,11 +75,21 @@ class Encoder:
         return self.job.calibration
 
     def plan(
-        self, *, size: int | None = None, bits: float | None = None, type: str | None = None
+        self,
+        *,
+        size: int | None = None,
+        bits: float | None = None,
+        type: str | None = None,
+        recipe: Lines | None = None,
     ) -> pd.DataFrame:
-        """Each tensor's type, bytes and predicted KL, for one of `size`, `bits` and `type`."""
-        if [size, bits, type].count(None) != 2:
-            raise InputError("give one of size, bits and type")
+        """Each tensor's type, bytes and predicted KL, for a `size`, `bits`, `type` or `recipe`."""
+        if [size, bits, type, recipe].count(None) != 3:
+            raise InputError("give one of size, bits and type, or a recipe")
+        if recipe is not None:
+            chosen = TensorRecipe(Recipe(recipe), self.checkpoint, self._contents, self._choices)
+            chosen.warn_if_left_out()
+            self.job.start(self._contents.nbytes(self._plain | chosen.types))
+            return self._table(chosen.types, chosen.predicted_kl(self.calibration))
         if type is None:
             self.job.start(budget := self._budget(size, bits))
             types = self._within(budget)
@@ -85,6 +97,9 @@ class Encoder:
             types = self._fixed(type)
             self.job.start(self._contents.nbytes(self._plain | types))
         self._price({name: [kind] for name, kind in types.items()})
+        return self._table(types, {name: self._prices[name, kind] for name, kind in types.items()})
+
+    def _table(self, types: dict[str, str], kl: Mapping[str, float]) -> pd.DataFrame:
         table = pd.DataFrame(
             {
                 "name": name,
@@ -92,7 +107,7 @@ class Encoder:
                 "type": kind,
                 "weights": math.prod(self._contents.tensors[name].shape),
                 "bytes": self._bytes(name, kind),
-                "predicted_kl": self._prices.get((name, kind), 0.0),
+                "predicted_kl": kl.get(name, 0.0),
             }
             for name, kind in (self._plain | types).items()
         )
@@ -105,18 +120,22 @@ class Encoder:
         size: int | None = None,
         bits: float | None = None,
         type: str | None = None,
+        recipe: Lines | None = None,
         score: bool = True,
     ) -> CalibratedGguf:
         job, checkpoint, contents = self.job, self.checkpoint, self._contents
         job.check_output(path := as_path(path), self._template)
-        table = self.plan(size=size, bits=bits, type=type)
+        table = self.plan(size=size, bits=bits, type=type, recipe=recipe)
         types = dict(zip(table["name"], table["type"], strict=True))
         parts = Parts(checkpoint, contents, self.calibration)
-        coded = {name: contents.rows(name) for name in self._choices if types[name] in FORMATS}
-        keys = {n: [f"{n}, part {k} as {types[n]}" for k in range(len(coded[n]))] for n in coded}
+        codecs = TensorRecipe(Recipe(recipe or ()), checkpoint, contents, self._choices).codecs
+        coded = {n: contents.rows(n) for n in self._choices if types[n] in FORMATS or n in codecs}
+        how = {name: codecs.get(name, types[name]) for name in coded}
+        keys = {n: [f"{n}, part {k} as {how[n]}" for k in range(len(coded[n]))] for n in coded}
 
         def arguments(name: str, run: Rows) -> tuple[Any, ...]:
-            return parts.weight(run), parts.inputs(name, run), FORMATS[types[name]]
+            target = codecs.get(name) or FORMATS[types[name]]
+            return parts.weight(run), parts.inputs(name, run), target
 
         jobs = {
             key: partial(arguments, name, run)
@@ -124,14 +143,14 @@ class Encoder:
             for key, run in zip(keys[name], coded[name], strict=True)
         }
         with naming(checkpoint.name):
-            job.shelve(encode, jobs, "coding", self._executor)
+            job.shelve(encode_rows if codecs else encode, jobs, "coding", self._executor)
             contents.write(
                 path, types, lambda n: map(job.shelf.read, keys[n]) if n in keys else None
             )
         nbytes = path.stat().st_size
-        if type is None and nbytes < 0.99 * self._budget(size, bits):
+        if (size or bits) and nbytes < 0.99 * self._budget(size, bits):
             warn(f"{path.name}: only {nbytes:,} bytes; no better choice of types fits")
-        runs = [run for listed in coded.values() for run in listed]
+        runs = [run for n in coded if n not in codecs or codecs[n].uses_inputs for run in coded[n]]
         idle = dict.fromkeys(run.matrix for run in runs if not parts.measured(run))
         calibrated = sum(
             len(run.rows) * checkpoint.matrices[run.matrix].shape[1]
@@ -206,6 +225,7 @@ def compress(
     size: int | None = None,
     bits: float | None = None,
     type: str | None = None,
+    recipe: Lines | None = None,
     calibration: Texts | Calibration | None = None,
     template: StrPath | None = None,
     device: str | torch.device | None = None,
@@ -216,12 +236,14 @@ def compress(
 ) -> CalibratedGguf:
     """Write a GGUF that llama.cpp runs: within `size` bytes or `bits` per weight, or of a `type`.
 
+    A `weights.Recipe` of llama.cpp's types may give each tensor its own instead.
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
     sensitivity=True)`. A family that we cannot convert needs its unquantized GGUF as a `template`.
     The model runs on `device`, and matrices are coded on `executor`. `score=False` skips the KL on
     held-out text. The process stays within `memory` bytes, and resumes from PATH.work after a kill.
     """
     check_output(path)
+    check_types(Recipe(recipe or ()))
     encoder = Encoder(
         source,
         calibration=calibration,
@@ -232,4 +254,4 @@ def compress(
         seed=seed,
     )
     with encoder.job.resuming(path):
-        return encoder.write(path, size=size, bits=bits, type=type, score=score)
+        return encoder.write(path, size=size, bits=bits, type=type, recipe=recipe, score=score)

@@ -17,7 +17,7 @@ from workbench.coding.ggml_formats import FORMATS
 from workbench.convert.contents import Contents, Rows
 from workbench.core.errors import InputError
 from workbench.weights.calibration.calibrate import Calibration
-from workbench.weights.calibration.stats import InputStats
+from workbench.weights.calibration.stats import InputStats, drawn
 from workbench.weights.job import Job
 from workbench.weights.quantize.ggml import group_feedback, round_rows
 
@@ -99,11 +99,11 @@ def _samples(parts: Parts, name: str) -> Iterator[tuple[Tensor, Tensor, InputSta
     """Rows drawn by how much they matter, and the sensitivities that make them stand for all."""
     runs = parts.contents.rows(name)
     stakes = torch.tensor([_stake(parts.measured(run)) for run in runs])
-    for number, stands_for in zip(*_drawn(stakes, _SAMPLED_EXPERTS), strict=True):
+    for number, stands_for in zip(*drawn(stakes, _SAMPLED_EXPERTS), strict=True):
         weight, inputs = parts.weight(runs[number]), parts.inputs(name, runs[number])
         assert inputs is not None and inputs.sensitivity is not None
         count = max(_SAMPLED_ROWS, len(weight) // 256)
-        rows, times = _drawn(inputs.sensitivity * weight.norm(dim=1).square(), count)
+        rows, times = drawn(inputs.sensitivity * weight.norm(dim=1).square(), count)
         if len(rows):
             yield weight[rows], inputs.sensitivity[rows] * times * stands_for, inputs
 
@@ -112,16 +112,6 @@ def _stake(stats: InputStats | None) -> float:
     if stats is None or stats.sensitivity is None:
         return 0.0
     return float(stats.sensitivity.sum()) * float(stats.covariance.trace())
-
-
-def _drawn(stakes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """At most `count` indices, evenly spaced by stake, and how many each stands for."""
-    if len(stakes) <= count or not stakes.any():
-        return stakes.nonzero()[:, 0], torch.ones(int(stakes.count_nonzero()))
-    shares = stakes.double() / stakes.double().sum()
-    marks = (torch.arange(count).double() + 0.5) / count
-    drawn, times = torch.searchsorted(shares.cumsum(0), marks).unique(return_counts=True)
-    return drawn, times / (count * shares[drawn])
 
 
 def _price(samples: Sequence[tuple[Tensor, Tensor, InputStats]], types: Sequence[str]) -> bytes:

@@ -75,6 +75,8 @@ def build(
         checkpoint.tensors,
         checkpoint.bits_per_weight,
         partial(load_tokenizer, checkpoint) if has_tokenizer(checkpoint) else None,
+        checkpoint,
+        graph.config,
     )
     return graph
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.tensors import TensorInfo
 from workbench.core.errors import InputError, check_count
+from workbench.graph.config import Config
 
 
 def rope_permutation(weight: Tensor, heads: int) -> Tensor:
@@ -81,6 +83,8 @@ class Origin:
     stored: Mapping[str, TensorInfo] = field(default_factory=dict)
     stored_bits: float | None = None
     load_tokenizer: Callable[[], Any] | None = None
+    checkpoint: Checkpoint | None = None
+    config: Config | None = None  # as it was loaded
 
     @cached_property
     def tokenizer(self) -> Any:

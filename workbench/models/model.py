@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -19,7 +20,9 @@ from workbench.checkpoints.tensors import (
 )
 from workbench.checkpoints.tokenizers import stop_ids
 from workbench.core.errors import InputError, check_count
+from workbench.core.files import StrPath, as_path
 from workbench.graph.step35 import Step35
+from workbench.models import saving
 from workbench.models.backend import Backend
 from workbench.models.graph_backend import GraphBackend
 from workbench.models.name_map import Conversion, NameMap, WithOtherNames
@@ -178,6 +181,20 @@ class Model(TensorSource):
                 rows = matrix.detach()[part.rows].to(changed[target]) * part.scale
                 part.live.view(changed[target])[part.at] = rows
         return self._with(self.backend.module_with(changed), name or f"{self.name}, changed")
+
+    def save(self, folder: StrPath, *, dtype: str = "float32") -> Path:
+        """Write a checkpoint folder, which opens wherever the original does.
+
+        It holds the weights as they run, at full size. A 16-bit `dtype` rounds them once more.
+        """
+        stored = self.conversion.stored
+        if isinstance(self.module, Step35):
+            saving.save_graph(self.module, self, folder, dtype)
+        elif isinstance(stored, Checkpoint) and not stored.keys:
+            saving.save_like(stored, self, folder, dtype)
+        else:
+            saving.save_module(self.backend, self.tokenizer, folder, dtype)
+        return as_path(folder)
 
     def on(self, device: str | torch.device | None) -> Self:
         """This model on a device such as "cuda": a copy, unless it is there already."""

@@ -17,7 +17,10 @@ from workbench.weights.codecs.outliers import KeptOutliers
 from workbench.weights.codecs.pruning import Pruned
 from workbench.weights.codecs.rounding import Ggml, Rounding
 from workbench.weights.heal import Healed, heal
+from workbench.weights.lab.allocate import allocate
 from workbench.weights.lab.error_budget import error_budget
+from workbench.weights.lab.predict import Prediction, predict
+from workbench.weights.lab.recipe import Recipe
 from workbench.weights.lab.spectra import Spectrum, spectrum, spectrum_table
 from workbench.weights.lab.sweeps import rank_sweep, sweep
 from workbench.weights.lab.what_if import WhatIf, compare, what_if
@@ -42,12 +45,15 @@ __all__ = [
     "Matrix",
     "Nf4",
     "Nvfp4",
+    "Prediction",
     "Pruned",
+    "Recipe",
     "RoundTrip",
     "Rounding",
     "SearchedGgml",
     "Spectrum",
     "WhatIf",
+    "allocate",
     "calibrate",
     "compare",
     "error_budget",
@@ -56,6 +62,7 @@ __all__ = [
     "heal",
     "load_matrices",
     "load_matrix",
+    "predict",
     "rank_sweep",
     "rate_distortion",
     "round_trip",

@@ -1,7 +1,7 @@
 """One weight matrix on the bench, with its inputs and the factorings already paid for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import torch
@@ -52,6 +52,7 @@ class Matrix:
                     f"{name}: takes {self.shape[1]} inputs, but its statistics are of "
                     f"{len(stats.covariance)}"
                 )
+        self.beside: Mapping[str, str] = {}  # its model's matrices, by each name that they have
         self._factors: dict[bool, Factors] = {}
         self._residual: Matrix | None = None
 
@@ -144,7 +145,9 @@ def load_matrix(source: Source, name: str, calibration: Calibration | None = Non
         inputs = calibration.inputs[calibration.key(info.name)]
         held_out = calibration.held_out.get(info.name)
     weight = source.matrix(info.name)
-    return Matrix(weight, info.name, inputs=inputs, held_out=held_out, nbytes=info.nbytes)
+    matrix = Matrix(weight, info.name, inputs=inputs, held_out=held_out, nbytes=info.nbytes)
+    matrix.beside = source.matrix_names
+    return matrix
 
 
 def load_matrices(

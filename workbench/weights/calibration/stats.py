@@ -63,6 +63,16 @@ class InputStats:
         return root
 
 
+def drawn(stakes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """At most `count` indices, evenly spaced by stake, and how many each stands for."""
+    if len(stakes) <= count or not stakes.any():
+        return stakes.nonzero()[:, 0], torch.ones(int(stakes.count_nonzero()))
+    shares = stakes.double() / stakes.double().sum()
+    marks = (torch.arange(count).double() + 0.5) / count
+    drawn, times = torch.searchsorted(shares.cumsum(0), marks).unique(return_counts=True)
+    return drawn, times / (count * shares[drawn])
+
+
 def warn_if_idle(names: Sequence[str]) -> None:
     if names:
         warn(f"{len(names)} matrices, such as {names[0]}, saw no token and were fitted data-free")

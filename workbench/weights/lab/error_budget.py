@@ -1,17 +1,22 @@
 """Which matrices of a compressed model do the harm, measured by putting the originals back."""
 
 import math
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 import torch
 
-from workbench.checkpoints.names import layer_and_role
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.scorer import Scorer, check_same_tokens
 from workbench.models.texts import Texts, as_texts
+from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.lab.costs import Costs
+from workbench.weights.lab.predict import GROUPINGS, group_of
+from workbench.weights.lab.routing import routing
 
 
 def error_budget(
@@ -22,13 +27,15 @@ def error_budget(
     text: Texts | None = None,
     window: int | None = None,
     windows: int | None = 2,
+    calibration: Calibration | None = None,
 ) -> pd.DataFrame:
     """One row per "role", "layer", "tensor" or "matrix" that differs, the most harmful first.
 
     `kl_alone` is the KL with only that group compressed, and `kl_restored` with all but it.
-    `bytes` is what its originals take. The texts are scored together.
+    `bytes` is what its originals take. The texts are scored together. The reference's
+    `calibration`, made with `sensitivity`, adds `kl_predicted`: `predict`'s estimate of `kl_alone`.
     """
-    check_choice("by", by, ("role", "layer", "tensor", "matrix"))
+    check_choice("by", by, GROUPINGS)
     texts, model, reference = as_texts(text, "evaluation"), load_model(model), load_model(reference)
     if model.backend.parameters.keys() == reference.backend.parameters.keys():
         # The two may come from checkpoints that name or fuse their tensors differently.
@@ -36,13 +43,11 @@ def error_budget(
     groups: dict[str, list[str]] = {}
     for name, info in reference.matrices.items():
         if not torch.equal(model.matrix(name), reference.matrix(name)):
-            layer, role = layer_and_role(info.tensor)
-            layer_name = role if layer is None else f"layer {layer}"
-            keys = {"role": role, "layer": layer_name, "tensor": info.tensor, "matrix": name}
-            groups.setdefault(keys[by], []).append(name)
+            groups.setdefault(group_of(name, info.tensor, by), []).append(name)
     if not groups:
         raise InputError(f"{model.name} and {reference.name} have the same matrices")
     check_same_tokens(model, reference, texts)
+    predicted = calibration and _predicted(Costs(reference, calibration), model, groups)
     scorer = Scorer.on(reference, texts, window, windows).against(reference, keep=True)
 
     def kl(host: Model, donor: Model, names: list[str]) -> float:
@@ -61,5 +66,16 @@ def error_budget(
         }
         for group, names in progress(groups.items(), "measuring")
     )
+    if predicted:
+        table["kl_predicted"] = predicted
     table["gain_per_mb"] = (whole - table["kl_restored"]) / (table["bytes"] / 1e6)
     return table.sort_values("kl_alone", ascending=False, ignore_index=True)
+
+
+def _predicted(costs: Costs, model: Model, groups: Mapping[str, Sequence[str]]) -> list[float]:
+    found = []
+    for names in progress(groups.values(), "predicting"):
+        own = {name: costs.of_change(name, model.matrix(name)) for name in names}
+        kl = np.array([own.get(name, 0.0) for name in costs.source.matrices])
+        found.append(routing(costs).whole(kl))
+    return found

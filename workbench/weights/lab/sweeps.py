@@ -2,16 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from workbench.checkpoints.names import match
 from workbench.checkpoints.tensors import check_finite
 from workbench.core.errors import InputError, check_count
 from workbench.core.files import (
@@ -24,42 +25,45 @@ from workbench.core.files import (
 )
 from workbench.core.jobs import run_jobs
 from workbench.core.progress import progress
-from workbench.weights.codecs.codec import Codec, check_codec, measure, run_codec
+from workbench.weights.codecs.codec import Codec, measure, run_codec
 from workbench.weights.codecs.low_rank import LowRank
+from workbench.weights.lab.recipe import Recipe, Treatment, as_treatments
 from workbench.weights.matrix import Matrix
 
 Row = dict[str, Any]
 
 
-def as_codecs(codecs: Codec | Iterable[Codec]) -> list[Codec]:
-    listed = list(codecs) if isinstance(codecs, Iterable) else [codecs]
-    if not listed:
-        raise InputError("the list of codecs is empty")
-    for codec in listed:
-        check_codec(codec)
-    return listed
-
-
 def sweep(
     matrices: Matrix | Iterable[Matrix],
-    codecs: Codec | Iterable[Codec],
+    codecs: Treatment | Iterable[Treatment],
     *,
     executor: Executor | None = None,
     journal: StrPath | None = None,
 ) -> pd.DataFrame:
     """One row per matrix and codec: bytes written, and the errors after decoding them.
 
+    A `Recipe` gives a row for each of the matrices that it changes, with its label as `recipe`.
     A `journal` is a folder that keeps each finished row, so that an interrupted sweep resumes. It
     knows a codec by its label: empty it if you edit one. An `executor` gets one job per matrix, or
     with a journal one per row.
     """
-    listed = as_codecs(codecs)
+    listed = as_treatments(codecs)
     each = [matrices] if isinstance(matrices, Matrix) else matrices
+    if any(isinstance(treatment, Recipe) for treatment in listed):
+        each, chosen = _resolved(each, listed)
+    else:
+        chosen = [{}] * len(listed)
     rows: dict[int, Row] = {}
+    labels: dict[int, str] = {}
 
     def jobs() -> Iterator[tuple[Matrix, dict[int, Codec], Path | None]]:
         for number, matrix in enumerate(each):
-            numbered = dict(enumerate(listed, number * len(listed)))
+            own = (
+                found.get(matrix.name) if isinstance(treatment, Recipe) else treatment
+                for treatment, found in zip(listed, chosen, strict=True)
+            )
+            numbered = {n: c for n, c in enumerate(own, number * len(listed)) if c is not None}
+            labels.update({place: codec.label for place, codec in numbered.items()})
             if journal is None:
                 yield matrix, numbered, None
                 continue
@@ -75,7 +79,7 @@ def sweep(
         fresh, page = result
         rows.update(fresh)
         if page:
-            labelled = {listed[place % len(listed)].label: row for place, row in fresh.items()}
+            labelled = {labels[place]: row for place, row in fresh.items()}
             # Another sweep may share the journal.
             with locked(page), atomic_file(page) as file:
                 file.write(json.dumps(_read_page(page) | labelled, default=float).encode())
@@ -83,7 +87,31 @@ def sweep(
     total = len(each) * (len(listed) if journal else 1) if isinstance(each, list) else None
     for result in run_jobs(_rows, jobs(), total, "sweeping", executor, salvage=keep):
         keep(result)
-    return pd.DataFrame([rows[place] for place in sorted(rows)])
+    table = pd.DataFrame([rows[place] for place in sorted(rows)])
+    recipes = [t.label if isinstance(t, Recipe) else "" for t in listed]
+    if any(recipes):
+        table["recipe"] = [recipes[place % len(listed)] for place in sorted(rows)]
+    return table
+
+
+def _resolved(
+    matrices: Iterable[Matrix], treatments: Sequence[Codec | Recipe]
+) -> tuple[Iterable[Matrix], list[dict[str, Codec | None]]]:
+    """The matrices again, and each recipe's codecs. A line may match any matrix of their model."""
+    rest = iter(matrices)
+    seen = list(islice(rest, 1))
+    if isinstance(matrices, list) or not (seen and seen[0].beside):
+        seen += rest
+    names = {matrix.name: matrix.name for matrix in seen}
+    for beside in {id(matrix.beside): matrix.beside for matrix in seen}.values():
+        names |= beside
+
+    def matches(pattern: str) -> list[str]:
+        found = [pattern] if pattern in names else match(list(names), pattern, "the sweep")
+        return [names[name] for name in found]
+
+    chosen = [t.resolve(matches) if isinstance(t, Recipe) else {} for t in treatments]
+    return matrices if isinstance(matrices, list) else chain(seen, rest), chosen
 
 
 def _rows(

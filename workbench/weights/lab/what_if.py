@@ -1,7 +1,9 @@
 """Try codecs on a live model, leaving the original as it was."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -19,11 +21,19 @@ from workbench.models.spelling import Speller
 from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import warn_if_idle
-from workbench.weights.codecs.codec import Codec, RoundTrip, run_codec, warn_if_no_saving
-from workbench.weights.lab.sweeps import as_codecs
-from workbench.weights.matrix import Matrix, load_matrices
+from workbench.weights.codecs.codec import (
+    Codec,
+    RoundTrip,
+    decode_checked,
+    run_codec,
+    warn_if_no_saving,
+)
+from workbench.weights.lab.identity import identity
+from workbench.weights.lab.recipe import Treatment, as_treatment, as_treatments, assigned
+from workbench.weights.matrix import load_matrix
 
 _NEXT_TOKENS = 5
+_COLUMNS = ["matrix", "method", "setting", "bytes", "weight_error"]  # of a table with no rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,10 +51,18 @@ class WhatIf:
         return int(self.table["bytes"].sum())
 
     @property
+    def model_bytes(self) -> int:
+        """Bytes of the whole model, with the rest as it was stored."""
+        replaced = sum(self.model.matrices[name].nbytes for name in self.table["matrix"])
+        return self.model.nbytes - replaced + self.nbytes
+
+    @property
     def bits_per_weight(self) -> float:
-        return 8 * self.nbytes / self.weights
+        return 8 * self.nbytes / self.weights if self.weights else math.nan
 
     def __repr__(self) -> str:
+        if self.table.empty:
+            return f"{self.model.name}: no matrix is changed"
         return (
             f"{self.model.name}: {len(self.table)} matrices in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight, "
@@ -55,39 +73,73 @@ class WhatIf:
         return display.paragraph(repr(self))
 
 
+class Bench:
+    """Tries one recipe after another on a model, and encodes a matrix only once with each codec.
+
+    It keeps the encoded bytes. With `hold`, it keeps the matrices and their factors too.
+    """
+
+    def __init__(
+        self, model: Model, calibration: Calibration | None = None, *, hold: bool = False
+    ) -> None:
+        self.model, self._calibration = model, calibration
+        load = partial(load_matrix, model, calibration=calibration)
+        self._load = cache(load) if hold else load
+        self._coded: dict[tuple[str, Hashable], tuple[bytes, dict[str, Any]]] = {}
+
+    def check(self, codecs: Mapping[str, Codec]) -> None:
+        for name, codec in codecs.items():
+            if self._calibration:
+                self._calibration.key(name)
+            elif codec.uses_inputs:
+                raise InputError(f"{name}: has no input statistics; pass a calibration")
+
+    def apply(self, codecs: Mapping[str, Codec], label: str) -> WhatIf:
+        self.check(codecs)
+        decoded, rows = {}, []
+        for name, codec in progress(codecs.items(), "encoding"):
+            if (key := (name, identity(codec))) in self._coded:
+                shape = self.model.matrices[name].shape
+                decoded[name] = decode_checked(codec, self._coded[key][0], shape)
+            else:
+                trip = run_codec(self._load(name), codec)
+                decoded[name], self._coded[key] = trip.decoded, (trip.data, trip.row())
+            rows.append(self._coded[key][1])
+        warn_if_idle(idle := [row["matrix"] for row in rows if row["note"]])
+        changed = self.model.with_matrices(decoded, f"{self.model.name} with {label}")
+        sizes = {name: matrix.numel() for name, matrix in decoded.items()}
+        fitted = {name for name, codec in codecs.items() if codec.uses_inputs}.difference(idle)
+        table = pd.DataFrame(rows, columns=None if rows else _COLUMNS)
+        return WhatIf(changed, table, sum(sizes.values()), sum(map(sizes.__getitem__, fitted)))
+
+    def keep_only(self, plans: Iterable[Mapping[str, Codec]]) -> None:
+        """Drop the bytes that none of these will need."""
+        needed = {(name, identity(codec)) for plan in plans for name, codec in plan.items()}
+        self._coded = {key: coded for key, coded in self._coded.items() if key in needed}
+
+
 def what_if(
     model: ModelSource,
-    codec: Codec,
+    codec: Treatment,
     select: Patterns | None = None,
     calibration: Calibration | None = None,
 ) -> WhatIf:
-    """A copy of the model whose selected matrices have been through the codec."""
-    model = load_model(model)
-    names = model.select(select)
-    result = _apply(model, codec, load_matrices(model, select, calibration), len(names))
-    original = sum(model.matrices[name].nbytes for name in names)
-    warn_if_no_saving(result.model.name, result.nbytes, original)
+    """A copy of the model whose selected matrices have been through the codec.
+
+    A `Recipe` makes its own selections; `select` then narrows it.
+    """
+    treatment, model = as_treatment(codec), load_model(model)
+    codecs = assigned(model, treatment, select)
+    result = Bench(model, calibration).apply(codecs, treatment.label)
+    if codecs:
+        original = sum(model.matrices[name].nbytes for name in codecs)
+        warn_if_no_saving(result.model.name, result.nbytes, original)
     return result
-
-
-def _apply(model: Model, codec: Codec, matrices: Iterable[Matrix], count: int) -> WhatIf:
-    decoded, rows = {}, []
-    for matrix in progress(matrices, "encoding", count):
-        trip = run_codec(matrix, codec)
-        decoded[matrix.name] = trip.decoded
-        rows.append(trip.row())
-    warn_if_idle([row["matrix"] for row in rows if row["note"]])
-    changed = model.with_matrices(decoded, f"{model.name} with {codec.label}")
-    sizes = [decoded[row["matrix"]].numel() for row in rows]
-    fitted = (
-        n for n, row in zip(sizes, rows, strict=True) if codec.uses_inputs and not row["note"]
-    )
-    return WhatIf(changed, pd.DataFrame(rows), sum(sizes), sum(fitted))
 
 
 def compare(
     model: ModelSource,
-    codecs: Codec | Iterable[Codec],
+    codecs: Treatment | Iterable[Treatment],
     select: Patterns | None = None,
     calibration: Calibration | None = None,
     *,
@@ -95,30 +147,36 @@ def compare(
     window: int | None = None,
     windows: int | None = 2,
 ) -> pd.DataFrame:
-    """One row per codec and text: the selected matrices' size, and the whole model's scores.
+    """One row per codec or recipe, and text: the sizes, and the whole model's scores.
 
-    Holds the selected matrices, their factors and the original's logits throughout, so that
-    each is computed once.
+    `bytes` counts the changed matrices, and `model_bytes` everything. Holds those matrices, their
+    factors and the original's logits throughout, so that each is computed once.
     """
-    listed, texts = as_codecs(codecs), as_texts(text, "evaluation")
+    listed, texts = as_treatments(codecs), as_texts(text, "evaluation")
     if calibration:
         calibration.check_unseen(texts)
     model = load_model(model)
-    matrices = list(load_matrices(model, select, calibration))
+    bench = Bench(model, calibration, hold=True)
+    plans = [assigned(model, treatment, select) for treatment in listed]
+    for plan in plans:
+        bench.check(plan)
     scorers = [Scorer.on(model, [t], window, windows).against(model, keep=True) for t in texts]
     chance = [scorer.uniform_kl for scorer in progress(scorers, "scoring the original")]
     rows = []
-    for codec in progress(listed, "comparing"):
-        result = _apply(model, codec, matrices, len(matrices))
+    for number, treatment in enumerate(progress(listed, "comparing")):
+        result = bench.apply(plans[number], treatment.label)
+        bench.keep_only(plans[number + 1 :])
+        is_codec = isinstance(treatment, Codec)
         for item, scorer, uniform in zip(texts, scorers, chance, strict=True):
             rows.append(
                 {
-                    "method": codec.method,
-                    "setting": codec.setting,
-                    "rank": result.table["rank"].max(),
-                    "bits": result.table["bits"].max(),
+                    "method": treatment.method,
+                    "setting": treatment.setting,
+                    "rank": result.table["rank"].max() if is_codec else math.nan,
+                    "bits": result.table["bits"].max() if is_codec else math.nan,
                     "bytes": result.nbytes,
                     "bits_per_weight": result.bits_per_weight,
+                    "model_bytes": result.model_bytes,
                     "weight_error": result.table["weight_error"].mean(),
                     "text": item.name,
                     **scorer.score(result.model),

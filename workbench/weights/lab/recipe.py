@@ -1,0 +1,202 @@
+"""Which codec each matrix gets: lines of a selection and a codec, of which the last fit wins."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from workbench.checkpoints.names import Patterns
+from workbench.checkpoints.tensors import Catalog
+from workbench.core import display
+from workbench.core.errors import InputError
+from workbench.core.files import StrPath
+from workbench.weights.codecs.codec import Codec, check_codec
+from workbench.weights.lab import recipe_file
+from workbench.weights.lab.identity import identity
+from workbench.weights.lab.recipe_file import Selection
+from workbench.weights.matrix import Source, open_source
+
+ORIGINAL = "original"
+_MOST_SHOWN = 3
+
+Lines = Mapping[Any, Codec | None] | Iterable[tuple[Patterns, Codec | None]]
+
+
+class Recipe(Mapping[Selection, Codec | None]):
+    """An ordered map from a pattern, or a tuple of patterns, to a codec.
+
+    A later line wins. `None` keeps the original, as does being in no line. `first | second` is
+    one recipe after the other.
+
+    >>> from workbench.weights import Rounding
+    >>> Recipe({"self_attn": Rounding(4), "mlp": Rounding(3)}) | {"layers.0": None}
+    selection  codec
+    self_attn  rounding in groups of 32, 4 bits
+    mlp        rounding in groups of 32, 3 bits
+    layers.0   original
+    """
+
+    def __init__(self, lines: Lines = (), name: str = "") -> None:
+        if isinstance(lines, str) or not isinstance(lines, Iterable):
+            raise InputError(
+                'a recipe is made from lines, as in Recipe({"mlp": Rounding(4)}), or read with '
+                f"Recipe.load; got {lines!r}"
+            )
+        self.name = name
+        self._lines: dict[Selection, Codec | None] = {}
+        for patterns, codec in lines.items() if isinstance(lines, Mapping) else lines:
+            if codec is not None:
+                check_codec(codec)
+            self._lines.pop(selection := _selection(patterns), None)  # a repeat is a later line
+            self._lines[selection] = codec
+
+    def __getitem__(self, selection: Selection) -> Codec | None:
+        return self._lines[selection]
+
+    def __iter__(self) -> Iterator[Selection]:
+        return iter(self._lines)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mapping) and list(self.items()) == list(other.items())
+
+    def __or__(self, later: Lines) -> "Recipe":
+        return Recipe([*self.items(), *Recipe(later).items()])
+
+    @classmethod
+    def of(cls, codecs: Mapping[str, Codec | None], name: str = "") -> "Recipe":
+        """From a codec for each matrix by name, with one line for each codec."""
+        lines: dict[Hashable, tuple[list[str], Codec | None]] = {}
+        for matrix, codec in codecs.items():
+            lines.setdefault(identity(codec), ([], codec))[0].append(matrix)
+        return cls(lines.values(), name)
+
+    @property
+    def method(self) -> str:
+        """With `setting`, what a table of results calls it, as it would a codec."""
+        return "recipe"
+
+    @property
+    def setting(self) -> str:
+        return self.label
+
+    @property
+    def label(self) -> str:
+        """Its name, or else its lines."""
+        if self.name or not self:
+            return self.name or ORIGINAL
+        if len(self) > _MOST_SHOWN:
+            return f"{len(self)} lines, {len({label_of(codec) for codec in self.values()})} codecs"
+        return "; ".join(f"{_shown(key)}: {label_of(codec)}" for key, codec in self.items())
+
+    def codecs(self, source: Source | Catalog, select: Patterns | None = None) -> dict[str, Codec]:
+        """The codec of each matrix that it changes, in the model's order; or of those selected."""
+        catalog = source if isinstance(source, Catalog) else open_source(source)
+        found = self.resolve(lambda pattern: matching(catalog, pattern))
+        names = catalog.matrices if select is None else catalog.select(select)
+        return {name: codec for name in names if (codec := found.get(name)) is not None}
+
+    def resolve(self, matches: Callable[[str], Iterable[str]]) -> dict[str, Codec | None]:
+        """The last word on each name that `matches` gives for some pattern."""
+        return {
+            name: codec
+            for selection, codec in self.items()
+            for pattern in _patterns(selection)
+            for name in matches(pattern)
+        }
+
+    def table(self, source: Source | None = None) -> pd.DataFrame:
+        """A row for each line. Given a model, also the number of matrices on which the line won."""
+        table = pd.DataFrame(
+            [(_shown(key), label_of(codec)) for key, codec in self.items()],
+            columns=["selection", "codec"],
+        )
+        if source is None:
+            return table
+        catalog = open_source(source)
+        winners = {
+            name: number
+            for number, selection in enumerate(self)
+            for pattern in _patterns(selection)
+            for name in matching(catalog, pattern)
+        }
+        counts = Counter(winners.values())
+        return table.assign(matrices=[counts[number] for number in range(len(self))])
+
+    def save(self, path: StrPath) -> None:
+        """Write it as JSON. A codec of your own is stored as its class's name and arguments."""
+        recipe_file.write(path, self.name, list(self.items()))
+
+    @classmethod
+    def load(cls, path: StrPath, codecs: Iterable[type[Codec]] = ()) -> "Recipe":
+        """Read a saved one. A file never brings code, so list the classes of your own `codecs`."""
+        name, lines = recipe_file.read(path, codecs)
+        return cls(lines, name)
+
+    def __repr__(self) -> str:
+        return "\n".join(filter(None, [self.name, display.columns(self.table())]))
+
+    def _repr_html_(self) -> str:
+        return display.paragraph(self.name) * bool(self.name) + display.text_table(self.table())
+
+
+Treatment = Codec | Mapping[Any, Codec | None]
+
+
+def as_treatment(given: Treatment) -> Codec | Recipe:
+    if isinstance(given, Mapping):
+        return given if isinstance(given, Recipe) else Recipe(given)
+    check_codec(given)
+    return given
+
+
+def as_treatments(given: Treatment | Iterable[Treatment]) -> list[Codec | Recipe]:
+    if isinstance(given, Codec | Mapping | str) or not isinstance(given, Iterable):
+        return [as_treatment(given)]
+    if not (listed := [as_treatment(each) for each in given]):
+        raise InputError("the list of codecs is empty")
+    return listed
+
+
+def assigned(
+    source: Catalog, treatment: Codec | Recipe, select: Patterns | None
+) -> dict[str, Codec]:
+    """A lone codec is for the selection; a recipe holds only within it, if there is one."""
+    if isinstance(treatment, Recipe):
+        return treatment.codecs(source, select)
+    return dict.fromkeys(source.select(select), treatment)
+
+
+def label_of(codec: Codec | None) -> str:
+    return ORIGINAL if codec is None else codec.label
+
+
+def matching(catalog: Catalog, pattern: str) -> Sequence[str]:
+    """A matrix's whole name selects it alone, without a search."""
+    listed: Mapping[str, Any] = catalog.matrices
+    return [pattern] if pattern in listed.keys() else catalog.select(pattern)  # noqa: SIM118
+
+
+def _selection(patterns: object) -> Selection:
+    if isinstance(patterns, str) and patterns:
+        return patterns
+    listed: tuple[Any, ...] = tuple(patterns) if isinstance(patterns, tuple | list) else ()
+    if listed and all(isinstance(pattern, str) and pattern for pattern in listed):
+        return listed
+    raise InputError(
+        f'a selection is a pattern such as "mlp", or a tuple of them; got {patterns!r}'
+    )
+
+
+def _patterns(selection: Selection) -> Sequence[str]:
+    return [selection] if isinstance(selection, str) else selection
+
+
+def _shown(selection: Selection) -> str:
+    patterns = _patterns(selection)
+    if len(patterns) <= _MOST_SHOWN:
+        return ", ".join(patterns)
+    return f"{patterns[0]} and {len(patterns) - 1} more"
