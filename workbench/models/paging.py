@@ -7,6 +7,8 @@ autograd keeps the stand-in for the backward pass, so memory holds only what the
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,8 +20,23 @@ from workbench.models.name_map import NameMap
 from workbench.models.texts import DEFAULT_WINDOW
 
 VALUES_AT_ONCE = 2**24  # a larger matrix is multiplied a run of rows at a time
+_LEAST_FOR_BFLOAT16 = 2**17  # weights; a smaller product would not repay converting its inputs
+_HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 aten = torch.ops.aten
+
+
+_rough = ContextVar("rough", default=False)
+
+
+@contextmanager
+def rough_products() -> Iterator[None]:
+    """Let large products with paged matrices be in bfloat16, on processors where that is faster."""
+    before = _rough.set(_HAS_BFLOAT16)
+    try:
+        yield
+    finally:
+        _rough.reset(before)
 
 
 def running_bytes(catalog: Catalog, *, logits: int, window: int = DEFAULT_WINDOW) -> int:
@@ -43,7 +60,7 @@ class Pager:
     def keep(self, room: int) -> None:
         """Drop what is kept, and keep the next `room` bytes."""
         # A model reads its matrices in a cycle, so dropping the oldest would never give a hit.
-        self._kept: dict[tuple[str, int], Tensor] = {}
+        self._kept: dict[tuple[str, int, torch.dtype], Tensor] = {}
         self._room = room
 
     def stand_ins(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -63,16 +80,18 @@ class Pager:
             found[source >= 0] = values
         return found.to(self.device)
 
-    def runs(self, live: MatrixInfo) -> Iterator[tuple[slice, Tensor]]:
+    def runs(
+        self, live: MatrixInfo, dtype: torch.dtype = torch.float32
+    ) -> Iterator[tuple[slice, Tensor]]:
         """The matrix as runs of rows: one run, if its file cannot be read in parts."""
         outputs, inputs = live.shape
         height = max(1, VALUES_AT_ONCE // inputs) if self.checkpoint.reads_rows else outputs
         for start in range(0, outputs, height):
             rows = slice(start, min(start + height, outputs))
-            if (values := self._kept.get((live.name, start))) is None:
-                values = self.rows(live, torch.arange(rows.start, rows.stop))
+            if (values := self._kept.get((live.name, start, dtype))) is None:
+                values = self.rows(live, torch.arange(rows.start, rows.stop)).to(dtype)
                 if values.nbytes <= self._room:
-                    self._kept[live.name, start] = values
+                    self._kept[live.name, start, dtype] = values
                     self._room -= values.nbytes
             yield rows, values
 
@@ -111,10 +130,13 @@ class Paged(Tensor):
 
     def _after(self, x: Tensor) -> Tensor:
         """x @ self."""
-        runs = self.pager.runs(self.live[0])
+        if _rough.get() and x.is_cpu and self.numel() >= _LEAST_FOR_BFLOAT16:
+            x = x.bfloat16()
+        runs = self.pager.runs(self.live[0], x.dtype)
         if self.flipped:
-            return _joined([x @ values.T for _, values in runs], 1)
-        return functools.reduce(Tensor.add_, (x[:, rows] @ values for rows, values in runs))
+            return _joined([x @ values.T for _, values in runs], 1).float()
+        parts = ((x[:, rows] @ values).float() for rows, values in runs)
+        return functools.reduce(Tensor.add_, parts)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -9,6 +9,7 @@ import torch
 from workbench.checkpoints.shelf import Shelf
 from workbench.core.progress import progress
 from workbench.models.model import Model
+from workbench.models.paging import rough_products
 from workbench.models.sampling import sampled_chats, sampled_text
 from workbench.models.stages import Stages
 from workbench.models.texts import DEFAULT_WINDOW, Text, default_texts
@@ -28,7 +29,8 @@ def default_mix(model: Model, tokens: int, seed: int, shelf: Shelf) -> tuple[Tex
     share = tokens // (len(texts) + len(kinds))
     for name, sample in progress(kinds.items(), "sampling"):
         if name not in shelf:
-            shelf.write(name, sample(model, share, seed).content.encode())
+            with rough_products():
+                shelf.write(name, sample(model, share, seed).content.encode())
         texts.append(Text(name, shelf.read(name).decode(), "by the model itself"))
     return tuple(texts)
 
@@ -71,9 +73,12 @@ def calibrate_whole(
             done.add(each.stage)
             for key in shelf.read(marker).decode().splitlines():
                 inputs.places |= storage.read(shelf.path(key))[0]["inputs"].places
-    # Statistics can bear bfloat16 products. Allowing them selects oneDNN, which is also the
-    # faster at float32 on AMD's processors with AVX-512.
-    with torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"):
+    # Statistics can bear bfloat16 products. torch's flag gives them only on AMX, but it also
+    # selects oneDNN, which is the faster at float32 on AMD's processors with AVX-512.
+    with (
+        rough_products(),
+        torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"),
+    ):
         left = [each for each in walk.passes if each.stage not in done]
         for each, found in walk.run(left, lambda live: _as_live(model, live, inputs)):
             held = dict.fromkeys(part.name for live in found for part in model.names.parts_in[live])
