@@ -175,4 +175,5 @@ def test_explorers_show_the_what_if_that_their_controls_describe(bundled):
     assert "need one passage of" in routes.status.value
     routes.controls["passage"].value = "A short one"
     expected = step35.what_if(bundled, "A short one", step35.DropExpert(3, layer=2)).tokens
-    assert routes.table().equals(expected) and routes.status.value == ""
+    assert routes.table().loss_after[1:].tolist() == expected.loss_after.tolist()
+    assert routes.status.value == ""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from workbench.core.progress import progress
 from workbench.graph.sharing import untied_shapes
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
+from workbench.inside.changes import chosen_layers
+from workbench.inside.passages import Passage, encode
 from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.scorer import score_tokens
 from workbench.models.spelling import Speller
@@ -31,12 +33,37 @@ _STARVED_SHARE = 0.5
 class Drift:
     """A row of `layers` per layer and of `tokens` per token; by layer, each token's `flips`.
 
+    `choices` holds each layer's experts as [before and after, tokens, top_k].
     docs/step35.md defines the columns.
     """
 
     layers: pd.DataFrame
     tokens: pd.DataFrame
     flips: Mapping[int, NDArray[Any]]
+    choices: Mapping[int, NDArray[Any]] = field(default_factory=dict)
+
+    @property
+    def routing_share(self) -> float:
+        """The share of the KL that goes away when the original routes are replayed."""
+        row = self.row()
+        return 1 - row.get("kl_weights_only", math.nan) / row["kl"] if row["kl"] else math.nan
+
+    def moves(self, layer: int | None = None) -> pd.DataFrame:
+        """A row for each pick that went to another expert, in one layer or in all.
+
+        Where a token changed several, they are paired in the order of their scores.
+        """
+        names, frames = np.array(display.whole_tokens(self.tokens["token"]), object), []
+        for number in chosen_layers(layer, list(self.choices), "experts"):
+            old, new = self.choices[number]
+            same = old[..., None] == new[:, None]
+            left, came = ~same.any(2), ~same.any(1)
+            position = left.nonzero()[0]
+            columns = {"layer": number, "position": position, "token": names[position]}
+            frames.append(
+                pd.DataFrame(columns | {"from_expert": old[left], "to_expert": new[came]})
+            )
+        return pd.concat(frames, ignore_index=True)
 
     def row(self) -> dict[str, float]:
         """The whole model: means over tokens and layers, and the count of starved experts."""
@@ -66,9 +93,15 @@ def drift(
     text: Texts | None = None,
     window: int | None = None,
     windows: int | None = 2,
+    passage: Passage | None = None,
 ) -> Drift:
-    """Run both on the same text and compare their insides; then run each on the other's routes."""
-    texts = as_texts(text, "evaluation")
+    """Run both on the same text and compare their insides; then run each on the other's routes.
+
+    They read windows of `text`, or all of one `passage`.
+    """
+    if passage is not None and text is not None:
+        raise InputError("give one of text and passage, not both")
+    texts = as_texts(text, "evaluation") if passage is None else ()
     changed, original = as_graph(model), on_graph(reference)
     graph, config = original.module, original.module.config
     if (untied_shapes(changed.config), changed.config.top_k) != (
@@ -78,6 +111,9 @@ def drift(
         raise InputError(f"{changed.origin.name} and {original.name} are not built alike")
     length, spell = window_length(original, window), Speller(original.tokenizer)
     runs = [(t.name, w.tokens) for t in texts for w in cut_windows(original, t, length, windows)]
+    if passage is not None:
+        batch, spell = encode(graph, passage)
+        runs = [("passage", batch[0])]
     tokens, distances = [], []
     choices: dict[int, list[Tensor]] = {layer: [] for layer in config.moe_layers}
     for name, ids in progress(runs, "comparing"):
@@ -102,7 +138,7 @@ def drift(
         ["route_flips", "route_flips_chance", "starved_experts"],
     )
     layers = pd.DataFrame(distances).groupby("layer").mean().join(routing).reset_index()
-    return Drift(layers, pd.concat(tokens, ignore_index=True), flips)
+    return Drift(layers, pd.concat(tokens, ignore_index=True), flips, picks)
 
 
 def _traced(graph: Step35, ids: Tensor) -> tuple[Tensor, Trace]:

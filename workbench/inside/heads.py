@@ -32,6 +32,12 @@ class Heads:
         hides = self.config.layer(layer).sliding and self.config.window < len(self.tokens)
         return self.config.window if hides else None
 
+    def hidden(self, layer: int) -> NDArray[np.bool_]:
+        """[tokens, tokens read]: the future, and what lies beyond the window."""
+        count = len(self.tokens)
+        distance = np.subtract.outer(np.arange(count), np.arange(count))
+        return np.asarray((distance < 0) | (distance >= (self.window(layer) or count)))
+
     def table(self) -> pd.DataFrame:
         """One row per head.
 

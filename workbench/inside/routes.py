@@ -158,6 +158,11 @@ class Routes:
         return display.paragraph(repr(self)) + display.table(self.table())
 
 
+def listed(choice: Array) -> Array:
+    """Each token's experts as one text, from [tokens, top_k]."""
+    return np.array([" ".join(map(str, experts)) for experts in choice.tolist()], object)
+
+
 def _picks_by(labels: Array, used: Array) -> pd.DataFrame:
     return pd.DataFrame(used).groupby(labels, sort=False).sum()
 

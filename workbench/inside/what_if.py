@@ -26,6 +26,7 @@ class Effect:
     model: Step35
     tokens: pd.DataFrame
     next_tokens: pd.DataFrame
+    first_token: str = ""
 
     def row(self) -> dict[str, Any]:
         """Means per token, in nats."""
@@ -42,6 +43,11 @@ class Effect:
             "loss {loss_before:.3f} to {loss_after:.3f} nats per token ({loss_change:+.3f}), KL "
             "{kl:.3f}, same top token {top1_agreement:.0%} of the time".format(**self.row())
         )
+
+    def likeliest(self, when: str) -> str:
+        """The three likeliest next tokens, "before" or "after" the change."""
+        rows = self.next_tokens.nlargest(3, when)[["next_token", when]].to_numpy()
+        return ", ".join(f"{token!r} {odds:.0%}" for token, odds in rows)
 
     def _shown_next_tokens(self) -> pd.DataFrame:
         return self.next_tokens.assign(next_token=self.next_tokens["next_token"].map(repr))
@@ -67,9 +73,10 @@ def what_if(model: ModelSource, passage: Passage, *changes: Change) -> Effect:
     before, after = (graph(ids)[0].float().cpu() for graph in (original, changed))
     check_finite(after, "the changed model's output")
     scores, odds = score_passage(ids[0], after, before)
+    first, *predicted = spell(ids[0])
     tokens = pd.DataFrame(
         {
-            "token": spell(ids[0])[1:],
+            "token": predicted,
             "loss_before": scores["reference_loss"],
             "loss_after": scores["loss"],
             "kl": scores["kl"],
@@ -88,4 +95,4 @@ def what_if(model: ModelSource, passage: Passage, *changes: Change) -> Effect:
         }
     )
     label = " + ".join(map(repr, changes)) or "no change"
-    return Effect(label, changed, tokens, next_tokens)
+    return Effect(label, changed, tokens, next_tokens, first)

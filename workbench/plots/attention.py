@@ -27,7 +27,8 @@ def gate_map(heads: "Heads", layer: int | None = None, *, ax: Axes | None = None
     layers = _gated_layers(heads, layer)
     rows = [heads.gates[number].T for number in layers]
     ax = style.axes(ax, (9.0, 5.5 if layer is None else 3.0))
-    image = ax.imshow(np.vstack(rows), "cividis", vmin=0, vmax=1, **style.RASTER)
+    raster = style.token_raster(len(heads.tokens))
+    image = ax.imshow(np.vstack(rows), "cividis", vmin=0, vmax=1, **raster)
     ax.figure.colorbar(image, ax=ax, label="gate (0 shut, 1 open)", ticks=[0, 0.5, 1])
     style.token_axis(ax.xaxis, heads.tokens)
     if layer is not None:
@@ -63,11 +64,9 @@ def attention_map(heads: "Heads", layer: int, head: int, *, ax: Axes | None = No
     """Where each token looks. Grey is hidden: the future, and what lies beyond the window."""
     window, count = heads.window(layer), len(heads.tokens)
     check_choice("head", head, range(len(heads.attention[layer])))
-    distance = np.subtract.outer(np.arange(count), np.arange(count))
-    hidden = (distance < 0) | (distance >= (window or count))
     ax = style.axes(ax, (6.4, 5.4))
-    shown = np.where(hidden, np.nan, heads.attention[layer][head])
-    image = ax.imshow(shown, "Blues", PowerNorm(0.5, 0, 1), **style.RASTER)
+    shown = np.where(heads.hidden(layer), np.nan, heads.attention[layer][head])
+    image = ax.imshow(shown, "Blues", PowerNorm(0.5, 0, 1), **style.token_raster(count))
     ax.set_facecolor("0.8")
     ax.figure.colorbar(image, ax=ax, label="attention (share of the row)")
     if window:
@@ -104,17 +103,23 @@ def loss_change(effect: "Effect", *, ax: Axes | None = None) -> Axes:
     limit = 1.1 * max(float(np.abs(change).max()), 0.1)
     ax.set(ylabel="loss change (nats)", ylim=(-limit, limit), xlim=(-0.5, len(change) + 0.5))
     ax.set_title(style.literal(effect.summary().replace(", ", "\n", 1)), fontsize="medium")
-    style.token_axis(ax.xaxis, ["", *effect.tokens["token"]], "token predicted")
+    _predicted_axis(ax, effect)
     return ax
 
 
-def draw_effect(ax: Axes, effect: "Effect") -> None:
-    """The change in loss, and atop the figure the likeliest next tokens before and after."""
+def draw_effect(ax: Axes, effect: "Effect", *, changed: bool) -> None:
+    """Each token's loss, or its change, under the likeliest next tokens."""
+    title = f"Next token: {effect.likeliest('before')}"
+    if changed:
+        loss_change(effect, ax=ax)
+        title += f"\nafter the change: {effect.likeliest('after')}"
+    else:
+        loss = effect.tokens["loss_before"]
+        ax.stairs(loss, np.arange(len(loss) + 1) + 0.5, fill=True, color=style.COLORS[1])
+        ax.set(ylabel="loss (nats)", xlim=(-0.5, len(loss) + 0.5))
+        _predicted_axis(ax, effect)
+    ax.set_title(style.literal(title), fontsize="small")
 
-    def likeliest(when: str) -> str:
-        rows = effect.next_tokens.nlargest(3, when)[["next_token", when]].to_numpy()
-        return ", ".join(f"{token!r} {odds:.0%}" for token, odds in rows)
 
-    loss_change(effect, ax=ax).title.set_fontsize("small")
-    text = f"Next token before: {likeliest('before')}.   After: {likeliest('after')}"
-    ax.figure.suptitle(style.literal(f"{effect.label}\n{text}"), x=0.01, ha="left", size="medium")
+def _predicted_axis(ax: Axes, effect: "Effect") -> None:
+    style.token_axis(ax.xaxis, [effect.first_token, *effect.tokens["token"]], "token predicted")

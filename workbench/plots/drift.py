@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from workbench.core import display
 from workbench.plots import style
 
 if TYPE_CHECKING:
@@ -58,18 +59,19 @@ def flip_map(drift: "Drift", start: int = 0, count: int = 48, *, ax: Axes | None
     """How many experts each of `count` tokens changed, in each layer."""
     flips = np.stack(list(drift.flips.values()))
     ax, most = style.axes(ax, (9.0, 3.4)), max(int(flips.max()), 2)
-    image = ax.imshow(flips[:, start : start + count], "Blues", vmin=0, vmax=most, **style.RASTER)
+    shown = flips[:, start : start + count]
+    image = ax.imshow(shown, "Blues", vmin=0, vmax=most, **style.token_raster(shown.shape[1]))
     ax.figure.colorbar(image, ax=ax, label="experts changed", ticks=MaxNLocator(integer=True))
     ax.set_yticks(range(len(flips)), [str(layer) for layer in drift.flips])
     ax.set(ylabel="layer")
-    style.token_axis(ax.xaxis, list(drift.tokens["token"][start : start + count]))
+    style.token_axis(ax.xaxis, display.whole_tokens(drift.tokens["token"])[start : start + count])
     return ax
 
 
-def draw_token_kl(ax: Axes, tokens: pd.DataFrame, title: str) -> None:
+def draw_token_kl(ax: Axes, tokens: pd.DataFrame) -> None:
     """Rows of `Drift.tokens`: each one's KL, and what is left of it on the original routes."""
     ax.bar(range(len(tokens)), tokens["kl"], color=style.COLORS[5])
     replayed = tokens["kl_weights_only"].to_numpy()
     ax.plot(replayed, "k_", ms=9, label="with the original routes replayed")
-    ax.set(title=style.literal(title), ylabel="KL after the token (nats)")
+    ax.set(ylabel="KL after the token (nats)")
     style.legend(ax)

@@ -9,10 +9,10 @@ from matplotlib.ticker import EngFormatter
 from workbench.core.errors import check_choice
 from workbench.plots import style
 
-_KINDS = dict(zip(("key", "tensor table", "tensor", "preamble"), style.COLORS, strict=False))
-_KINDS["padding"] = "black"
+KINDS = dict(zip(("key", "tensor table", "tensor", "preamble"), style.COLORS, strict=False))
+KINDS["padding"] = "0.5"
 _ALTERNATE_ALPHA = (1.0, 0.6)
-_BYTES_PER_LINE = 24
+_BYTES_PER_LINE = 16
 
 
 def byte_map(
@@ -24,7 +24,7 @@ def byte_map(
     spans = spans[spans["part"] == part]
     ax = style.axes(ax, (9.0, 2.2))
     for kind, rows in spans.groupby("kind", sort=False):
-        colors = [(_KINDS[str(kind)], _ALTERNATE_ALPHA[n % 2]) for n in range(len(rows))]
+        colors = [(KINDS[str(kind)], _ALTERNATE_ALPHA[n % 2]) for n in range(len(rows))]
         ax.broken_barh(
             rows[["start", "bytes"]].to_numpy().tolist(), (0, 1), facecolors=colors, lw=0
         )
@@ -37,20 +37,23 @@ def byte_map(
     )
     ax.xaxis.set_major_formatter(EngFormatter("B"))
     totals = spans.groupby("kind", sort=False)["bytes"].sum()
-    patches = [Patch(color=_KINDS[str(k)], label=f"{k}: {size:,} B") for k, size in totals.items()]
+    patches = [Patch(color=KINDS[str(k)], label=f"{k}: {size:,} B") for k, size in totals.items()]
     ax.legend(handles=patches, fontsize="small", **style.BESIDE)
     return ax
 
 
-def draw_bytes(ax: Axes, caption: str, data: bytes) -> None:
-    """A hex dump."""
+def hex_dump(caption: str, data: bytes) -> str:
     lines = [caption, ""]
     for at in range(0, len(data), _BYTES_PER_LINE):
         row = data[at : at + _BYTES_PER_LINE]
         text = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in row)
         lines.append(f"{row.hex(' '):{3 * _BYTES_PER_LINE}} {text}")
+    return "\n".join(lines)
+
+
+def draw_bytes(ax: Axes, caption: str, data: bytes) -> None:
     ax.axis("off")
-    dump = style.literal("\n".join(lines))
+    dump = style.literal(hex_dump(caption, data))
     ax.text(0, 1, dump, va="top", family="monospace", size=9.5, in_layout=False)
 
 

@@ -67,6 +67,12 @@ def draw_repair(figure: Figure, repair: Repair) -> None:
     before.axhline(plan.data - 0.5, color=style.COLORS[5], linewidth=2)
     before.set(ylim=(plan.total - 0.5, -0.5), ylabel="packet (parity below the blue line)")
     after.axhspan(plan.data - 0.5, plan.total - 0.5, color="white")
+    if plan.blocks > 1:
+        blocks = before.secondary_yaxis("right")
+        blocks.set_ticks(
+            range(plan.total), [str(n % plan.blocks) for n in range(plan.total)], size=7
+        )
+        blocks.set_ylabel("the packet's block")
     figure.suptitle(str(repair))
 
 

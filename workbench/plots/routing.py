@@ -23,7 +23,8 @@ def route_map(routes: "Routes", *, ax: Axes | None = None) -> Axes:
     first = np.stack([stages.choice[:, 0] for stages in routes.stages.values()])
     ax = style.axes(ax, (9.0, 1.6 + 0.25 * len(first)))
     tints = ListedColormap(display.TINTS)
-    ax.imshow(first % tints.N, tints, vmin=-0.5, vmax=tints.N - 0.5, **style.RASTER)
+    raster = style.token_raster(first.shape[1] // 2)  # these axes are twice as wide as most
+    ax.imshow(first % tints.N, tints, vmin=-0.5, vmax=tints.N - 0.5, **raster)
     if first.size <= _MOST_NUMBERED_CELLS and first.shape[1] <= style.MOST_NAMED_TOKENS:
         for (row, column), expert in np.ndenumerate(first):
             ax.text(column, row, str(expert), ha="center", va="center", fontsize=7)
@@ -59,7 +60,7 @@ def decision(routes: "Routes", layer: int, token: int = -1, *, ax: Axes | None =
     ax.margins(y=0.2)
     ax.set(xlabel="expert", ylabel="router score (bars)", xlim=(-0.7, len(table) - 0.3))
     ax.xaxis.set_major_locator(MaxNLocator(16, integer=True))
-    shown = style.literal(repr(routes.tokens["token"].iloc[token]))
+    shown = style.literal(repr(display.whole_tokens(routes.tokens["token"])[token]))
     ax.set_title(f"Layer {layer} on {shown}; × marks a weight", fontsize="medium")
     style.legend(ax, **style.BESIDE)
     return ax

@@ -1,14 +1,19 @@
 """What every plot shares."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import pandas as pd
+from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import NDArray
 
+from workbench.core import display
 from workbench.core.errors import InputError, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; markers say it again.
@@ -19,7 +24,7 @@ GUIDE: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1.2}
 RASTER: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
 BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
 TAG: dict[str, Any] = {"ha": "center", "fontsize": "x-small"}
-MOST_NAMED_TOKENS = 48
+MOST_NAMED_TOKENS, _SOME_TOKENS, _MOST_CRISP_TOKENS = 48, 32, 200
 
 AXIS_LABELS = {
     "weight_error": "weight error (share of the weights' norm)",
@@ -77,20 +82,60 @@ def series(number: int) -> dict[str, Any]:
 
 
 def literal(text: object) -> str:
-    """Text that matplotlib will not read as a formula, with no character that SVG forbids."""
-    return "\n".join(map(printable, str(text).split("\n"))).replace("$", r"\$")
+    """Text that matplotlib will not read as a formula, with no character that SVG forbids.
+
+    One that the font lacks is spelled by its code, which says more than an empty box.
+    """
+    lines = "\n".join(map(printable, str(text).split("\n"))).replace("$", r"\$")
+    if lines.isascii():
+        return lines
+    drawable = _glyphs(tuple(rcParams["font.family"]))
+    return "".join(c if c.isascii() or ord(c) in drawable else ascii(c)[1:-1] for c in lines)
+
+
+@cache
+def _glyphs(families: tuple[str, ...]) -> set[int]:
+    paths = (font_manager.findfont(font_manager.FontProperties([name])) for name in families)
+    return {code for path in paths for code in font_manager.get_font(path).get_charmap()}
+
+
+def headline(figure: Figure, caption: object) -> None:
+    """An explorer's caption, for a picture that will be seen without it."""
+    lines = textwrap.fill(str(caption), int(11.5 * figure.get_figwidth()))
+    figure.suptitle(literal(lines), x=0.01, ha="left", size="medium")
 
 
 def token_axis(axis: Axis, tokens: Sequence[str], label: str = "token") -> None:
-    """Name the tokens along an axis, or number them when they are too many to read."""
-    if len(tokens) > MOST_NAMED_TOKENS:
-        axis.set_label_text(f"{label} (position)")
-        return
-    # Runs of spaces and line breaks would be blank labels.
-    shown = [token if token.strip() else token.replace(" ", "·") for token in tokens]
-    names = [literal(repr(token[:12])[1:-1]) for token in shown]
-    axis.set_ticks(range(len(tokens)), names, fontsize=7.5, rotation=90 * isinstance(axis, XAxis))
+    """Name the tokens along an axis. Of a long passage, name some, with their positions."""
+    names = [name[:12] for name in display.token_labels(tokens)]
+    places = range(len(names))
+    if len(names) > MOST_NAMED_TOKENS:
+        places, label = places[:: -(-len(names) // _SOME_TOKENS)], f"{label}, after its position"
+        names = [f"{place} {names[place].strip()}" for place in places]
+    axis.set_ticks(places, map(literal, names), fontsize=7.5, rotation=90 * isinstance(axis, XAxis))
     axis.set_label_text(label)
+
+
+def token_raster(count: int) -> dict[str, Any]:
+    """For `imshow`. With about a pixel a token, taking the nearest would skip whole columns."""
+    blended = {"interpolation": "hanning", "interpolation_stage": "rgba"}
+    return RASTER | (blended if count > _MOST_CRISP_TOKENS else {})
+
+
+def mark_moved(ax: Axes, moved: NDArray[Any]) -> None:
+    """A corner on each cell of an image that a change moved."""
+    if moved.any():
+        rows, columns = moved.nonzero()
+        size = 6 if moved.shape[1] <= MOST_NAMED_TOKENS else 2.5
+        look: dict[str, Any] = {
+            "marker": [(0, 0), (1, 0), (0, -1), (0, 0)],
+            "markersize": 2 * size,
+            "mew": 0,
+        }
+        ax.plot(
+            columns - 0.5, rows - 0.5, **look, color=COLORS[1], ls="", scalex=False, scaley=False
+        )
+        ax.set_title("◤ moved", loc="right", fontsize="small", color=COLORS[1])
 
 
 def log_axis(ax: Axes) -> None:

@@ -9,24 +9,32 @@ from workbench.plots import style
 
 _COMPONENTS = ("settings", "vocabulary", "merges", "all again", "all in one")
 _HATCHES = ("", "//", "", "..", "..")
-_PAIR_BITS = 48
+_PAIR_BITS, _HEADING_ROWS = 48, 0.9
 
 
 def waterfall(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """The self-contained rows of a `level_table`, split by component."""
+    """Every level of a `level_table`, under the heading of its path, split by component."""
     style.check_columns(table, ["path", "level", "bytes"])
-    rows = table[table["path"] == "self-contained"]
-    ax = style.axes(ax, (8.5, 3.6))
-    places, start = np.arange(len(rows)), np.zeros(len(rows))
+    ax = style.axes(ax, (8.5, 1.2 + 0.38 * len(table)))
+    paths = pd.factorize(table["path"])[0]
+    places, start = np.arange(len(table)) + _HEADING_ROWS * (paths + 1), np.zeros(len(table))
+    alone = table.where(table["path"] == "self-contained")
     for component, color, hatch in zip(_COMPONENTS, style.COLORS, _HATCHES, strict=False):
-        if component in rows and rows[component].notna().any():
-            size = rows[component].fillna(0).to_numpy(float) / 1000
+        if component in alone and alone[component].notna().any():
+            size = alone[component].fillna(0).to_numpy(float) / 1000
             ax.barh(places, size, 0.7, start, color=color, hatch=hatch, ec="white", label=component)
             start += size
-    for place, end, total in zip(places, start, rows["bytes"], strict=True):
+    ends = table["bytes"].to_numpy(float) / 1000
+    ax.barh(places, ends - start, 0.7, start, color="0.5")
+    for place, end, total in zip(places, ends, table["bytes"], strict=True):
         ax.text(end, float(place), f" {total:,} B", va="center", fontsize="small")
-    ax.set_yticks(places, map(style.literal, rows["level"]))
-    ax.set(xlabel="size (kB)", xlim=(0, 1.3 * start.max()), ylim=(len(rows) - 0.5, -0.5))
+    for first in np.unique(paths, return_index=True)[1]:
+        row = table.iloc[first]
+        needs = f": the receiver needs {row['receiver_needs']}" if "receiver_needs" in row else ""
+        heading = style.literal(f" {row['path']}{needs}")
+        ax.text(0, places[first] - _HEADING_ROWS, heading, va="center", size="small", weight="bold")
+    ax.set_yticks(places, map(style.literal, table["level"]))
+    ax.set(xlabel="size (kB)", xlim=(0, 1.3 * ends.max()), ylim=(places[-1] + 0.5, -0.5))
     ax.legend(fontsize="small", loc="lower right")
     return ax
 

@@ -4,10 +4,11 @@ from workbench.widgets.budget import BudgetExplorer
 from workbench.widgets.calibrated import TypeExplorer
 from workbench.widgets.capsule import CapsuleExplorer
 from workbench.widgets.drift import DriftExplorer
+from workbench.widgets.gates import GateExplorer
 from workbench.widgets.gguf import GgufExplorer
-from workbench.widgets.inside import GateExplorer, RouteExplorer
 from workbench.widgets.matrix import MatrixExplorer
 from workbench.widgets.packets import PacketExplorer
+from workbench.widgets.routes import RouteExplorer
 
 __all__ = [
     "BudgetExplorer",

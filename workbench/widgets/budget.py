@@ -1,36 +1,48 @@
-"""Choose a file size, and see where the bits go and what the model then writes."""
+"""Choose a file size, see where the bits go and what the model then writes, and keep the file."""
 
+import math
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ipywidgets
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import models, plots
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.wbk import weight_count
-from workbench.core.errors import InputError
-from workbench.core.files import StrPath
+from workbench.core import display
+from workbench.core.errors import InputError, WorkbenchError, check_count
+from workbench.core.files import StrPath, atomic_file
 from workbench.models.evaluation import PROMPTS
 from workbench.plots import style
 from workbench.plots.budget import draw_sizes_tried, draw_texts
 from workbench.weights import wbk
 from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.scene import Axis, Field, Panel, Scale, Scene
+from workbench.widgets.tensors import TensorGrid
+from workbench.widgets.view import Caption
 
 _BITS = (2, 2.5, 3, 4, 5, 6)
 
 
 @dataclass(frozen=True)
 class _Trial:
-    tensors: pd.DataFrame
+    file: wbk.WbkFile
     scores: pd.DataFrame
     model_writes: str
 
 
 class BudgetExplorer(Explorer):
-    """Each new size really writes a `.wbk` file, decodes it and scores it, so it takes a while."""
+    """Each new size really writes a `.wbk` file, decodes it and scores it, so it takes a while.
+
+    It opens at `size` bytes, or else at `bits` per weight. No file is larger than its label says.
+    Given a `path`, the file of the size on show is always there; `keep` saves it anywhere.
+    """
 
     def __init__(
         self,
@@ -38,39 +50,169 @@ class BudgetExplorer(Explorer):
         *,
         bits: float = 3,
         prompt: str = PROMPTS[0],
+        size: int | None = None,
+        path: StrPath | None = None,
     ) -> None:
+        if not bits > 0:
+            raise InputError(f"bits must be above 0; got {bits}")
+        if size is not None:
+            check_count("size", size)
         self._encoder = source if isinstance(source, wbk.Encoder) else wbk.Encoder(source)
+        if path is not None:
+            self._encoder.job.check_output(path)
         self._original, self._prompt = models.load_model(self._encoder.checkpoint), prompt
         self._original_writes = self._original.generate(prompt)
         self._trials: dict[float, _Trial] = {}
-        if not bits > 0:
-            raise InputError(f"bits must be above 0; got {bits}")
-        megabytes = weight_count(self._encoder.checkpoint) / 8e6
-        sizes = [(f"{each * megabytes:.3g} MB", each) for each in sorted({*_BITS, bits})]
-        slider = ipywidgets.SelectionSlider(options=sizes, value=bits, continuous_update=False)
-        super().__init__({"size": slider})
+        self._scratch, self._path = tempfile.TemporaryDirectory(), path
+        self._weights = weight_count(self._encoder.checkpoint)
+        self._sizes = {each: _rounded_down(each * self._weights / 8) for each in (*_BITS, bits)}
+        bits = bits if size is None else self._add_size(size)
+        slider = ipywidgets.SelectionSlider(
+            options=self._options(), value=bits, continuous_update=False
+        )
+        typed = ipywidgets.FloatText(None, description="or MB", layout={"width": "180px"})
+        typed.value = self._sizes[bits] / 1e6
+        typed.observe(self._typed, "value")
+        self._name = ipywidgets.Text(str(path or "model.wbk"), description="file")
+        button, self._kept = ipywidgets.Button(description="Keep this file"), ipywidgets.HTML()
+        button.on_click(self._keep_clicked)
+        self._typed_size = typed
+        rest = ipywidgets.HBox([self._name, button, self._kept], layout={"flex_flow": "row wrap"})
+        beside = ipywidgets.HBox([typed, rest], layout={"display": "contents"})
+        super().__init__({"size": slider}, beside={"size": beside})
 
     def table(self) -> pd.DataFrame:
-        """The scores of every size tried so far."""
-        return pd.concat([self._trials[b].scores for b in sorted(self._trials)], ignore_index=True)
+        """The scores of every size tried so far, and then each tensor's bits per weight."""
+        trials = [self._trials[bits] for bits in sorted(self._trials)]
+        bits = [_rounded(trial).set_index("name")["bits_per_weight"] for trial in trials]
+        rows = [
+            t.scores.join(b.to_frame().T, how="cross") for t, b in zip(trials, bits, strict=True)
+        ]
+        return pd.concat(rows, ignore_index=True)
+
+    def keep(self, path: StrPath) -> wbk.WbkFile:
+        """Save the file of the chosen size."""
+        self._encoder.job.check_output(path)
+        with self._lock:
+            bits = self.controls["size"].value
+            with self._trial(bits).file.path.open("rb") as made, atomic_file(path) as kept:
+                shutil.copyfileobj(made, kept)
+        file = wbk.read(path)
+        self._kept.value = display.paragraph(f"{file.path.name} holds {file.nbytes:,} bytes.")
+        return file
+
+    def _keep_clicked(self, _button: object) -> None:
+        try:
+            if self.controls["size"].value not in self._trials:
+                raise InputError("this size is not made yet")
+            self.keep(self._name.value)
+        except WorkbenchError as error:
+            self._kept.value = display.paragraph(f"Not kept: {error}")
+
+    def _options(self) -> list[tuple[str, float]]:
+        return [(f"{size / 1e6:.10g} MB", bits) for bits, size in sorted(self._sizes.items())]
+
+    def _add_size(self, size: int) -> float:
+        bits = next(
+            (b for b, known in self._sizes.items() if known == size), 8 * size / self._weights
+        )
+        self._sizes[bits] = size
+        return bits
+
+    def _typed(self, change: Any) -> None:
+        size, slider = max(round(change.new * 1e6), 0), self.controls["size"]
+        if size != self._sizes[slider.value]:
+            bits = self._add_size(size)
+            with slider.hold_sync():
+                slider.options = self._options()
+                slider.value = bits
+
+    def _fit_controls(self, values: Values) -> None:
+        self._typed_size.value = self._sizes[values["size"]] / 1e6
 
     def _trial(self, bits: float) -> _Trial:
         if bits not in self._trials:
-            with tempfile.TemporaryDirectory() as scratch:
-                file = self._encoder.write(Path(scratch, "model.wbk"), bits=bits)
-                model = models.load_model(file)
+            size = self._sizes[bits]
+            file = self._encoder.write(Path(self._scratch.name, f"{size}.wbk"), size=size)
+            model = models.load_model(file)
             result = models.evaluate(model, self._original, windows=2, prompts=())
             scores = result.scores.assign(bytes=file.nbytes, bits_per_weight=file.bits_per_weight)
-            self._trials[bits] = _Trial(file.table(), scores, model.generate(self._prompt))
+            self._trials[bits] = _Trial(file, scores, model.generate(self._prompt))
         return self._trials[bits]
+
+    def _draw(self, values: Values) -> None:
+        super()._draw(values)
+        if self._path is not None and self._values() == values:
+            self.keep(self._path)
+
+    def _caption(self, values: Values) -> Caption:
+        trial, limit = self._trial(values["size"]), self._sizes[values["size"]]
+        kls = " and ".join(
+            f"{kl:.3g} on {text}" for text, kl in trial.scores[["text", "kl"]].values
+        )
+        return Caption(
+            f"{trial.file.nbytes:,} bytes",
+            f"of the {limit:,} allowed, or {trial.file.bits_per_weight:.2f} bits per weight. "
+            f"The KL from the original, in nats per token, is {kls}.",
+        )
+
+    def _texts(self, trial: _Trial) -> dict[str, str]:
+        original = self._original_writes
+        return {"prompt": self._prompt, "original": original, "this file": trial.model_writes}
+
+    def _view(self, values: Values) -> Scene:
+        trial = self._trial(values["size"])
+        grid = TensorGrid(_rounded(trial))
+        bits = 8 * grid.read("bytes") / grid.read("weights")
+        fields = [
+            Field("bits per weight", bits, 2, written=True),
+            Field("tensor", grid.texts("name")),
+            *(Field(column, grid.read(column), 0) for column in ("bytes", "weights")),
+        ]
+        scale = Scale.of("viridis", float(np.nanmin(bits)), float(np.nanmax(bits)))
+        tensors = Panel("Bits per weight, as written", grid.rows, grid.columns, fields, scale)
+        texts = {name: repr(text) for name, text in self._texts(trial).items()}
+        return Scene([tensors, self._sizes_tried(values["size"])], notes=texts)
+
+    def _sizes_tried(self, chosen: float) -> Panel:
+        tried = sorted(self._trials)
+        scores = [self._trials[bits].scores for bits in tried]
+        kl, same = (np.stack([s[name] for s in scores], 1) for name in ("kl", "top1_agreement"))
+        shown = np.broadcast_to(np.where(np.equal(tried, chosen), "on show", ""), kl.shape)
+        return Panel(
+            "KL of the sizes tried so far (nats per token)",
+            Axis("", list(scores[0]["text"])),
+            Axis("MB", [f"{self._sizes[bits] / 1e6:.10g}" for bits in tried]),
+            [
+                Field("KL", kl, 4, written=True),
+                Field("same top token", same),
+                Field("size", shown, mark=0),
+            ],
+            Scale.ink(float(kl.max()), power=0.5),
+            marks="this size",
+        )
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
         trial = self._trial(values["size"])
         tensors, curves, foot = style.panels(
-            figure, (11, 5.8), "tc;ff", height_ratios=[5, 1], width_ratios=[3, 2]
+            figure, (11, 6.2), "tc;ff", height_ratios=[5, 1], width_ratios=[3, 2]
         )
-        size, bits = trial.scores[["bytes", "bits_per_weight"]].iloc[0]
-        plots.bits_map(trial.tensors, ax=tensors).set_title(f"{size:,.0f} bytes")
-        draw_sizes_tried(curves, self.table(), bits, max(_BITS))
-        texts = {"prompt": self._prompt, "original": self._original_writes}
-        draw_texts(foot, texts | {"this file": trial.model_writes})
+        plots.bits_map(trial.file.table(), ax=tensors)
+        scores = pd.concat(self._trials[bits].scores for bits in sorted(self._trials))
+        draw_sizes_tried(curves, scores, trial.file.bits_per_weight, max(*_BITS, *self._trials))
+        draw_texts(foot, self._texts(trial))
+        style.headline(figure, self._caption(values))
+
+
+def _rounded(trial: _Trial) -> pd.DataFrame:
+    return trial.file.table().query("coding == 'rounded'")
+
+
+def _rounded_down(size: float) -> int:
+    """To three digits, so that a short label is the true limit.
+
+    >>> _rounded_down(1_400_451.5)
+    1400000
+    """
+    step: int = 10 ** max(len(str(math.floor(size))) - 3, 0)
+    return math.floor(size) // step * step

@@ -1,9 +1,12 @@
 """Choose a GGUF file's size, and see the type that each tensor gets."""
 
 import math
+from itertools import pairwise
 
 import ipywidgets
+import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from workbench.checkpoints.wbk import weight_count
@@ -11,6 +14,9 @@ from workbench.convert.calibrated import Encoder
 from workbench.plots import style
 from workbench.plots.calibrated import draw_predicted, type_map
 from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.widgets.tensors import TensorGrid
+from workbench.widgets.view import Caption
 
 _STEP, _SIZES = 0.5, 7
 
@@ -23,14 +29,60 @@ class TypeExplorer(Explorer):
         sizes = [(math.ceil(least / _STEP) + step) * _STEP for step in range(_SIZES)]
         self._plans = {bits: encoder.plan(bits=bits) for bits in sizes}
         options = [(f"{bits:g} bits", bits) for bits in sizes]
-        super().__init__({"size": ipywidgets.SelectionSlider(options=options, value=sizes[1])})
+        slider = ipywidgets.SelectionSlider(options=options, value=sizes[1])
+        super().__init__({"size": slider}, picks=["size"])
 
     def table(self) -> pd.DataFrame:
         """Each tensor's type at the current size."""
         return self._plans[self.controls["size"].value]
 
+    def _caption(self, values: Values) -> Caption:
+        plan = self._plans[values["size"]]
+        return Caption(
+            f"{plan['predicted_kl'].sum():.3g} nats per token",
+            f"is the KL from the original that is predicted at {values['size']:g} bits per weight, "
+            f"with {plan['bytes'].sum():,} bytes of tensors.",
+        )
+
+    def _view(self, values: Values) -> Scene:
+        plans = {bits: plan[plan["type"] != "F32"] for bits, plan in self._plans.items()}
+        widths = pd.concat(plans).groupby("type")["bits_per_weight"].min().sort_values()
+        names = list(widths.index)
+        grids = {
+            (bits,): TensorGrid(plan.assign(number=plan["type"].map(names.index)))
+            for bits, plan in plans.items()
+        }
+        types = {key: grid.texts("type") for key, grid in grids.items()}
+        smaller = {
+            key: np.where(types[below] == types[key], "", types[below])
+            for below, key in pairwise(types)
+        }
+        fields = [
+            Field("", {key: grid.read("number", "max") for key, grid in grids.items()}, 0),
+            Field("type", types, written=True),
+            Field("one size down", smaller, mark=0),
+            Field("tensor", {key: grid.texts("name") for key, grid in grids.items()}),
+            Field("bytes", {key: grid.read("bytes") for key, grid in grids.items()}, 0),
+            Field("predicted KL", {k: grid.read("predicted_kl") for k, grid in grids.items()}, 5),
+        ]
+        scale = Scale(colormaps["viridis"](np.linspace(0, 1, len(names))).tolist(), names=names)
+        grid, marks = grids[values["size"],], "changed from one size down"
+        tensors = Panel("Types", grid.rows, grid.columns, fields, scale, by=["size"], marks=marks)
+        sizes = Axis(
+            "bits per weight", [f"{b:g}" for b in plans], picks=[{"size": b} for b in plans]
+        )
+        kl = Field("predicted KL", [p["predicted_kl"].sum() for p in self._plans.values()], 4)
+        title = "Predicted KL (nats per token)"
+        curve = Panel(title, Axis("", [""]), sizes, [kl], Scale(style.COLORS[:2]), kind="bars")
+        labels = [f"{bits:g} bits" for bits in plans]
+        captions = [self._caption({"size": bits}) for bits in plans]
+        return Scene(
+            [tensors, curve], [Pick("size", [*plans], labels, captions=captions, slider=True)]
+        )
+
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        types, curve = style.panels(figure, (11, 4.6), "tc", width_ratios=[3, 2])
+        types, curve = style.panels(figure, (11, 5), "tc", width_ratios=[3, 2])
         type_map(self._plans[values["size"]], ax=types)
         totals = pd.concat(self._plans).groupby(level=0)[["predicted_kl"]].sum()
         draw_predicted(curve, totals, values["size"])
+        style.headline(figure, self._caption(values))

@@ -1,42 +1,153 @@
 """Walk along a text, and see which tokens compression sent to other experts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
 
 import ipywidgets
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from workbench import plots
+from workbench import plots, step35
 from workbench.core.errors import InputError
+from workbench.core.progress import progress
+from workbench.inside.changes import chosen_layers
+from workbench.inside.routes import listed
+from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
 from workbench.plots.drift import draw_token_kl
 from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.passage import PASSAGE, PassageBox, layer_rows, token_bars, token_table
+from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.widgets.view import Caption
 
 _SHOWN = style.MOST_NAMED_TOKENS
+_KLS = {
+    "kl": "KL",
+    "kl_weights_only": "with the original routes",
+    "kl_routes_only": "with the original weights",
+}
 
 
 class DriftExplorer(Explorer):
-    """`drifts` are results of `step35.drift` on one text, by the name to show for each."""
+    """`drifts` are results of `step35.drift` on one text, by the name to show for each.
 
-    def __init__(self, drifts: Mapping[str, Drift], *, start: int = 0) -> None:
-        if not drifts or not all(drift.flips for drift in drifts.values()):
+    Given the original as `reference`, they are the compressed models themselves, and the reader
+    types the `passage`.
+    """
+
+    def __init__(
+        self,
+        drifts: Mapping[str, Drift] | Mapping[str, ModelSource],
+        *,
+        start: int = 0,
+        reference: ModelSource | None = None,
+        passage: str = PASSAGE,
+    ) -> None:
+        given: dict[str, Any] = dict(drifts)
+        if any(isinstance(each, Drift) != (reference is None) for each in given.values()):
+            raise InputError("need results of step35.drift, or models and their reference=")
+        if not given or (reference is None and not all(each.flips for each in given.values())):
             raise InputError("need at least one drift, of a model with experts")
-        self._drifts = dict(drifts)
-        last = max(min(len(drift.tokens) for drift in drifts.values()) - _SHOWN, 0)
-        controls = {
-            "model": ipywidgets.Dropdown(options=list(drifts)),
-            "start": ipywidgets.IntSlider(start, max=last, layout={"width": "600px"}),
+        self._box, controls, beside = None, {}, {}
+        self._drifts_on: Callable[[str | None], Mapping[str, Drift]] = lambda _: given
+        if reference is None:
+            layers = list(next(iter(given.values())).flips)
+        else:
+            original = as_graph(reference)
+            layers = list(chosen_layers(None, original.config.moe_layers, "experts"))
+            graphs = {name: as_graph(model) for name, model in given.items()}
+            self._drifts_on = lru_cache(1)(
+                lambda text: {
+                    name: step35.drift(graphs[name], original, passage=text)
+                    for name in progress(graphs, "comparing")
+                }
+            )
+            self._box = beside["passage"] = PassageBox(original, passage)
+            controls["passage"] = self._box.control
+        picks = {
+            "model": ipywidgets.Dropdown(options=list(given)),
+            "layer": ipywidgets.Dropdown(options=layers, value=layers[-1]),
+            "start": ipywidgets.IntSlider(start, max=max(start, 0)),
         }
-        super().__init__(controls)
+        super().__init__(controls | picks, picks=picks, beside=beside)
 
     def table(self) -> pd.DataFrame:
+        """A row per token from `start` on: its KL, and by layer its flips and moves."""
         values = self._values()
-        drift = self._drifts[values["model"]]
-        flips = {f"flips_{layer}": flips for layer, flips in drift.flips.items()}
-        return drift.tokens.assign(**flips).iloc[values["start"] :].head(_SHOWN)
+        drift = self._drift(values)
+        columns = {f"flips_{layer}": flips for layer, flips in drift.flips.items()}
+        columns |= {f"moves_{layer}": _arrows(drift, layer) for layer in drift.choices}
+        tokens = drift.tokens.assign(**token_table(drift.tokens["token"]).to_dict("series"))  # type: ignore[arg-type]
+        return tokens.join(pd.DataFrame(columns)).iloc[values["start"] :]
+
+    def _drifts(self, values: Values) -> Mapping[str, Drift]:
+        return self._drifts_on(values.get("passage"))
+
+    def _drift(self, values: Values) -> Drift:
+        return self._drifts(values)[values["model"]]
+
+    def _fit_controls(self, values: Values) -> None:
+        if self._box:
+            self._box.recount()
+        count = self._box.count if self._box else self._count(values)
+        self.controls["start"].max = max(count - _SHOWN, 0)
+
+    def _count(self, values: Values) -> int:
+        return min(len(drift.tokens) for drift in self._drifts(values).values())
+
+    def _caption(self, values: Values) -> Caption:
+        drift = self._drift(values)
+        row, share = drift.row(), drift.routing_share
+        words = f"go to another expert at {values['model']}, over {len(drift.tokens):,} tokens. "
+        words += f"The KL from the original is {row['kl']:.3g} nats per token"
+        if np.isfinite(share):
+            verb = "removes" if share >= 0 else "adds"
+            words += f"; replaying the original routes {verb} {abs(share):.0%} of it"
+        return Caption(f"{row['route_flips']:.1%} of picks", f"{words}.")
+
+    def _view(self, values: Values) -> Scene:
+        drifts, first, count = self._drifts(values), self._drift(values), self._count(values)
+
+        def each(read: Callable[[Drift], Any]) -> dict[tuple[Any, ...], Any]:
+            return {(name,): np.asarray(read(d))[..., :count] for name, d in drifts.items()}
+
+        def experts(side: int) -> dict[tuple[Any, ...], Any]:
+            return each(lambda d: [listed(pair[side]) for pair in d.choices.values()])
+
+        flips = each(lambda d: [*d.flips.values()])
+        fields = [Field("experts changed", flips, 0)]
+        if all(drift.choices for drift in drifts.values()):
+            arrows = each(lambda d: [_arrows(d, layer) for layer in d.choices])
+            fields += [Field("moved", arrows, written=True)]
+            fields += [Field("experts before", experts(0)), Field("experts after", experts(1))]
+        scale = Scale.ink(max(2, *(int(grid.max()) for grid in flips.values())))
+        title = "Experts changed. Click a row to write its moves in the text"
+        routes = Panel(title, layer_rows(first.flips), Axis(), fields, scale, by=["model"])
+        kls = [
+            Field(name, {(k,): d.tokens[column][:count] for k, d in drifts.items()}, 4)
+            for column, name in _KLS.items()
+        ]
+        captions = [self._caption({**values, "model": name}) for name in drifts]
+        return Scene(
+            [routes, token_bars("KL from the original after each token (nats)", kls, ["model"])],
+            [Pick("model", [*drifts], captions=captions), Pick("layer", [*first.flips])],
+            list(first.tokens["token"][:count]),
+        )
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+        drift, start = self._drift(values), values["start"]
         top, bottom = style.panels(figure, (11, 5.4), "t;b", sharex=True)
-        draw_token_kl(top, self.table(), values["model"])
-        plots.flip_map(self._drifts[values["model"]], values["start"], _SHOWN, ax=bottom)
+        draw_token_kl(top, drift.tokens.iloc[start : start + _SHOWN])
+        plots.flip_map(drift, start, _SHOWN, ax=bottom)
+        style.headline(figure, self._caption(values))
+
+
+def _arrows(drift: Drift, layer: int) -> Any:
+    """Each token's moves in one layer, like "3→9"."""
+    arrows = np.full(len(drift.tokens), "", object)
+    for position, old, new in drift.moves(layer)[["position", "from_expert", "to_expert"]].values:
+        arrows[position] = f"{arrows[position]} {old}→{new}".lstrip()
+    return arrows

@@ -17,6 +17,7 @@ from workbench.weights import Codec, Corrected, LowRank, Matrix, Rounding, sweep
 from workbench.weights.codecs.codec import run_codec
 from workbench.weights.lab.what_if import Passage
 from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.view import Caption
 
 Method = Callable[..., Codec]
 
@@ -66,6 +67,7 @@ class MatrixExplorer(Explorer):
         check_choice("bits", bits, _BITS)
         self._passage = None if model is None else Passage(load_model(model), passage)
         self._curves: dict[int, pd.DataFrame] = {}
+        self._marked: tuple[Values, dashboard.Marks] | None = None
         full = min(self._matrices[0].shape)
         controls = {
             "method": ipywidgets.Dropdown(options=list(self._methods), value=method),
@@ -77,7 +79,9 @@ class MatrixExplorer(Explorer):
             controls["error"] = ipywidgets.Dropdown(options=errors)
         if len(self._matrices) > 1:
             names = [(matrix.name, number) for number, matrix in enumerate(self._matrices)]
-            controls["matrix"] = ipywidgets.Dropdown(options=names, layout={"width": "600px"})
+            controls["matrix"] = ipywidgets.Dropdown(
+                options=names, layout={"width": "min(600px, 95%)"}
+            )
         super().__init__(controls)
 
     @property
@@ -129,7 +133,20 @@ class MatrixExplorer(Explorer):
             self._passage.next_tokens if self._passage else None,
         )
 
+    def _caption(self, values: Values) -> Caption:
+        marks, error = self._marks(values), values.get("error", "weight_error")
+        return Caption(
+            f"{marks.row[error]:.1%} error",
+            f"in the {error.removesuffix('_error')}s, as a share of their norm, is what "
+            f"{marks.label} leaves at {marks.row['bits_per_weight']:.2f} bits per weight.",
+        )
+
     def _marks(self, values: Values) -> dashboard.Marks:
+        if not self._marked or self._marked[0] != values:
+            self._marked = values, self._new_marks(values)
+        return self._marked[1]
+
+    def _new_marks(self, values: Values) -> dashboard.Marks:
         matrix, codec = self._matrix(values), self._make(values["method"], values)
         trip = run_codec(matrix, codec)
         row, odds = trip.row() | {"floor": codec.floor(matrix)}, None

@@ -1,5 +1,6 @@
 """Click packets to lose them, and watch the repair."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,23 +16,41 @@ from workbench.link import packet
 from workbench.link.repair import Repair
 from workbench.plots.link import draw_repair
 from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.view import Caption
 
 _DATA, _MOST_PARITY, _PACKET_SIZE, _MOST_DATA = 27, 12, 64, 120
+_COLUMNS = 14
 
 
 class _PacketGrid(ipywidgets.Box):  # type: ignore[misc]
-    """A button for each packet. `value` holds the numbers of the lost ones."""
+    """A button for each packet, in a row for each block. `value` holds the lost ones' numbers."""
 
     value = traitlets.Tuple()
 
     def __init__(self, data: int, lost: Iterable[int]) -> None:
-        buttons = [
-            ipywidgets.ToggleButton(layout={"width": "62px"}) for _ in range(data + _MOST_PARITY)
+        self._buttons = [
+            ipywidgets.ToggleButton(layout={"width": "auto", "padding": "0"})
+            for _ in range(data + _MOST_PARITY)
         ]
-        super().__init__(buttons, layout={"flex_flow": "row wrap", "width": "940px"})
-        for button in buttons:
+        self._labels = [ipywidgets.Label(f"block {block}") for block in range(_MOST_PARITY)]
+        layout = {"display": "grid", "width": "100%", "max_width": "940px"}
+        layout["grid_template_columns"] = f"64px repeat({_COLUMNS}, 1fr)"
+        super().__init__([*self._buttons, *self._labels], layout=layout)
+        for button in self._buttons:
             button.observe(self._clicked, "value")
         self.value = tuple(sorted(lost))
+
+    def arrange(self, plan: link.Plan) -> None:
+        rows = math.ceil(math.ceil(plan.total / plan.blocks) / _COLUMNS)
+        for block, label in enumerate(self._labels):
+            label.layout.grid_area = f"{block * rows + 1} / 1"
+            label.layout.display = None if block < plan.blocks else "none"
+        for index, button in enumerate(self._buttons):
+            place, block = divmod(index, plan.blocks)
+            row, column = divmod(place, _COLUMNS)
+            button.description = f"{'P' * (index >= plan.data)}{index}"
+            button.layout.grid_area = f"{block * rows + row + 1} / {column + 2}"
+            button.layout.display = None if index < plan.total else "none"
 
     def _clicked(self, change: Any) -> None:
         index = {self.children.index(change.owner)}
@@ -39,7 +58,7 @@ class _PacketGrid(ipywidgets.Box):  # type: ignore[misc]
 
     @traitlets.observe("value")
     def _show(self, _change: Any) -> None:
-        for index, button in enumerate(self.children):
+        for index, button in enumerate(self._buttons):
             lost = index in self.value
             button.value, button.button_style = lost, "warning" * lost
             button.style.text_decoration = "line-through" if lost else "none"
@@ -85,10 +104,18 @@ class PacketExplorer(Explorer):
         return link.split(self._payload, packet_size=_PACKET_SIZE, **options)
 
     def _fit_controls(self, values: Values) -> None:
-        plan = self._transfer(values).plan
-        for index, button in enumerate(self.controls["lost"].children):
-            button.description = f"{'P' * (index >= plan.data)}{index}"
-            button.layout.display = None if index < plan.total else "none"
+        self.controls["lost"].arrange(self._transfer(values).plan)
+
+    def _caption(self, values: Values) -> Caption:
+        repair = Repair(self._transfer(values), values["lost"])
+        plan = repair.plan
+        lost, missing = (~repair.arrived[: plan.data]).sum(), (~repair.known).sum()
+        blocks = "All packets share one block, which" if plan.blocks == 1 else "Each block"
+        return Caption(
+            f"{lost - missing} of {lost}",
+            f"lost data packets are repaired. {blocks} can lose as many as it has parity packets "
+            "(P). Click a packet to lose it.",
+        )
 
     def table(self) -> pd.DataFrame:
         values = self._values()

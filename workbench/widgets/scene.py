@@ -36,9 +36,9 @@ class Scale:
         return cls(colormaps[colormap](np.linspace(0, 1, 17)).tolist(), low, high)
 
     @classmethod
-    def ink(cls, high: float, power: float = 1) -> "Scale":
+    def ink(cls, high: float, *, low: float = 0, power: float = 1) -> "Scale":
         """From nearly clear to blue, which suits a page of any colour."""
-        return cls([("#2383E2", 0.07), "#2383E2"], 0, high, power=power)
+        return cls([("#2383E2", 0.07), "#2383E2"], low, high, power=power)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Field:
     """A number or a text for each cell, as [rows, columns]; NaN or "" where there is none.
 
     In a panel with `by`, `values` maps the picks' values, as a tuple, to such an array.
-    Cells of at least `mark` in size are marked. A `written` field is printed where it fits.
+    Cells of at least `mark` in size are marked. A `written` field is printed where it fits, and
+    one with no name only gives the colours.
     """
 
     name: str
@@ -96,6 +97,7 @@ class Pick:
     """A menu for the control `name`. With `notes`, one for each value, it is a list to search.
 
     `counts` shortens the menu by another pick: {"layer": {0: 4}} leaves four in layer 0.
+    `captions`, one for each value, replace the explorer's even with no kernel.
     """
 
     name: str
@@ -103,16 +105,19 @@ class Pick:
     labels: Sequence[str] = ()
     _: KW_ONLY
     notes: Sequence[str] = ()
+    captions: Sequence[tuple[str, str]] = ()
+    slider: bool = False
     counts: Mapping[str, Mapping[Any, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Scene:
-    """The `tokens` are shown as text, tinted by the picked row of the first panel."""
+    """The `tokens` are shown as text, tinted by the first panel's picked row. `notes` go last."""
 
     panels: Sequence[Panel]
     picks: Sequence[Pick] = ()
     tokens: Sequence[str] = ()
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> str:
         whole = {**vars(self), "labels": display.token_labels(self.tokens)}
@@ -122,13 +127,18 @@ class Scene:
 def _plain(part: Any) -> Any:
     if isinstance(part, Field):
         slices = part.values if isinstance(part.values, Mapping) else {(): part.values}
-        packed = {"/".join(map(str, key)): _pack(v, part.decimals) for key, v in slices.items()}
+        packed = {_key(key): _pack(v, part.decimals) for key, v in slices.items()}
         return vars(part) | {"values": packed}
     if isinstance(part, Scale):
         return vars(part) | {"colors": to_rgba_array(list(part.colors)).round(3).tolist()}
     if isinstance(part, np.generic):
         return part.item()
     return vars(part) if is_dataclass(part) else list(part)
+
+
+def _key(picks: tuple[Any, ...]) -> str:
+    """As JavaScript joins them, which writes 3.0 as 3."""
+    return "/".join(f"{pick:g}" if isinstance(pick, float) else str(pick) for pick in picks)
 
 
 def _pack(values: ArrayLike, decimals: int) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Grid {
     this.canvas.tabIndex = 0;
     this.canvas.setAttribute("role", "application");
     this.frames = ["wb-picked", "wb-lit", "wb-lit"].map((name) => element("div", name, frame));
-    this.canvas.onpointermove = (event) => this.point(this.cellAt(event));
+    this.canvas.onpointermove = (event) => this.point(this.cellAt(event), event.clientX);
     this.canvas.onpointerleave = this.canvas.onblur = () => this.point(null);
     this.canvas.onclick = (event) => this.choose(this.cellAt(event));
     this.canvas.onkeydown = (event) => this.press(event);
@@ -133,7 +133,7 @@ class Grid {
     const fields = this.fields.map(({ name }, n) => [name, this.text(row, column, n)]);
     return [
       [picks, place(this.rows, row), place(this.columns, column)].filter(Boolean).join(" · "),
-      ...fields.filter(([, text]) => text).map(([name, text]) => `${name}: ${text}`),
+      ...fields.filter(([name, text]) => name && text).map(([name, text]) => `${name}: ${text}`),
     ];
   }
 
@@ -250,19 +250,19 @@ class Grid {
   }
 
   drawBars(context) {
-    const { low, high } = this.scale;
+    const values = this.slices[0].numbers.filter(Number.isFinite);
+    const [low, high] = [Math.min(0, ...values), Math.max(1e-4, ...values)];
     const level = (value) => ((high - value) / (high - low)) * this.height;
     const [first, count] = this.range(this.columns);
     for (let column = first; column < first + count; column++) {
       const value = this.value(0, column);
-      context.fillStyle = css(colorOf(this.scale, value > 0 ? high : low));
+      context.fillStyle = css(colorOf(this.scale, +(value > 0)));
       context.fillRect(this.x(column), level(0), Math.max(this.width / count - 1, 1), level(value) - level(0));
     }
     Object.assign(context, { fillStyle: this.view.ink, textAlign: "right" });
     context.fillRect(this.left, level(0) - 0.5, this.width, 0.6);
-    for (const value of new Set([low, 0, high])) {
-      context.fillText(+value.toPrecision(2), this.left - 5, clamp(level(value), 6, this.height - 5));
-    }
+    context.fillText(+high.toPrecision(2), this.left - 5, 6);
+    context.fillText(+low.toPrecision(2), this.left - 5, this.height - 5);
   }
 
   drawSpans(context) {
@@ -357,7 +357,7 @@ class Grid {
     return { row: top + Math.min(Math.floor((y / this.height) * rowCount), rowCount - 1), column };
   }
 
-  point(cell) {
+  point(cell, pointerX) {
     this.cursor = cell;
     if (!cell) return this.view.point();
     const { row, column } = cell;
@@ -366,7 +366,7 @@ class Grid {
       token: this.columns.labels ? null : column,
       looking: this.rows.labels ? null : row,
       lines: this.reading(row, column),
-      at: [box.left + this.x(column + 1), box.top + this.y(row + 1)],
+      at: [pointerX ?? box.left + this.x(column + 1), box.top + this.y(row + 1)],
     });
   }
 

@@ -45,6 +45,11 @@ class SceneView {
   async load() {
     await Promise.all(this.grids.map((grid) => grid.load()));
     this.menus.forEach((update) => update());
+    const caption = this.node.closest(".wb-explorer, .wb-saved")?.querySelector(".wb-caption");
+    for (const { name, values, captions } of this.scene.picks) {
+      const [figure, words] = captions[values.indexOf(this.picks[name])] ?? [];
+      if (figure) caption?.replaceChildren(element("strong", "", null, figure), ` ${words}`);
+    }
     this.draw();
   }
 
@@ -53,10 +58,17 @@ class SceneView {
     const parts = new DocumentFragment();
     const bar = element("div", "wb-bar", parts);
     this.scene = scene;
-    this.menus = scene.picks.map((menu) => (menu.notes.length ? this.addSearch(menu, parts) : this.addMenu(menu, bar)));
+    this.menus = scene.picks.map((menu) => {
+      if (menu.notes.length) return this.addSearch(menu, parts);
+      return menu.slider ? this.addSlider(menu, bar) : this.addMenu(menu, bar);
+    });
     this.spans = [];
     if (scene.tokens.length) this.addText(bar, parts);
     this.grids = scene.panels.map((panel) => new Grid(this, panel, parts));
+    for (const [name, text] of Object.entries(scene.notes)) {
+      const note = element("div", "wb-note", parts);
+      note.append(element("b", "", null, `${name}: `), text);
+    }
     this.tip = element("div", "wb-tip", parts);
     this.tip.setAttribute("role", "status");
     this.tip.hidden = true;
@@ -81,6 +93,17 @@ class SceneView {
     return () => {
       select.replaceChildren(...this.offered(menu).map((value, n) => new Option(menu.labels[n] ?? value)));
       select.selectedIndex = menu.values.indexOf(this.picks[menu.name]);
+    };
+  }
+
+  addSlider({ name, values, labels }, bar) {
+    const label = element("label", "", bar, `${name} `);
+    const slider = Object.assign(element("input", "", label), { type: "range", name, max: values.length - 1 });
+    const shown = element("span", "", label);
+    slider.oninput = () => this.pick({ [name]: values[slider.value] });
+    return () => {
+      slider.value = values.indexOf(this.picks[name]);
+      shown.textContent = ` ${labels[slider.value]}`;
     };
   }
 

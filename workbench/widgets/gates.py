@@ -1,0 +1,159 @@
+"""Every head's gate, and one head's attention."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from workbench import plots, step35
+from workbench.core.errors import check_choice
+from workbench.models.load import ModelSource, as_graph
+from workbench.plots import style
+from workbench.plots.attention import draw_effect
+from workbench.widgets.explorer import Values
+from workbench.widgets.passage import PASSAGE
+from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.widgets.what_if import Run, WhatIfExplorer
+
+_GATE_SETTINGS = {"as learnt": None, "shut": 0.0, "open": 1.0}
+_MOST_WINDOW, _MOVED = 512, 0.02
+_MARKS = f"moved by {_MOVED} or more"
+# About 3 MB. Past this, only the heads nearest to the picked one go to the browser.
+_MOST_ATTENTION_VALUES = 2_000_000
+
+
+class GateExplorer(WhatIfExplorer[step35.Heads]):
+    """Gates and attention; force the picked head's gate, or move the window.
+
+    `gate="as learnt"` opens on the unchanged model. A model with no gates shows its attention.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        passage: str = PASSAGE,
+        *,
+        layer: int | None = None,
+        head: int = 0,
+        gate: str = "shut",
+    ) -> None:
+        graph = as_graph(model)
+        config = graph.config
+        gated = [number for number, part in enumerate(config.layers) if part.gated]
+        self._heads = {n: config.layers[n].heads for n in gated or range(len(config.layers))}
+        layer = next(iter(self._heads)) if layer is None else layer
+        check_choice("a layer with gates" if gated else "layer", layer, self._heads)
+        check_choice("head", head, range(self._heads[layer]))
+        check_choice("gate", gate, _GATE_SETTINGS)
+        controls = {
+            "layer": ipywidgets.Dropdown(options=list(self._heads), value=layer),
+            "head": ipywidgets.IntSlider(head, max=self._heads[layer] - 1),
+        }
+        if gated:
+            controls["gate"] = ipywidgets.Dropdown(options=list(_GATE_SETTINGS), value=gate)
+        if gated or any(part.sliding for part in config.layers):
+            widest = max(config.window, min(config.context, _MOST_WINDOW))
+            controls["window"] = ipywidgets.IntSlider(config.window, min=1, max=widest)
+        super().__init__(graph, passage, controls, ("layer", "head"))
+
+    def table(self) -> pd.DataFrame:
+        """A row per token: its loss, each `gate_LAYER_HEAD`, and the picked head's attention."""
+        values = self._values()
+        effect, _, heads = self._run(values)
+        columns = {
+            f"gate_{layer}_{head}": gate
+            for layer, gates in heads.gates.items()
+            for head, gate in enumerate(gates.T)
+        }
+        attention = heads.attention[values["layer"]][values["head"]]
+        columns |= {f"attention_on_{token}": share for token, share in enumerate(attention.T)}
+        return self._token_table(effect, heads.tokens).join(pd.DataFrame(columns))
+
+    def _read(self, model: step35.Step35, passage: str) -> step35.Heads:
+        return step35.read_heads(model, passage)
+
+    def _fit_controls(self, values: Values) -> None:
+        super()._fit_controls(values)
+        self.controls["head"].max = self._heads[values["layer"]] - 1
+
+    def _changes(self, values: Values) -> dict[str, step35.Change]:
+        changes: dict[str, step35.Change] = {}
+        layer, head, window = values["layer"], values["head"], self._model.config.window
+        if (gate := _GATE_SETTINGS[values.get("gate", "as learnt")]) is not None:
+            words = f"holding head {head} of layer {layer} {values['gate']}"
+            changes[words] = step35.ForceGate(gate, layer=layer, head=head)
+        if values.get("window", window) != window:
+            changes[f"a window of {values['window']}"] = step35.Window(values["window"])
+        return changes
+
+    def _maps_sent(self, values: Values) -> tuple[tuple[int, int], ...]:
+        config, count = self._model.config, self._box.count
+        heads = [(layer, head) for layer, most in self._heads.items() for head in range(most)]
+        heads.sort(key=lambda at: (abs(at[0] - values["layer"]), abs(at[1] - values["head"])))
+        window = min(values.get("window", count), count / 2)
+        reach = [window if config.layers[layer].sliding else count / 2 for layer, _ in heads]
+        fitting = int((count * np.cumsum(reach) <= _MOST_ATTENTION_VALUES).sum())
+        return tuple(sorted(heads[: max(fitting, 1)]))
+
+    def _view_key(self, values: Values) -> Hashable:
+        return super()._view_key(values), self._maps_sent(values)
+
+    def _view(self, values: Values) -> Scene:
+        run = self._run(values)
+        panels = [self._head_panel(run), self._attention_panel(run, values), self._loss_panel(run)]
+        heads = Pick("head", range(max(self._heads.values())), counts={"layer": self._heads})
+        return Scene(
+            panels, [Pick("layer", [*self._heads]), heads], run.after.tokens, self._notes(run)
+        )
+
+    def _head_panel(self, run: Run[step35.Heads]) -> Panel:
+        gated = bool(run.after.gates)
+        before, after = (
+            np.vstack([h.gates[n].T if gated else h.attention[n][..., 0] for n in self._heads])
+            for h in (run.before, run.after)
+        )
+        picks = [{"layer": n, "head": h} for n, most in self._heads.items() for h in range(most)]
+        labels = ["{layer}, head {head}".format(**pick) for pick in picks]
+        rows = Axis("layer", labels, picks=picks, groups=[str(pick["layer"]) for pick in picks])
+        fields = [Field("gate" if gated else "attention on the first token", after)]
+        if changed := run.before is not run.after:
+            fields.append(Field("moved by", after - before, mark=_MOVED))
+        what = "Gates, from 0 (shut) to 1 (open)" if gated else "Attention on the first token"
+        title, scale = f"{what}. Click a row to pick its head", Scale.of("cividis", 0, 1)
+        return Panel(title, rows, Axis(), fields, scale, marks=_MARKS * changed)
+
+    def _attention_panel(self, run: Run[step35.Heads], values: Values) -> Panel:
+        sent, heads = self._maps_sent(values), run.after
+        hidden = {layer: heads.hidden(layer) for layer in {layer for layer, _ in sent}}
+
+        def maps(layers: Mapping[int, NDArray[Any]]) -> dict[tuple[int, ...], NDArray[Any]]:
+            return {(n, h): np.where(hidden[n], np.nan, layers[n][h]) for n, h in sent}
+
+        fields = [Field("attention", maps(heads.attention), 4)]
+        if changed := run.before is not heads:
+            moves = {n: heads.attention[n] - run.before.attention[n] for n in hidden}
+            fields.append(Field("moved by", maps(moves), mark=_MOVED))
+        return Panel(
+            "Attention of layer {layer}, head {head}: where each row's token looks",
+            Axis("token"),
+            Axis("looking at"),
+            fields,
+            Scale.ink(1, power=0.5),
+            by=("layer", "head"),
+            marks=_MARKS * changed,
+        )
+
+    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+        (effect, before, heads), layer = self._run(values), values["layer"]
+        mosaic = "ag;al" if heads.gates else "al"
+        attention, *gates, loss = style.panels(figure, (11, 6.2), mosaic, width_ratios=(1, 1.25))
+        plots.attention_map(heads, layer, values["head"], ax=attention)
+        for ax in gates:
+            plots.gate_map(heads, layer, ax=ax).set_title("Gates", fontsize="medium")
+            style.mark_moved(ax, abs(heads.gates[layer] - before.gates[layer]).T >= _MOVED)
+        draw_effect(loss, effect, changed=before is not heads)
+        style.headline(figure, self._caption(values))

@@ -1,0 +1,156 @@
+"""The experts that each token goes to, and the scores behind one layer's choices."""
+
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from workbench import plots, step35
+from workbench.core import display
+from workbench.core.errors import check_choice
+from workbench.inside.changes import chosen_layers
+from workbench.inside.routes import Stages, listed
+from workbench.models.load import ModelSource, as_graph
+from workbench.plots import style
+from workbench.plots.attention import draw_effect
+from workbench.plots.routing import circle_route
+from workbench.widgets.explorer import Values
+from workbench.widgets.passage import PASSAGE, layer_rows
+from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.widgets.what_if import Run, WhatIfExplorer
+
+
+class RouteExplorer(WhatIfExplorer[step35.Routes]):
+    """A passage's routes and one token's decision; drop an expert, the bias, or change top-k."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        passage: str = PASSAGE,
+        *,
+        layer: int | None = None,
+        token: int = 1,
+        drop: int | None = None,
+    ) -> None:
+        graph = as_graph(model)
+        config = graph.config
+        layer = chosen_layers(layer, config.moe_layers, "experts")[0]
+        if drop is not None:
+            check_choice("drop", drop, range(config.experts))
+        experts = [("no expert", -1), *((f"expert {n}", n) for n in range(config.experts))]
+        controls = {
+            "layer": ipywidgets.Dropdown(options=config.moe_layers, value=layer),
+            "token": ipywidgets.IntSlider(token, max=config.context),
+            "drop": ipywidgets.Dropdown(options=experts, value=-1 if drop is None else drop),
+            "top_k": ipywidgets.IntSlider(config.top_k, min=1, max=config.experts),
+        }
+        if any(part.moe and part.router_bias for part in config.layers):
+            controls["bias"] = ipywidgets.Dropdown(options=["as learnt", "zero"])
+        super().__init__(graph, passage, controls, ("layer", "token"))
+
+    def table(self) -> pd.DataFrame:
+        """A row per token: its loss, its experts in each layer, and the picked layer's scores."""
+        values = self._values()
+        run, columns = self._run(values), {}
+        for (layer, stages), moved in zip(run.after.stages.items(), _moved(run), strict=True):
+            columns[f"experts_{layer}"], columns[f"moved_{layer}"] = listed(stages.choice), moved
+        stages = run.after.at(values["layer"])
+        for name, grid in (("score", stages.scores.T), ("weight", _spread(stages, stages.weights))):
+            columns |= {f"{name}_of_{expert}": row for expert, row in enumerate(grid)}
+        tokens = self._token_table(run.effect, list(run.after.tokens["token"]))
+        return tokens.join(pd.DataFrame(columns))
+
+    def _read(self, model: step35.Step35, passage: str) -> step35.Routes:
+        return step35.read_routes(model, passage)
+
+    def _fit_controls(self, values: Values) -> None:
+        super()._fit_controls(values)
+        self.controls["token"].max = max(self._box.count - 1, 1)
+
+    def _changes(self, values: Values) -> dict[str, step35.Change]:
+        changes: dict[str, step35.Change] = {}
+        if (drop := values["drop"]) >= 0:
+            words = f"dropping expert {drop} of layer {values['layer']}"
+            changes[words] = step35.DropExpert(drop, layer=values["layer"])
+        if (top_k := values["top_k"]) != self._model.config.top_k:
+            changes[f"routing to the top {top_k}"] = step35.TopK(top_k)
+        if values.get("bias") == "zero":
+            changes["routing with no bias"] = step35.ZeroRouterBias()
+        return changes
+
+    def _view(self, values: Values) -> Scene:
+        run = self._run(values)
+        panels = [_route_panel(run), _score_panel(run), self._loss_panel(run)]
+        tokens = list(run.after.tokens["token"])
+        return Scene(panels, [Pick("layer", [*run.after.stages])], tokens, self._notes(run))
+
+    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+        effect, before, routes = run = self._run(values)
+        top, decision, loss = style.panels(figure, (11, 6.6), "tt;dl", width_ratios=(1, 1.5))
+        circle_route(plots.route_map(routes, ax=top), routes, values["layer"], values["token"])
+        style.mark_moved(top, _moved(run))
+        plots.decision(routes, values["layer"], values["token"], ax=decision)
+        draw_effect(loss, effect, changed=before is not routes)
+        style.headline(figure, self._caption(values))
+
+
+def _moved(run: Run[step35.Routes]) -> NDArray[Any]:
+    """[layers, tokens]: whether the token goes to another set of experts than it did."""
+    pairs = zip(run.before.stages.values(), run.after.stages.values(), strict=True)
+    return np.stack([(before.used != after.used).any(1) for before, after in pairs])
+
+
+def _spread(stages: Stages, chosen: NDArray[Any]) -> NDArray[Any]:
+    """Values of the chosen experts as [experts, tokens], with NaN for the others."""
+    grid = np.full(stages.scores.shape, np.nan)
+    np.put_along_axis(grid, stages.choice, chosen, 1)
+    return grid.T
+
+
+def _route_panel(run: Run[step35.Routes]) -> Panel:
+    before, after = (
+        [s.choice for s in routes.stages.values()] for routes in (run.before, run.after)
+    )
+    fields = [
+        Field("first expert", [choice[:, 0] for choice in after], 0, written=True),
+        Field("all its experts", [*map(listed, after)]),
+        Field("before", np.where(_moved(run), [*map(listed, before)], ""), mark=0),
+    ]
+    return Panel(
+        "Each token's first expert. Click a row to pick its layer",
+        layer_rows(run.after.stages),
+        Axis(),
+        fields,
+        Scale(display.TINTS, cycle=True),
+        marks="other experts than before" * (run.before is not run.after),
+    )
+
+
+def _score_panel(run: Run[step35.Routes]) -> Panel:
+    layers = {(layer,): stages for layer, stages in run.after.stages.items()}
+    scores = {key: stages.scores.T for key, stages in layers.items()}
+    ranks = np.arange(1, run.effect.model.config.top_k + 1)
+    gains = {k: (s.used * 1 - run.before.at(k[0]).used).T for k, s in layers.items()}
+    moves = {
+        key: np.array(["no longer chosen", "", "newly chosen"])[g + 1] for key, g in gains.items()
+    }
+    fields = [
+        Field("score", scores),
+        Field("with its bias", {key: stages.biased.T for key, stages in layers.items()}),
+        Field("choice", {key: _spread(s, ranks) for key, s in layers.items()}, 0, written=True),
+        Field("weight", {key: _spread(s, s.weights) for key, s in layers.items()}),
+        Field("change", moves, mark=0),
+    ]
+    everything = np.stack(list(scores.values()))
+    return Panel(
+        "The router's scores in layer {layer}, with its choices numbered",
+        Axis("expert", [str(expert) for expert in range(everything.shape[1])]),
+        Axis(),
+        fields,
+        Scale.ink(float(everything.max()), low=float(everything.min(initial=0))),
+        by=("layer",),
+        marks="choice changed" * (run.before is not run.after),
+    )

@@ -1,0 +1,101 @@
+"""Type a passage, change the model, and see the loss move."""
+
+from collections.abc import Collection, Hashable, Mapping
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import pandas as pd
+
+from workbench import step35
+from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.passage import PassageBox, token_bars, token_table
+from workbench.widgets.scene import Field, Panel
+from workbench.widgets.view import Caption
+
+Inside = TypeVar("Inside")
+
+
+class Run(NamedTuple, Generic[Inside]):
+    """What is inside the model `before` and `after` the changes: one object, if there are none."""
+
+    effect: step35.Effect
+    before: Inside
+    after: Inside
+
+
+class WhatIfExplorer(Explorer, Generic[Inside]):
+    def __init__(
+        self,
+        model: step35.Step35,
+        passage: str,
+        controls: Mapping[str, Any],
+        picks: Collection[str],
+    ) -> None:
+        self._model, self._box = model, PassageBox(model, passage)
+        self._original = lru_cache(1)(lambda passage: self._read(model, passage))
+        self._cached_run = lru_cache(1)(self._new_run)
+        controls = {"passage": self._box.control, **controls}
+        super().__init__(controls, picks=picks, beside={"passage": self._box})
+
+    def _changes(self, values: Values) -> dict[str, step35.Change]:
+        """Each change, by the words that say what it does."""
+        raise NotImplementedError
+
+    def _read(self, model: step35.Step35, passage: str) -> Inside:
+        raise NotImplementedError
+
+    @property
+    def changes(self) -> list[step35.Change]:
+        """What the controls describe, ready for `step35.what_if`."""
+        return list(self._changes(self._values()).values())
+
+    def _fit_controls(self, values: Values) -> None:
+        self._box.recount()
+
+    def _view_key(self, values: Values) -> Hashable:
+        return values["passage"], *self._changes(values)
+
+    def _run(self, values: Values) -> Run[Inside]:
+        return self._cached_run(values["passage"], *self._changes(values).values())
+
+    def _new_run(self, passage: str, *changes: step35.Change) -> Run[Inside]:
+        effect, before = step35.what_if(self._model, passage, *changes), self._original(passage)
+        return Run(effect, before, self._read(effect.model, passage) if changes else before)
+
+    def _caption(self, values: Values) -> Caption:
+        effect, changes = self._run(values).effect, " and ".join(self._changes(values))
+        row, count = effect.row(), len(effect.tokens) + 1
+        if not changes:
+            return Caption(
+                f"{row['loss_before']:.3f} nats per token",
+                f"is the unchanged model's loss on these {count} tokens. Lower is less surprised.",
+            )
+        return Caption(
+            f"{row['loss_change']:+.3f} nats per token",
+            f"from {changes}: the loss on these {count} tokens goes from {row['loss_before']:.3f} "
+            f"to {row['loss_after']:.3f}, and the likeliest token stays the same "
+            f"{row['top1_agreement']:.0%} of the time.",
+        )
+
+    def _token_table(self, effect: step35.Effect, tokens: list[str]) -> pd.DataFrame:
+        """The first token is read but never predicted, so it has no loss."""
+        scores = effect.tokens.drop(columns="token").astype({"agrees": "boolean"})
+        return token_table(tokens).join(scores.set_axis(range(1, len(tokens))))
+
+    def _loss_panel(self, run: Run[Inside]) -> Panel:
+        rows = run.effect.tokens.reindex(range(-1, len(run.effect.tokens)))
+        top = {
+            when: rows[f"top_{when}"].map(repr, "ignore").fillna("") for when in ("before", "after")
+        }
+        if run.before is run.after:
+            fields = [Field("loss", rows["loss_before"]), Field("likeliest here", top["before"])]
+            return token_bars("Loss on each token (nats)", fields)
+        fields = [Field("loss change", rows["loss_after"] - rows["loss_before"])]
+        fields += [Field(f"loss {when}", rows[f"loss_{when}"]) for when in top]
+        fields += [Field(f"likeliest {when}", tokens) for when, tokens in top.items()]
+        return token_bars("Change in each token's loss (nats; up is worse)", fields)
+
+    def _notes(self, run: Run[Inside]) -> dict[str, str]:
+        if run.before is run.after:
+            return {"Next token": run.effect.likeliest("before")}
+        return {f"Next token {when}": run.effect.likeliest(when) for when in ("before", "after")}
