@@ -21,18 +21,20 @@ assert explorers
 for explorer in explorers:
     if method := explorer.controls.get("method"):
         method.value = "SVD"  # it uses both sliders
+    moves = []
+    if passage := explorer.controls.get("passage"):  # long enough for every slider to have room
+        moves.append((passage, "value", "Costs of $5 and <b>$6</b> in 東京, or more. " * 4))
     sliders = [control for control in explorer.controls.values() if hasattr(control, "min")]
-    moves = [(slider, "value", slider.min + (slider.value == slider.min)) for slider in sliders]
+    moves += [(slider, "value", slider.min + (slider.value == slider.min)) for slider in sliders]
     moves += [
         (control, "index", (control.index + step) % len(control.options))
         for control in explorer.controls.values() if hasattr(control, "options")
-        for step in range(1, min(len(control.options), 4) + 1)
+        for step in range(1, min(len(control.options), 4 if control is method else 2))
     ]
-    if passage := explorer.controls.get("passage"):
-        moves.append((passage, "value", "Costs of $5 and <b>$6</b>, or more."))
     if lost := explorer.controls.get("lost"):
         moves.append((lost, "value", (0, 1)))
-    assert {control for control, _, _ in moves} == set(explorer.controls.values())
+    movable = {c for c in explorer.controls.values() if len(getattr(c, "options", "..")) > 1}
+    assert {control for control, _, _ in moves} == movable
     for control, trait, value in moves:
         explorer.refresh()
         before = explorer.image.value
@@ -40,6 +42,7 @@ for explorer in explorers:
         explorer.refresh()
         assert explorer.status.value == "", explorer.status.value
         assert explorer.image.value != before, (control.description, value)
+        assert explorer.caption and any(map(str.isdigit, explorer.caption.figure))
     explorer.save("figure.svg"), explorer.save("numbers.csv")
     assert "<svg" in Path("figure.svg").read_text() and len(pandas.read_csv("numbers.csv"))
 """

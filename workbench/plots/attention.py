@@ -27,8 +27,7 @@ def gate_map(heads: "Heads", layer: int | None = None, *, ax: Axes | None = None
     layers = _gated_layers(heads, layer)
     rows = [heads.gates[number].T for number in layers]
     ax = style.axes(ax, (9.0, 5.5 if layer is None else 3.0))
-    raster = style.token_raster(len(heads.tokens))
-    image = ax.imshow(np.vstack(rows), "cividis", vmin=0, vmax=1, **raster)
+    image = style.token_image(ax, np.vstack(rows), cmap="cividis", vmin=0, vmax=1)
     ax.figure.colorbar(image, ax=ax, label="gate (0 shut, 1 open)", ticks=[0, 0.5, 1])
     style.token_axis(ax.xaxis, heads.tokens)
     if layer is not None:
@@ -66,7 +65,7 @@ def attention_map(heads: "Heads", layer: int, head: int, *, ax: Axes | None = No
     check_choice("head", head, range(len(heads.attention[layer])))
     ax = style.axes(ax, (6.4, 5.4))
     shown = np.where(heads.hidden(layer), np.nan, heads.attention[layer][head])
-    image = ax.imshow(shown, "Blues", PowerNorm(0.5, 0, 1), **style.token_raster(count))
+    image = style.token_image(ax, shown, cmap="Blues", norm=PowerNorm(0.5, 0, 1))
     ax.set_facecolor("0.8")
     ax.figure.colorbar(image, ax=ax, label="attention (share of the row)")
     if window:

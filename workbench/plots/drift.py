@@ -1,5 +1,6 @@
 """What compression changes inside a model."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from workbench.plots import style
 if TYPE_CHECKING:
     from workbench.step35 import Drift
 
+_MOST_MOVES = 2
 _DAMAGE = {
     "kl": "the compressed model",
     "kl_weights_only": "its weights, on the original routes",
@@ -60,12 +62,23 @@ def flip_map(drift: "Drift", start: int = 0, count: int = 48, *, ax: Axes | None
     flips = np.stack(list(drift.flips.values()))
     ax, most = style.axes(ax, (9.0, 3.4)), max(int(flips.max()), 2)
     shown = flips[:, start : start + count]
-    image = ax.imshow(shown, "Blues", vmin=0, vmax=most, **style.token_raster(shown.shape[1]))
+    image = style.token_image(ax, shown, cmap="Blues", vmin=0, vmax=most)
     ax.figure.colorbar(image, ax=ax, label="experts changed", ticks=MaxNLocator(integer=True))
     ax.set_yticks(range(len(flips)), [str(layer) for layer in drift.flips])
     ax.set(ylabel="layer")
     style.token_axis(ax.xaxis, display.whole_tokens(drift.tokens["token"])[start : start + count])
     return ax
+
+
+def draw_moves(ax: Axes, arrows: Sequence[str], layer: int) -> None:
+    """Above a `flip_map`: from which expert to which each token moved, in one layer."""
+    named = [
+        " ".join(text.split()[:_MOST_MOVES]) + " …" * (text.count(" ") >= _MOST_MOVES)
+        for text in arrows
+    ]
+    top = ax.secondary_xaxis("top")
+    top.set_ticks(range(len(named)), named, rotation=90, fontsize=7.5)
+    top.set_xlabel(f"from which expert to which, in layer {layer}")
 
 
 def draw_token_kl(ax: Axes, tokens: pd.DataFrame) -> None:

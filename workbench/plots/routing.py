@@ -23,8 +23,7 @@ def route_map(routes: "Routes", *, ax: Axes | None = None) -> Axes:
     first = np.stack([stages.choice[:, 0] for stages in routes.stages.values()])
     ax = style.axes(ax, (9.0, 1.6 + 0.25 * len(first)))
     tints = ListedColormap(display.TINTS)
-    raster = style.token_raster(first.shape[1] // 2)  # these axes are twice as wide as most
-    ax.imshow(first % tints.N, tints, vmin=-0.5, vmax=tints.N - 0.5, **raster)
+    style.token_image(ax, first % tints.N, cmap=tints, vmin=-0.5, vmax=tints.N - 0.5)
     if first.size <= _MOST_NUMBERED_CELLS and first.shape[1] <= style.MOST_NAMED_TOKENS:
         for (row, column), expert in np.ndenumerate(first):
             ax.text(column, row, str(expert), ha="center", va="center", fontsize=7)

@@ -10,6 +10,7 @@ from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import NDArray
 
@@ -95,7 +96,7 @@ def literal(text: object) -> str:
 
 @cache
 def _glyphs(families: tuple[str, ...]) -> set[int]:
-    paths = (font_manager.findfont(font_manager.FontProperties([name])) for name in families)
+    paths = (font_manager.findfont(font_manager.FontProperties(family=name)) for name in families)
     return {code for path in paths for code in font_manager.get_font(path).get_charmap()}
 
 
@@ -116,10 +117,15 @@ def token_axis(axis: Axis, tokens: Sequence[str], label: str = "token") -> None:
     axis.set_label_text(label)
 
 
-def token_raster(count: int) -> dict[str, Any]:
-    """For `imshow`. With about a pixel a token, taking the nearest would skip whole columns."""
-    blended = {"interpolation": "hanning", "interpolation_stage": "rgba"}
-    return RASTER | (blended if count > _MOST_CRISP_TOKENS else {})
+def token_image(ax: Axes, grid: NDArray[Any], **colors: Any) -> AxesImage:
+    """A column for each token. At about a pixel each, taking the nearest would skip some."""
+    rows, columns = grid.shape
+    image = ax.imshow(grid, **colors, **RASTER, visible=columns <= _MOST_CRISP_TOKENS)
+    if not image.get_visible():
+        tall = grid.repeat(-(-columns // rows), 0)  # so that only columns blend
+        blend: dict[str, Any] = {"interpolation": "hanning", "interpolation_stage": "rgba"}
+        ax.imshow(tall, image.cmap, image.norm, extent=image.get_extent(), **RASTER | blend)
+    return image
 
 
 def mark_moved(ax: Axes, moved: NDArray[Any]) -> None:

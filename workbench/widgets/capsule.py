@@ -42,6 +42,7 @@ class CapsuleExplorer(Explorer):
         )
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        levels, merges = style.panels(figure, (11, 4.8), "lm")
+        levels, merges = style.panels(figure, (11, 5.2), "lm")
         plots.waterfall(self._levels.iloc[values["start"] :], ax=levels)
         plots.merge_costs(self._merges, values["merge"], _SHOWN, ax=merges)
+        style.headline(figure, self._caption(values))

@@ -16,7 +16,7 @@ from workbench.inside.changes import chosen_layers
 from workbench.inside.routes import listed
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
-from workbench.plots.drift import draw_token_kl
+from workbench.plots.drift import draw_moves, draw_token_kl
 from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.passage import PASSAGE, PassageBox, layer_rows, token_bars, token_table
@@ -138,10 +138,12 @@ class DriftExplorer(Explorer):
         )
 
     def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        drift, start = self._drift(values), values["start"]
-        top, bottom = style.panels(figure, (11, 5.4), "t;b", sharex=True)
+        drift, start, layer = self._drift(values), values["start"], values["layer"]
+        top, bottom = style.panels(figure, (11, 6), "t;b", sharex=True)
         draw_token_kl(top, drift.tokens.iloc[start : start + _SHOWN])
         plots.flip_map(drift, start, _SHOWN, ax=bottom)
+        if layer in drift.choices:
+            draw_moves(bottom, _arrows(drift, layer)[start : start + _SHOWN], layer)
         style.headline(figure, self._caption(values))
 
 
