@@ -124,7 +124,7 @@ def token_image(ax: Axes, grid: NDArray[Any], **colors: Any) -> AxesImage:
     if not image.get_visible():
         tall = grid.repeat(-(-columns // rows), 0)  # so that only columns blend
         blend: dict[str, Any] = {"interpolation": "hanning", "interpolation_stage": "rgba"}
-        ax.imshow(tall, image.cmap, image.norm, extent=image.get_extent(), **RASTER | blend)
+        ax.imshow(tall, extent=image.get_extent(), **colors | RASTER | blend)
     return image
 
 
