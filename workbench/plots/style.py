@@ -96,7 +96,7 @@ def literal(text: object) -> str:
 
 @cache
 def _glyphs(families: tuple[str, ...]) -> set[int]:
-    paths = (font_manager.findfont(font_manager.FontProperties(family=name)) for name in families)
+    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in families)
     return {code for path in paths for code in font_manager.get_font(path).get_charmap()}
 
 
