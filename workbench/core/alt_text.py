@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike, NDArray
 
 _MOST_NAMED = 8
@@ -18,6 +19,10 @@ def describe(figure: Figure) -> str:
     >>> _ = ax.plot([2, 4], [0.33, 0.015], label="ours"), ax.set(xlabel="bits", ylabel="KL")
     >>> describe(ax.figure)
     'Plot of KL against bits: ours goes from 0.33 to 0.015.'
+    >>> ax = Figure().subplots()
+    >>> _ = ax.plot([7, 3], ["a", "b"], "o", label="ours"), ax.set(xlabel="MB")
+    >>> describe(ax.figure)
+    'Plot of MB by a, b: ours ranges from 3 to 7.'
     """
     drawn = [ax for ax in figure.axes if ax.has_data() and ax.get_label() != "<colorbar>"]
     count = f"{len(drawn)} panels." * (len(drawn) > 1)
@@ -39,41 +44,46 @@ def install() -> None:
 
 def _panel(ax: Axes) -> str:
     title = " ".join(ax.get_title(side) for side in ("left", "center", "right")).strip()
-    bars = [bars for bars in ax.containers if isinstance(bars, BarContainer)]
     maps = [m for m in (*ax.images, *ax.collections) if np.ndim(m.get_array()) == 2]  # type: ignore[arg-type]
-    facts = {}
+    groups = [group for group in ax.containers if isinstance(group, BarContainer)]
+    bars = {_name(group, "the length" * (len(groups) == 1)): group for group in groups}
+    bars.pop("", None)  # many sets without names draw a shape, as in a violin
+    facts = {name: _span(group.datavalues) for name, group in bars.items()}
     for image in maps:
         scale = image.colorbar.long_axis.get_label_text() if image.colorbar else ""
         facts[scale or "the value"] = _span(image.get_array())
-    for number, group in enumerate(bars):
-        facts[_name(group, f"bar set {number + 1}" if bars[1:] else "the length")] = _span(
-            group.datavalues
-        )
     for line in ax.lines:
-        y = np.asarray(line.get_ydata())
-        if (name := _name(line, "the line" * (len(ax.lines) == 1))) and y.dtype.kind in "fiu":
-            y = y[np.isfinite(y)]
-            is_curve = len(y) and line.get_transform() is ax.transData
-            facts[name] = f" goes from {y[0]:.3g} to {y[-1]:.3g}" if is_curve else ""
+        if name := _name(line, "the line" * (len(ax.lines) == 1)):
+            facts[name] = "" if maps else _course(line, ax)
     facts |= {name: "" for name in ax.get_legend_handles_labels()[1] if name not in facts}
-    kind = "Heat map" if maps else "Bar chart" if bars else "Plot"
     sides = [_side(ax.yaxis), _side(ax.xaxis)]
-    if bars and bars[0].orientation == "horizontal":
+    if not ax.get_ylabel() or any(group.orientation == "horizontal" for group in bars.values()):
         sides.reverse()
-    what = (" by " if maps or bars else " against ").join(filter(None, sides))
-    listed = "; ".join([name + fact for name, fact in facts.items()][:_MOST_NAMED])
-    return (
-        kind
-        + f" “{title}”" * bool(title)
-        + f" of {what}" * bool(what)
-        + f": {listed}" * bool(listed)
-        + "."
+    what = (" against " if ax.get_ylabel() and not (maps or bars) else " by ").join(
+        filter(None, sides)
     )
+    listed = "; ".join([name + fact for name, fact in facts.items()][:_MOST_NAMED])
+    words = ["Heat map" if maps else "Bar chart" if bars else "Plot"]
+    words += [title and f" “{title}”", what and f" of {what}", listed and f": {listed}", "."]
+    return "".join(words)
 
 
 def _name(artist: Any, otherwise: str) -> str:
     label = str(artist.get_label() or "_")
     return otherwise if label.startswith("_") else label
+
+
+def _course(line: Line2D, ax: Axes) -> str:
+    """Where an axis lists names, the places along it are no values."""
+    across = not ax.get_ylabel() and ax.get_xlabel()
+    values = np.asarray(line.get_xdata() if across else line.get_ydata())
+    is_named = _names_along(ax.xaxis if across else ax.yaxis)
+    if is_named or values.dtype.kind not in "fiu" or line.get_transform() is not ax.transData:
+        return ""
+    values = values[np.isfinite(values)]
+    if across or line.get_linestyle() == "None" or not len(values) or values[0] == values[-1]:
+        return _span(values)
+    return f" goes from {values[0]:.3g} to {values[-1]:.3g}"
 
 
 def _span(values: ArrayLike | None) -> str:
@@ -84,10 +94,13 @@ def _span(values: ArrayLike | None) -> str:
     return f" is {low:.3g}" if low == high else f" ranges from {low:.3g} to {high:.3g}"
 
 
+def _names_along(axis: Axis) -> list[str]:
+    texts = (tick.get_text() for tick in axis.get_ticklabels())
+    return [text for text in texts if any(map(str.isalpha, text)) and "mathdefault" not in text]
+
+
 def _side(axis: Axis) -> str:
     """Its label or, where it has none, the names along it."""
-    names = [
-        text for tick in axis.get_ticklabels() if any(map(str.isalpha, text := tick.get_text()))
-    ]
+    names = _names_along(axis)
     listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
     return str(axis.get_label_text() or listed)
