@@ -55,7 +55,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self.status, self._heading = ipywidgets.HTML(), ipywidgets.HTML()
         self.caption: Caption | None = None
         self._live, self._work = View(), Work(self.refresh)
-        self._lock = threading.RLock()  # JupyterLab may send events on a thread of their own
+        self._lock = threading.RLock()  # in a kernel, the work has a thread of its own
         self._shown: Values | None = None
         self._sent: tuple[Hashable] | None = None
         self._backdrop: tuple[Hashable, FigureCanvasAgg, Any] | None = None
@@ -124,6 +124,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def refresh(self) -> None:
         """Catch up with the controls now. An error appears above the picture."""
         with self._lock:
+            if not self.comm:  # closed while its work was waiting
+                return
             try:
                 self._fit_controls(self._values())
                 with self._work.watching():

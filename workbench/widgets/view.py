@@ -12,6 +12,7 @@ from workbench.core.display import PLAIN
 
 _STATIC = resources.files(__package__) / "static"
 _SCRIPT = "".join((_STATIC / name).read_text("utf-8") for name in ("grid.js", "view.js"))
+_SAVED = (_STATIC / "saved.js").read_text("utf-8")
 _STYLE = (_STATIC / "view.css").read_text("utf-8")
 
 
@@ -40,13 +41,12 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
 
 def saved_html(view: View, caption: Caption | None, png: str, alt: str) -> str:
     """The still picture, which the view replaces wherever scripts may run."""
-    source, arguments = "", ""
+    script = _SAVED
     if view.scene:
         data = f"{view.scene}, {json.dumps(view.picks)}".replace("<", r"\u003c")
-        source, arguments = _SCRIPT, f"renderSaved(saved, {data});"
+        script += f"{_SCRIPT}renderSaved(saved, {data});"
     return (
         f'<div class="wb-saved"><style>{_STYLE}</style>{caption.html() if caption else ""}'
         f'<img src="data:image/png;base64,{png}" alt="{html.escape(alt)}">'
-        f"<script>{{const saved = document.currentScript.parentElement;"
-        f"(() => {{{source}{arguments}}})();}}</script></div>"
+        f"<script>(() => {{{script}}})();</script></div>"
     )

@@ -1,15 +1,15 @@
-"""Work that a control sets off: it waits for the hand to rest, shows progress, and can be stopped.
+"""Work that a control sets off: it waits for a still hand, shows progress, and can be stopped."""
 
-It runs on the kernel's main thread, so it never overlaps a cell, and an interrupt reaches it.
-"""
-
-import _thread
 import asyncio
+import ctypes
 import html
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
 
 import ipywidgets
 
@@ -27,12 +27,64 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
+class _Worker:
+    """One thread for all explorers, which leaves the kernel free to hear their controls.
+
+    It stands in for the kernel: it says that it is busy, takes interrupts, and cells wait for it.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel, self._pool = kernel, ThreadPoolExecutor(1)
+        self._thread: int | None = None
+        self._cell_waits = False
+        kernel.shell.events.register("pre_run_cell", self._finish)
+
+    def submit(self, job: Callable[[], None]) -> None:
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as it is between cells
+            signal.signal(signal.SIGINT, lambda *_: self.interrupt())
+        self._pool.submit(self._run, job)
+
+    def interrupt(self) -> None:
+        if thread := self._thread:
+            error = ctypes.py_object(KeyboardInterrupt)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
+
+    def announce(self) -> None:
+        if not self._cell_waits:
+            state = {"execution_state": "busy" if self._thread else "idle"}
+            self._kernel.session.send(self._kernel.iopub_socket, "status", state)
+
+    def _run(self, job: Callable[[], None]) -> None:
+        with suppress(KeyboardInterrupt):  # the explorer has said that it stopped
+            try:
+                self._thread = threading.get_ident()
+                self.announce()
+                job()
+            finally:
+                self._thread = None
+        self.announce()
+
+    def _finish(self, _cell: object) -> None:
+        """A cell may use the very model or encoder that the work does."""
+        self._cell_waits, last = True, self._pool.submit(lambda: None)
+        while not last.done():
+            try:
+                last.result()
+            except KeyboardInterrupt:
+                self.interrupt()
+        self._cell_waits = False
+
+
+_worker_of = cache(_Worker)
+
+
 class Work(ipywidgets.HBox):  # type: ignore[misc]
     """A line of progress, and a button to stop `job` or to go on with it."""
 
     def __init__(self, job: Callable[[], None]) -> None:
         self.moves = self._begun = 0
-        self._job, self._loop, self._busy = job, _running_loop(), False
+        self._job, self._loop = job, _running_loop()
+        self._worker = _worker_of(kernel) if (kernel := progress.kernel()) else None
         self._line, self._button = ipywidgets.HTML(), ipywidgets.Button(description="Stop")
         super().__init__([self._button, self._line])
         self.add_class("wb-work")
@@ -40,7 +92,7 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
 
     def start(self, seconds: float) -> None:
         self.moves += 1
-        self.when_still(seconds, self._run)
+        self.when_still(seconds, self._submit)
 
     def when_still(self, seconds: float, action: Callable[[], None]) -> None:
         """Act after `seconds`, unless a control moves first."""
@@ -73,35 +125,21 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
 
     def show(self, line: str) -> None:
         self._line.value = f"<pre>{html.escape(line or 'working...')}</pre>"
+        if line and self._worker and threading.current_thread() is not threading.main_thread():
+            self._worker.announce()  # the kernel says "idle" after each message that it hears
 
     def step(self) -> None:
         if self._begun != self.moves:
             raise Superseded
 
-    def _clicked(self, _button: object) -> None:
-        if self._busy:
-            _thread.interrupt_main()
+    def _submit(self) -> None:
+        if self._worker:
+            self._worker.submit(self._job)
         else:
+            self._job()
+
+    def _clicked(self, button: Any) -> None:
+        if button.description != "Stop":
             self.start(0)
-
-    def _run(self) -> None:
-        kernel = progress.kernel()
-        if not kernel or threading.current_thread() is not threading.main_thread():
-            self._job()
-            return
-
-        def announce(state: str) -> None:
-            kernel.session.send(kernel.iopub_socket, "status", {"execution_state": state})
-
-        # Between cells a kernel ignores interrupts, and says that it is idle.
-        announce("busy")
-        ignoring = signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            self._busy = True
-            self._job()
-        except KeyboardInterrupt:
-            pass  # the explorer has said so, and it would end the kernel's loop
-        finally:
-            self._busy = False
-            signal.signal(signal.SIGINT, ignoring)
-            announce("idle")
+        elif self._worker:
+            self._worker.interrupt()
