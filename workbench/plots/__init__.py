@@ -13,6 +13,7 @@ from workbench.plots.drift import damage, drift_by_layer, flip_map
 from workbench.plots.gguf import byte_map, indexer_map
 from workbench.plots.link import airtime, recovery
 from workbench.plots.matrices import heatmap
+from workbench.plots.recipes import prediction_check, recipe_map
 from workbench.plots.routing import (
     by_layer,
     coactivation,
@@ -50,7 +51,9 @@ __all__ = [
     "layer_map",
     "loss_change",
     "merge_costs",
+    "prediction_check",
     "rank_error",
+    "recipe_map",
     "recovery",
     "route_map",
     "specialisation",

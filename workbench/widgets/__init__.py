@@ -8,6 +8,7 @@ from workbench.widgets.gates import GateExplorer
 from workbench.widgets.gguf import GgufExplorer
 from workbench.widgets.matrix import MatrixExplorer
 from workbench.widgets.packets import PacketExplorer
+from workbench.widgets.recipes import RecipeExplorer
 from workbench.widgets.routes import RouteExplorer
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "GgufExplorer",
     "MatrixExplorer",
     "PacketExplorer",
+    "RecipeExplorer",
     "RouteExplorer",
     "TypeExplorer",
 ]

@@ -37,6 +37,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     `beside` holds widgets that follow a control, and set nothing of the picture.
     """
 
+    _View = View
+
     def __init__(
         self,
         controls: Mapping[str, Any],
@@ -54,7 +56,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self.image = ipywidgets.Image(format="png", layout={"max_width": "100%", "width": "1000px"})
         self.status, self._heading = ipywidgets.HTML(), ipywidgets.HTML()
         self.caption: Caption | None = None
-        self._live, self._work = View(), Work(self.refresh)
+        self._live, self._work = self._View(), Work(self.refresh)
         self._lock = threading.RLock()  # in a kernel, the work has a thread of its own
         self._shown: Values | None = None
         self._sent: tuple[Hashable] | None = None

@@ -10,10 +10,10 @@ import traitlets
 
 from workbench.core.display import PLAIN
 
-_STATIC = resources.files(__package__) / "static"
-_SCRIPT = "".join((_STATIC / name).read_text("utf-8") for name in ("grid.js", "view.js"))
-_SAVED = (_STATIC / "saved.js").read_text("utf-8")
-_STYLE = (_STATIC / "view.css").read_text("utf-8")
+
+def static(*names: str) -> str:
+    folder = resources.files(__package__) / "static"
+    return "".join((folder / name).read_text("utf-8") for name in names)
 
 
 class Caption(NamedTuple):
@@ -33,7 +33,8 @@ class Caption(NamedTuple):
 class View(anywidget.AnyWidget):  # type: ignore[misc]
     """`scene` and `picks` go to the browser. `picked` comes back on a click, never on pointing."""
 
-    _esm, _css = _SCRIPT + "export default { render: renderWidget };\n", _STYLE
+    script, style_sheet = static("grid.js", "view.js"), static("view.css")
+    _esm, _css = script + "export default { render: renderWidget };\n", style_sheet
     scene = traitlets.Unicode().tag(sync=True)
     picks = traitlets.Dict().tag(sync=True)
     picked = traitlets.Dict().tag(sync=True)
@@ -41,12 +42,13 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
 
 def saved_html(view: View, caption: Caption | None, png: str, alt: str) -> str:
     """The still picture, which the view replaces wherever scripts may run."""
-    script = _SAVED
+    script = static("saved.js")
     if view.scene:
         data = f"{view.scene}, {json.dumps(view.picks)}".replace("<", r"\u003c")
-        script += f"{_SCRIPT}renderSaved(saved, {data});"
+        script += f"{view.script}renderSaved(saved, {data});"
     return (
-        f'<div class="wb-saved"><style>{_STYLE}</style>{caption.html() if caption else ""}'
+        f'<div class="wb-saved"><style>{view.style_sheet}</style>'
+        f"{caption.html() if caption else ''}"
         f'<img src="data:image/png;base64,{png}" alt="{html.escape(alt)}">'
         f"<script>(() => {{{script}}})();</script></div>"
     )

@@ -1,0 +1,301 @@
+"""Give codecs to parts of a model, and see its size and predicted KL move."""
+
+import json
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from workbench.checkpoints.names import Patterns
+from workbench.core import display
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import StrPath
+from workbench.models.load import ModelSource, load_model
+from workbench.models.scorer import Scorer
+from workbench.models.texts import Texts, as_texts
+from workbench.plots import style
+from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
+from workbench.weights.calibration.calibrate import Calibration, calibrate
+from workbench.weights.codecs.codec import Codec
+from workbench.weights.codecs.rounding import Rounding
+from workbench.weights.lab.allocate import Menu, budget_of
+from workbench.weights.lab.costs import Costs
+from workbench.weights.lab.identity import identity
+from workbench.weights.lab.predict import HARSH_KL, Prediction, prediction
+from workbench.weights.lab.recipe import ORIGINAL, Lines, Recipe, label_of
+from workbench.weights.lab.what_if import Bench
+from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.scene import Scene
+from workbench.widgets.view import Caption, View, static
+
+_CODECS = tuple(Rounding(bits) for bits in (2, 3, 4, 5, 6, 8))
+
+
+class _RecipeView(View):
+    script, style_sheet = static("grid.js", "recipes.js"), static("view.css", "recipes.css")
+    _esm, _css = script + "export default { render: renderWidget };\n", style_sheet
+
+
+@dataclass(frozen=True)
+class _Board(Scene):
+    """What recipes.js draws."""
+
+    parts: Mapping[str, Any] | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(self.parts, separators=(",", ":"), allow_nan=False)
+
+
+@dataclass(eq=False)
+class _Trial:
+    recipe: Recipe
+    codecs: dict[str, Codec]
+    predicted: Prediction
+    to_measure: bool = False
+    scores: dict[str, float] | None = None
+
+
+class RecipeExplorer(Explorer):
+    """Layers by roles as a grid: choose cells, and give them one of the `codecs`.
+
+    Every codec is costed on every matrix first, so that each change is then a sum. It opens on the
+    unchanged model, or on `recipe`; allocation keeps the `fixed` lines. Measuring scores `windows`
+    windows of each `text`. `give`, `allocate`, `measure` and `save` do what the buttons do.
+    """
+
+    _View = _RecipeView
+
+    def __init__(
+        self,
+        model: ModelSource,
+        calibration: Calibration | None = None,
+        codecs: Codec | Iterable[Codec] = _CODECS,
+        *,
+        recipe: Lines = (),
+        fixed: Lines = (),
+        text: Texts | None = None,
+        windows: int | None = 2,
+    ) -> None:
+        self._texts, self._windows = as_texts(text, "evaluation"), windows
+        self._model = model = load_model(model)
+        calibration = calibration or calibrate(model, "*", sensitivity=True)
+        calibration.check_unseen(self._texts)
+        self._costs, self._bench = Costs(model, calibration), Bench(model, calibration)
+        self._menu = Menu.of(self._costs, codecs, Recipe(fixed), None)
+        self._trials: list[_Trial] = []
+        self._current = self._before = self._trial(Recipe())
+        self._current = self._trial(recipe if isinstance(recipe, Recipe) else Recipe(recipe))
+        self.frontier = self._menu.frontier()
+        table = self._current.predicted.table
+        shown = table[table["matrix"].isin(list(calibration.inputs))].fillna({"layer": -1})
+        self._cells: Mapping[Any, Any] = shown.groupby(["role", "layer"], sort=False).groups
+
+        least, most = self._menu.smallest / 1e6, self._before.predicted.nbytes / 1e6
+        digits = max(3 - math.floor(math.log10(most)), 0)
+        least = math.ceil(least * 10**digits) / 10**digits
+        size = ipywidgets.FloatSlider(
+            round(4.5 * self._costs.weights / 8e6, digits),
+            min=least,
+            max=max(least, most),
+            step=10**-digits,
+            readout_format=f".{digits}f",
+            continuous_update=False,
+        )
+        self._file = ipywidgets.Text("recipe.json", description="file", layout={"width": "220px"})
+        self._note = ipywidgets.HTML()
+        buttons = [
+            self._button("Allocate", self.allocate),
+            self._button("Measure KL", self.measure),
+            self._file,
+            self._button("Save recipe", lambda: self._save_recipe(self._file.value)),
+        ]
+        beside = ipywidgets.HBox([*buttons, self._note], layout={"display": "contents"})
+        super().__init__({"MB": size}, beside={"MB": beside})
+
+    @property
+    def recipe(self) -> Recipe:
+        """The one on show."""
+        return self._current.recipe
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        """All tried so far, in the order of `table`."""
+        return [trial.recipe for trial in self._trials]
+
+    def table(self) -> pd.DataFrame:
+        """The size and predicted KL of each recipe tried, and its `kl` if that was measured."""
+        return pd.DataFrame(
+            {
+                "recipe": trial.recipe.label,
+                "bytes": trial.predicted.nbytes,
+                "bits_per_weight": trial.predicted.bits_per_weight,
+                "predicted_kl": trial.predicted.kl,
+                **{key: (trial.scores or {}).get(key, math.nan) for key in ("kl", "kl_se")},
+            }
+            for trial in self._trials
+        )
+
+    def give(self, select: Patterns, codec: Codec | None) -> None:
+        """Change the recipe on show by one more line."""
+        self._give(Recipe([(select, codec)]), select if isinstance(select, str) else "a selection")
+
+    def allocate(self, size: int | None = None) -> None:
+        """Show the best recipe within `size` bytes; by default, the slider's."""
+        size = round(self.controls["MB"].value * 1e6) if size is None else size
+        self._show(self._trial(self._menu.within(budget_of(self._costs, size, None))))
+
+    def measure(self) -> None:
+        """Apply the recipe on show, and score the model."""
+        self._current.to_measure = True
+        self._show(self._current)
+
+    def save(self, path: StrPath) -> None:
+        """Save the recipe on show as .json; or the figure or the table, as any explorer does."""
+        if Path(path).suffix.lower() == ".json":
+            self.recipe.save(path)
+        else:
+            super().save(path)
+
+    def _save_recipe(self, path: str) -> None:
+        self.recipe.save(path)
+        number = self._trials.index(self._current)
+        self._note.value = display.paragraph(f"Recipe {number} is in {Path(path).name}.")
+
+    def _button(self, title: str, action: Callable[[], None]) -> Any:
+        button = ipywidgets.Button(description=title, layout={"width": "100px"})
+        button.on_click(lambda _: self._attempt(action))
+        return button
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        self._note.value = ""
+        try:
+            action()
+        except WorkbenchError as error:  # raised from a callback, it would vanish into a log
+            self._note.value = display.paragraph(f"Not done: {error}")
+
+    def _picked(self, change: Any) -> None:
+        asked = change.new
+        if "trial" in asked:
+            self._attempt(lambda: self._show(self._trials[asked["trial"]]))
+            return
+        places = list(self._cells)
+        rows = [row for cell in asked["cells"] for row in self._cells[places[cell]]]
+        names = self._current.predicted.table["matrix"][rows].tolist()
+        roles = list(dict.fromkeys(places[cell][0] for cell in asked["cells"]))
+        what = f"{len(names)} matrices{f' of {roles[0]}' * (len(roles) == 1)}"
+        self._attempt(
+            lambda: self._give(Recipe([(names, self._menu.codecs[asked["codec"]])]), what)
+        )
+
+    def _give(self, line: Recipe, what: str) -> None:
+        name = (
+            f"recipe {self._trials.index(self._current)}, with {what} as {label_of(*line.values())}"
+        )
+        self._show(self._trial(Recipe.of((self.recipe | line).codecs(self._model), name)))
+
+    def _trial(self, recipe: Recipe) -> _Trial:
+        codecs = recipe.codecs(self._model)
+        key = identity(codecs)
+        if not (known := [trial for trial in self._trials if identity(trial.codecs) == key]):
+            known = [_Trial(recipe, codecs, prediction(self._costs, codecs, recipe.label))]
+            self._trials += known
+        return known[0]
+
+    def _show(self, trial: _Trial) -> None:
+        if trial is not self._current:
+            self._before, self._current = self._current, trial
+        if self._values() != self._shown:
+            self._picture.add_class("wb-stale")
+            self._work.start(0)
+
+    def _values(self) -> Values:
+        trial = self._current
+        return {**super()._values(), "trial": trial, "measure": trial.to_measure}
+
+    def _view_key(self, values: Values) -> Hashable:
+        return (*values.values(), len(self._trials))
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        scorer = Scorer.on(self._model, self._texts, None, self._windows)
+        return scorer.against(self._model, keep=True)
+
+    def _draw(self, values: Values) -> None:
+        if values["measure"] and (trial := values["trial"]).scores is None:
+            trial.scores = self._scorer.score(self._bench.apply(trial.codecs, "a recipe").model)
+        super()._draw(values)
+
+    def _caption(self, values: Values) -> Caption:
+        trial: _Trial = values["trial"]
+        found, scores = trial.predicted, trial.scores
+        words = f"at {found.bits_per_weight:.2f} bits per weight"
+        if not trial.codecs:
+            words += ": the unchanged model"
+        if scores:
+            names = " and ".join(text.name for text in self._texts)
+            words += f". Measured on {names}, the KL is {scores['kl']:.3g} ± {scores['kl_se']:.1g}"
+        words += "".join(f". {caveat[0].upper()}{caveat[1:]}" for caveat in found.caveats)
+        return Caption(f"{found.nbytes / 1e6:,.4g} MB, predicted KL {found.kl:.3g}", f"{words}.")
+
+    def _view(self, values: Values) -> Scene:
+        trial: _Trial = values["trial"]
+        tried = self.table().astype(object).where(lambda table: table.notna(), None)
+        parts = {
+            "cells": self._cell_parts(trial),
+            "codecs": [_palette_entry(codec) for codec in self._menu.codecs],
+            "frontier": self.frontier[["bytes", "kl"]].to_numpy().tolist(),
+            "tried": tried.to_dict("records"),
+            "current": self._trials.index(trial),
+            "size": values["MB"] * 1e6,
+            "colors": colormaps["viridis"](np.linspace(0, 1, 17)).round(3).tolist(),
+            "limits": {"leastKl": LEAST_KL, "harshKl": HARSH_KL, "mostBits": MOST_BITS},
+        }
+        return _Board([], parts=parts)
+
+    def _cell_parts(self, trial: _Trial) -> list[dict[str, Any]]:
+        table, earlier = trial.predicted.table, self._before.predicted.table["codec"].to_numpy()
+        names, codecs, weights, nbytes, kl = (
+            table[column].to_numpy() for column in ("matrix", "codec", "weights", "bytes", "kl")
+        )
+        cells = []
+        for place, index in self._cells.items():
+            rows, (role, layer) = np.asarray(index), place
+            cells.append(
+                {
+                    "role": role,
+                    "layer": int(layer),
+                    "name": names[rows[0]],
+                    "count": len(rows),
+                    "codecs": list(dict.fromkeys(codecs[rows])),
+                    "changed": bool((codecs[rows] != ORIGINAL).any()),
+                    "moved": bool((codecs[rows] != earlier[rows]).any()),
+                    "router": self._model.matrices[names[rows[0]]].kind == "router",
+                    "bits": float(8 * nbytes[rows].sum() / weights[rows].sum()),
+                    "bytes": int(nbytes[rows].sum()),
+                    "kl": float(kl[rows].sum()),
+                }
+            )
+        return cells
+
+    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+        grid, curve = style.panels(figure, (11, 5), "gc", width_ratios=[6, 5])
+        recipe_map(values["trial"].predicted.table, ax=grid)
+        current = self._trials.index(values["trial"])
+        draw_tried(curve, self.frontier, self.table(), current, values["MB"] * 1e6)
+        style.headline(figure, self._caption(values))
+
+
+def _palette_entry(codec: Codec | None) -> dict[str, str]:
+    if codec is None:
+        return {"method": "", "setting": ORIGINAL}
+    if not codec.setting:
+        return {"method": "", "setting": codec.method}
+    return {"method": codec.method, "setting": codec.setting}
