@@ -1,16 +1,25 @@
-"""The wheel, installed outside the checkout, as a new user meets it in a real browser."""
+"""The wheel, installed outside the checkout, as a new user meets it in a real browser.
 
+Each number that the pointer reads is compared with the model's own.
+"""
+
+import json
 import os
 import re
 import subprocess
 import sys
 import time
 
+import nbformat
+import numpy as np
 import pytest
-from builders import ROOT, program
+from builders import ROOT, STEP35, TINY_LLAMA, program
 from playwright.sync_api import expect, sync_playwright
 
+from workbench import convert, ggufio, models, reports, step35, weights, widgets
+
 pytestmark = pytest.mark.peer
+expect.set_options(timeout=60_000)
 
 PANEL = "window.jupyterapp?.shell.currentWidget"
 CONFIG = """
@@ -20,11 +29,45 @@ c.LabApp.news_url = None
 c.LabApp.check_for_updates_class = "jupyterlab.NeverCheckForUpdate"
 c.ServerApp.ip = "127.0.0.1"
 """
+UNUSUAL = "Café naïve 東京 😀 </script><b> $x$ and the people"
+CELLS = {
+    "set-up": """
+import time
+from workbench import step35, weights, widgets
+from workbench.core.progress import progress
+for _ in progress(range(15), "a finished bar"):
+    time.sleep(0.1)
+""",
+    "gates": "widgets.GateExplorer(step35.load(), gate='as learnt')",
+    "slow": """
+import torch
+def slow(bits):
+    for _ in progress(range(6000 * (bits == 5 and slow.armed)), "dawdling"):
+        time.sleep(0.1)
+    return weights.Rounding(bits)
+slow.armed = False
+matrix = weights.Matrix(torch.eye(32))
+explorer = widgets.MatrixExplorer(matrix, methods={"slow": slow}, method="slow")
+slow.armed = True
+explorer
+""",
+}
 
 
 @pytest.fixture(scope="module")
-def page(tmp_path_factory):
-    home = tmp_path_factory.mktemp("lab")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def lab(browser, home):
+    """JupyterLab, with CELLS run. `lab.sent` gathers the messages to the kernel's widgets."""
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", home],
         cwd=ROOT,
@@ -39,22 +82,62 @@ def page(tmp_path_factory):
     where = [sys.executable, "-c", "import workbench; print(workbench.__file__)"]
     assert str(home).encode() in subprocess.check_output(where, cwd=home, env=environment)
     with (home / "log").open("w") as log:
-        command = [home / "site/bin/workbench", "lab", "mine"]
-        lab = subprocess.Popen(command, cwd=home, env=environment, stderr=log)
+        start = [home / "site/bin/workbench", "lab", "mine"]
+        lab = subprocess.Popen(start, cwd=home, env=environment, stderr=log)
     try:
         while not (url := re.search(r"http://127.0.0.1:\S+token=\w+", (home / "log").read_text())):
             assert lab.poll() is None, (home / "log").read_text()
             time.sleep(0.5)
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=program("chromium"))
-            page = browser.new_page(viewport={"width": 1400, "height": 1000})
-            page.set_default_timeout(300_000)
-            page.goto(url[0])
-            page.wait_for_function(f"{PANEL}?.context?.path === '00-tour.ipynb'")
-            yield page
+        page = browser.new_page(viewport={"width": 1024, "height": 2600})
+        page.set_default_timeout(120_000)
+        page.sent = []
+        page.on("websocket", lambda socket: socket.on("framesent", lambda m: note(page.sent, m)))
+        page.goto(url[0])
+        page.wait_for_function(f"{PANEL}?.context?.path === '00-tour.ipynb'")
+        page.evaluate("window.jupyterapp.restored.then(() => {})")
+        notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, CELLS.values())])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, home / "mine/views.ipynb")
+        open_notebook(page)
+        command(page, "notebook:run-all-cells")
+        yield page
+        page.close()
     finally:
         lab.terminate()
         lab.wait()
+
+
+@pytest.fixture(scope="module")
+def long_passage(bundled):
+    ids = models.load_model(bundled).tokenize(models.default_texts()[0].content)[:512]
+    return bundled.tokenizer.decode(ids)
+
+
+@pytest.fixture
+def alone(browser, tmp_path):
+    """Open a report of an explorer, with no kernel and no network."""
+    page, errors = browser.new_page(viewport={"width": 1024, "height": 1800}, offline=True), []
+    page.on("pageerror", lambda error: errors.append(error))
+
+    def opened(explorer):
+        output = nbformat.v4.new_output("display_data", explorer._repr_mimebundle_())
+        cell = nbformat.v4.new_code_cell(outputs=[output])
+        nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "a.ipynb")
+        (path,) = reports.report(tmp_path, tmp_path / "a.ipynb", run=False)
+        assert path.stat().st_size < 5_000_000
+        page.goto(path.as_uri())
+        expect(page.locator(".wb-saved img")).to_be_hidden()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 1024
+        return page.locator(".wb-view")
+
+    yield opened
+    page.close()
+    assert not errors
+
+
+def note(sent, message):
+    if b"comm_msg" in (message.encode() if isinstance(message, str) else message):
+        sent.append(message)
 
 
 def command(page, name, **arguments):
@@ -62,29 +145,247 @@ def command(page, name, **arguments):
     page.evaluate(script, [name, arguments])
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("notebooks/*.ipynb")))
-def test_it_runs_and_a_control_redraws_its_picture(name, page, tmp_path):
-    command(page, "docmanager:open", path=name)
-    page.wait_for_function(f"{PANEL}?.context?.path === '{name}'")
+def open_notebook(page):
+    command(page, "docmanager:open", path="views.ipynb")
+    page.wait_for_function(f"{PANEL}?.context?.path === 'views.ipynb'")
     page.wait_for_function(f"{PANEL}.sessionContext.session?.kernel?.status === 'idle'")
-    command(page, "notebook:run-all-cells")
-    cells = page.evaluate(f"{PANEL}.content.model.toJSON().cells")
-    assert not [o for cell in cells for o in cell.get("outputs", []) if o["output_type"] == "error"]
-    explorer = next(
-        number
-        for number, cell in enumerate(cells)
-        if cell["cell_type"] == "code" and "Explorer(" in cell["source"]
+
+
+def cell(page, name):
+    return page.locator(".jp-CodeCell:visible").nth(list(CELLS).index(name))
+
+
+def reading(view):
+    """The tooltip: its `place`, and its values by name."""
+    place, *lines = view.locator(".wb-tip div").all_text_contents()
+    return {"place": place, **dict(line.split(": ", 1) for line in lines)}
+
+
+def read_cell(view, panel, row, column):
+    """Walk there with the arrow keys, as a reader with no mouse would."""
+    canvas = view.locator(".wb-panel canvas").nth(panel)
+    canvas.focus()
+    keys = ["Home", *["ArrowRight"] * column] if column >= 0 else ["End"]
+    for key in [*keys, *["ArrowDown"] * row]:
+        view.page.keyboard.press(key)
+    found = reading(view)
+    canvas.blur()
+    return found
+
+
+def read_token(view, token):
+    view.locator(".wb-token").nth(token).hover()
+    return reading(view)
+
+
+def near(value, decimals=3):
+    return pytest.approx(float(value), abs=0.6 * 10**-decimals)
+
+
+def test_typing_pointing_and_picking_agree_with_the_model(lab, bundled):
+    gates = cell(lab, "gates").locator(".wb-explorer")
+    view, box = gates.locator(".wb-view"), gates.locator("textarea")
+    expect(gates.locator(".wb-caption")).to_contain_text("unchanged model")
+    box.fill(UNUSUAL[:-7])
+    box.press_sequentially(UNUSUAL[-7:], delay=30)
+    heads = step35.read_heads(bundled, UNUSUAL)
+    expect(view.locator(".wb-token")).to_have_count(len(heads.tokens))
+    expect(box).to_be_focused()
+    expect(gates).to_contain_text(f"{len(heads.tokens)} of 512 tokens")
+    assert view.locator(".wb-text").inner_text().replace("…", "").replace("·", " ") == UNUSUAL
+
+    lab.sent.clear()
+    at = heads.tokens.index("東")
+    found = read_token(view, at)
+    assert found["place"] == f"layer 0, head 0 · token {at} “東”"
+    assert float(found["gate"]) == near(heads.gates[0][at, 0])
+    expect(view.locator(".wb-lit:visible")).to_have_count(4)  # three columns, and attention's row
+    assert float(read_cell(view, 1, 9, 4)["attention"]) == near(heads.attention[0][0, 9, 4], 4)
+    assert not lab.sent
+
+    view.locator("[name=layer]").select_option("5")
+    view.locator("[name=head]").select_option("4")
+    gates.get_by_label("gate", exact=True).select_option("shut")
+    effect = step35.what_if(bundled, UNUSUAL, step35.ForceGate(0, layer=5, head=4))
+    expect(gates.locator(".wb-caption strong")).to_contain_text(
+        f"{effect.row()['loss_change']:+.3f}"
     )
-    page.evaluate(f"{PANEL}.content.scrollToItem({explorer}, 'start')")
-    box = page.locator(".widget-vbox:visible", has=page.locator("img.widget-image")).first
-    picture = box.locator("img.widget-image")
-    before = picture.get_attribute("src")
-    if box.locator(".noUi-handle").count():
-        box.locator(".widget-slider .noUi-origin:not([disabled]) .noUi-handle").last.press(
-            "ArrowRight"
-        )
-    else:
-        box.locator("select").first.select_option(index=0)
-    expect(picture).not_to_have_attribute("src", before, timeout=120_000)
-    page.screenshot(path=tmp_path / "lab.png")
-    page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+    expect(view).to_contain_text("moved by 0.02")
+    found = read_token(view, at)
+    assert (found["gate"], float(found["moved by"])) == ("0.000", near(-heads.gates[5][at, 4]))
+    assert float(read_cell(view, 2, 0, 7)["loss after"]) == near(effect.tokens.loss_after[6])
+    assert lab.sent
+
+
+def test_a_passage_that_is_too_long_dims_the_picture_and_is_trimmed(lab, long_passage):
+    gates = cell(lab, "gates").locator(".wb-explorer")
+    gates.locator("textarea").fill(f"{long_passage} and then some more")
+    expect(gates).to_contain_text("The picture is not updated")
+    expect(gates.locator(".wb-stale")).to_have_css("opacity", "0.35")
+    gates.get_by_text("Trim to 512").click()
+    expect(gates.locator(".wb-token")).to_have_count(512)
+    expect(gates.locator(".wb-stale")).to_have_count(0)
+    lab.sent.clear()
+    assert "token 500" in read_token(gates.locator(".wb-view"), 500)["place"]
+    gates.get_by_text("Show all 512 tokens").click()
+    assert "token 511" in read_cell(gates.locator(".wb-view"), 0, 0, -1)["place"] and not lab.sent
+
+
+def test_long_work_shows_and_ends_by_the_button_an_interrupt_or_another_move(lab):
+    slow = cell(lab, "slow").locator(".wb-explorer")
+    slider, status = (
+        slow.locator(".noUi-handle").last,
+        f"{PANEL}.sessionContext.session.kernel.status",
+    )
+    slider.press("ArrowRight")
+    expect(slow.get_by_text("dawdling")).to_be_visible()
+    expect(slow.locator(".wb-stale")).to_have_css("opacity", "0.35")
+    assert lab.evaluate(status) == "busy"
+    slow.get_by_text("Stop", exact=True).click()
+    expect(slow).to_contain_text("Stopped. The picture is of an earlier setting.")
+    slow.get_by_text("Go on").click()
+    expect(slow.get_by_text("dawdling")).to_be_visible()
+    command(lab, "notebook:interrupt-kernel")
+    slow.get_by_text("Go on").click()
+    expect(slow.get_by_text("dawdling")).to_be_visible()
+    slider.press("ArrowRight")
+    expect(slow.locator(".wb-caption")).to_contain_text("6 bits")
+    expect(slow.locator(".wb-stale")).to_have_count(0)
+    lab.wait_for_function(f"{status} === 'idle'")
+
+
+def test_it_follows_the_dark_theme(lab):
+    canvas = cell(lab, "gates").locator(".wb-explorer .wb-panel canvas").first
+    ink = """canvas => {
+        const { data } = canvas.getContext("2d").getImageData(0, 0, 70, canvas.height);
+        return data[data.findIndex((value, at) => at % 4 === 3 && value > 150) - 3];
+    }"""
+    assert canvas.evaluate(ink) < 60
+    command(lab, "apputils:change-theme", theme="JupyterLab Dark")
+    lab.wait_for_function(f"canvas => ({ink})(canvas) > 200", arg=canvas.element_handle())
+
+
+def test_it_lives_after_a_reload_and_still_answers_after_reopening(lab, home, bundled):
+    gates = cell(lab, "gates")
+    gates.locator("textarea").fill("We the people")
+    gates.get_by_label("gate", exact=True).select_option("as learnt")
+    gates.locator(".wb-explorer [name=layer]").select_option("1")
+    gates.locator(".wb-explorer [name=head]").select_option("2")
+    heads = step35.read_heads(bundled, "We the people")
+    copy = f"{PANEL}.content.model.toJSON().cells[1].outputs[1].data['text/html']"
+    last = ["unchanged model", f"these {len(heads.tokens)} tokens", '{"layer": 1, "head": 2}']
+    lab.wait_for_function(f"{json.dumps(last)}.every(words => {copy}.includes(words))")
+    command(lab, "docmanager:save")
+    saved = nbformat.read(home / "mine/views.ipynb", as_version=4)
+    assert [output.data for output in saved.cells[0].outputs] == [{"text/plain": ""}]
+    assert all("image/png" in each.outputs[-1].data for each in saved.cells[1:])
+
+    lab.reload()
+    count = len(step35.read_heads(bundled, "We will").tokens)
+    gates.locator(".wb-explorer textarea").fill("We will")
+    expect(gates.locator(".wb-token:visible")).to_have_count(count)
+
+    lab.evaluate(f"{PANEL}.sessionContext.shutdown()")
+    lab.evaluate(f"{PANEL}.dispose()")
+    open_notebook(lab)
+    view = gates.locator(".wb-saved .wb-view")
+    assert float(read_token(view, 2)["gate"]) == near(heads.gates[1][2, 2])
+    expect(cell(lab, "slow").locator(".wb-saved img")).to_be_visible()
+    expect(lab.get_by_text("Run this cell")).to_have_count(len(CELLS) - 1)
+    expect(lab.get_by_text("model not found")).to_have_count(0)
+
+
+def test_a_report_of_512_tokens_holds_every_head_and_draws_every_column(
+    alone, bundled, long_passage
+):
+    view = alone(widgets.GateExplorer(bundled, long_passage, layer=0, gate="open"))
+    changed = step35.ForceGate(1, layer=0, head=0).apply(bundled)
+    heads = step35.read_heads(changed, long_passage)
+    view.locator("[name=layer]").select_option("4")
+    view.locator("[name=head]").select_option("3")
+    expect(view).to_contain_text("Attention of layer 4, head 3")
+    assert float(read_token(view, 490)["gate"]) == near(heads.gates[4][490, 3])
+    view.get_by_text("Show all 512 tokens").click()
+    found = read_cell(view, 1, 40, 0)
+    assert float(found["attention"]) == near(heads.attention[4][3, 40, 0], 4)
+    # In cividis, red never falls as the gate opens.
+    reds = view.locator(".wb-panel canvas").first.evaluate(
+        """(canvas, left) => [...Array(512).keys()].map(token => canvas.getContext("2d")
+            .getImageData(left + (token + 0.5) * (canvas.width - left) / 512, 258, 1, 1)
+            .data[0])""",
+        84,
+    )
+    assert np.corrcoef(reds, heads.gates[7][:, 5])[0, 1] > 0.98
+
+
+def test_a_report_of_routes_names_the_experts_before_and_after(alone, bundled):
+    old = step35.read_routes(bundled, UNUSUAL).at(3)
+    expert = int(old.choice[5, 0])
+    new = step35.read_routes(step35.DropExpert(expert, layer=3).apply(bundled), UNUSUAL).at(3)
+    view = alone(widgets.RouteExplorer(bundled, UNUSUAL, layer=3, drop=expert))
+    found = read_token(view, 5)
+    assert found["before"] == "{} {}".format(*old.choice[5])
+    assert found["all its experts"] == "{} {}".format(*new.choice[5])
+    expect(view.locator(".wb-marked")).to_have_count(int(old.used[:, expert].sum()))
+    found = read_cell(view, 1, expert, 5)
+    assert (float(found["score"]), found["change"]) == (
+        near(old.scores[5, expert]),
+        "no longer chosen",
+    )
+    assert float(read_cell(view, 1, int(new.choice[5, 1]), 5)["weight"]) == near(new.weights[5, 1])
+
+
+def test_a_report_of_drift_says_where_a_token_went_in_each_model(alone, bundled):
+    changes = {name: step35.DropExpert(n, layer=7) for name, n in (("one", 0), ("other", 1))}
+    changed = {name: change.apply(bundled) for name, change in changes.items()}
+    view = alone(widgets.DriftExplorer(changed, reference=bundled, passage=UNUSUAL))
+    view.locator("[name=model]").select_option("other")
+    expect(view.page.locator(".wb-caption")).to_contain_text("at other")
+    old, new = (step35.read_routes(m, UNUSUAL).at(7) for m in (bundled, changed["other"]))
+    token = int(old.used[:, 1].argmax())
+    assert read_token(view, token)["moved"] == f"1→{new.choice[token, 1]}"
+    kl = step35.what_if(bundled, UNUSUAL, changes["other"]).tokens.kl[token]
+    assert float(read_cell(view, 1, 0, token)["KL"]) == near(kl, 4)
+
+
+def test_a_report_of_a_gguf_is_searched_and_pointed_at(alone):
+    file = ggufio.open_gguf(STEP35 / "flash-like.gguf")
+    view = alone(widgets.GgufExplorer(file))
+    view.get_by_placeholder("search").fill("ATTN_Q.weight blk.2")
+    expect(view.locator("option")).to_have_count(1)
+    view.get_by_placeholder("search").press("Enter")
+    tensor = file.tensors["blk.2.attn_q.weight"]
+    expect(view.locator("pre")).to_contain_text(
+        tensor.path.read_bytes()[tensor.start :][:16].hex(" ")
+    )
+    box = view.locator(".wb-panel canvas").first.bounding_box()
+    middle = (tensor.start + tensor.nbytes / 2) / tensor.path.stat().st_size
+    view.page.mouse.move(box["x"] + middle * box["width"], box["y"] + 10)
+    assert reading(view) == {
+        "place": f"tensor {tensor.name}",
+        "bytes": f"{tensor.nbytes:,}",
+        "from byte": f"{tensor.start:,}",
+    }
+
+
+def test_a_report_of_a_size_reads_the_bits_of_the_file_that_is_kept(alone, tmp_path):
+    encoder = weights.wbk.Encoder(TINY_LLAMA, data_free=True)
+    view = alone(widgets.BudgetExplorer(encoder, bits=4, path=tmp_path / "a.wbk"))
+    found = read_cell(view, 0, 2, -1)
+    row = weights.wbk.read(tmp_path / "a.wbk").table().set_index("name").loc[found["tensor"]]
+    assert (float(found["bits per weight"]), found["bytes"]) == (
+        near(row.bits_per_weight, 2),
+        f"{row.bytes:,}",
+    )
+
+
+def test_a_report_of_types_follows_its_slider(alone):
+    calibration = weights.calibrate(TINY_LLAMA, "*", sensitivity=True, window=32, windows=2)
+    explorer = widgets.TypeExplorer(encoder := convert.Encoder(TINY_LLAMA, calibration=calibration))
+    view = alone(explorer)
+    view.locator("[name=size]").press("End")
+    bits = explorer.controls["size"].options[-1][1]
+    expect(view.page.locator(".wb-caption")).to_contain_text(f"at {bits:g} bits")
+    found = read_cell(view, 0, 2, -1)
+    row = encoder.plan(bits=bits).set_index("name").loc[found["tensor"]]
+    assert (found["type"], found["bytes"]) == (row["type"], f"{row.bytes:,}")

@@ -123,9 +123,11 @@ class BudgetExplorer(Explorer):
         size, slider = max(round(change.new * 1e6), 0), self.controls["size"]
         if size != self._sizes[slider.value]:
             bits = self._add_size(size)
-            with slider.hold_sync():
-                slider.options = self._options()
-                slider.value = bits
+            slider.unobserve(self._moved, "value")  # new options select the first of them
+            slider.options = self._options()
+            slider.value = bits
+            slider.observe(self._moved, "value")
+            self._moved(change)
 
     def _fit_controls(self, values: Values) -> None:
         self._typed_size.value = self._sizes[values["size"]] / 1e6

@@ -177,7 +177,7 @@ class Grid {
     const [rowCount, columnCount] = [rows, columns].map((axis) => this.range(axis)[1]);
     const strip = columns.edges.length > 0;
     const longest = Math.max(...(rows.labels ?? [""]).map((label) => label.length));
-    this.left = strip ? 0 : columns.labels ? clamp(6 * longest + 24, LEFT, width / 3) : LEFT;
+    this.left = strip ? 0 : columns.labels ? clamp(6.6 * longest + 24, LEFT, width / 3) : LEFT;
     this.width = Math.min(width - this.left, strip ? Infinity : columnCount * (columns.labels ? 64 : 34));
     const most = rows.labels ? (rows.groups.length ? 260 : 380) : 480;
     this.height = clamp(most, rows.labels ? 2 * rowCount : 0, rowCount * (rows.labels ? 20 : 15));

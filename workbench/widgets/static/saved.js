@@ -3,7 +3,7 @@
 const saved = document.currentScript.parentElement;
 const widget = saved
   .closest(".jp-OutputArea-child")
-  ?.previousElementSibling?.querySelector('[data-mime-type*="widget-view"]');
+  ?.previousElementSibling?.querySelector(".jp-OutputArea-output");
 
 function explainDeadWidget() {
   if (!widget.textContent.startsWith("Error displaying widget: model")) return;

@@ -8,8 +8,16 @@ class SceneView {
     this.node.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
     this.sizes = new ResizeObserver(() => this.node.clientWidth !== this.width && this.later(() => this.draw()));
     this.sizes.observe(this.node);
-    // The style sheet gives `color` a transition, so this hears of a change of theme.
-    this.node.ontransitionend = (event) => event.target === this.node && this.later(() => this.draw());
+    const follow = () => getComputedStyle(this.node).color !== this.ink && this.later(() => this.draw());
+    this.themes = new MutationObserver(follow); // JupyterLab names its theme on the body
+    this.themes.observe(document.body, { attributes: true });
+    this.scheme = Object.assign(matchMedia("(prefers-color-scheme: dark)"), { onchange: follow });
+  }
+
+  close() {
+    this.sizes.disconnect();
+    this.themes.disconnect();
+    this.scheme.onchange = null;
   }
 
   // Unpacking is asynchronous, and changes must land in their order.
@@ -262,7 +270,7 @@ function renderWidget({ model, el }) {
   model.on("change:scene", show);
   model.on("change:picks", show);
   show();
-  return () => view.sizes.disconnect();
+  return () => view.close();
 }
 
 // Beside a live widget the copy is hidden, and so is never unpacked.

@@ -1,0 +1,155 @@
+"""What the explorers compute. test_browser.py checks what a reader then sees."""
+
+import io
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from builders import STEP35, TINY_LLAMA
+from matplotlib.figure import Figure
+from PIL import Image
+
+from workbench import InputError, plots, step35, tokenizer, weights, widgets
+from workbench.core.progress import progress
+from workbench.plots import style
+from workbench.widgets import gates
+
+UNUSUAL = "Café naïve 東京 😀 “so”"
+
+
+@pytest.mark.filterwarnings("error")  # as for a glyph that the font lacks
+def test_the_gate_table_holds_the_gates_and_reads_as_text(bundled, tmp_path):
+    explorer = widgets.GateExplorer(bundled, UNUSUAL, layer=5, head=2, gate="as learnt")
+    assert not explorer.changes and "unchanged model" in explorer.caption.words
+    explorer.save(tmp_path / "a.csv")
+    table, heads = pd.read_csv(tmp_path / "a.csv"), step35.read_heads(bundled, UNUSUAL)
+    assert "".join(token for token in table.token if token[0] != "…") == UNUSUAL
+    assert np.allclose(table.filter(like="gate_7_"), heads.gates[7])
+    assert np.allclose(table.filter(like="attention_on_"), heads.attention[5][2])
+
+
+def test_looking_at_another_head_runs_no_model_and_sends_no_arrays(bundled, monkeypatch):
+    explorer, sent = widgets.GateExplorer(bundled, "We the people", gate="as learnt"), []
+    explorer._live.observe(sent.append, "scene")
+    monkeypatch.setattr(step35.Step35, "forward", None)
+    explorer._live.picked = {"picks": {"layer": 1, "head": 5}}
+    assert (explorer.status.value, sent) == ("", [])
+    assert explorer.figure().axes[0].get_title() == "layer 1 (sliding), head 5"
+
+
+def test_a_model_with_no_gates_and_too_many_heads_sends_those_near_the_pick(monkeypatch):
+    monkeypatch.setattr(gates, "_MOST_ATTENTION_VALUES", 30)
+    explorer = widgets.GateExplorer(TINY_LLAMA, "Return the sum of")
+
+    def sent():
+        return json.loads(explorer._live.scene)["panels"][1]["fields"][0]["values"]
+
+    assert "gate" not in explorer.controls and "0/0" in sent() and "3/1" not in sent()
+    explorer._live.picked = {"picks": {"layer": 3, "head": 1}}
+    assert "3/1" in sent() and "0/0" not in sent()
+
+
+def test_a_long_passage_is_trimmed_between_characters(bundled):
+    explorer = widgets.RouteExplorer(bundled)
+    explorer.controls["passage"].value = "東" * 200
+    assert "got 600" in explorer.status.value and explorer._box.trim.layout.display is None
+    explorer._box.trim.click()
+    assert (explorer.controls["passage"].value, explorer.status.value) == ("東" * 170, "")
+
+
+def test_routes_mark_the_tokens_that_lost_their_expert(bundled):
+    used = step35.read_routes(bundled, UNUSUAL).at(7).used
+    expert = int(used.sum(0).argmax())
+    table = widgets.RouteExplorer(bundled, UNUSUAL, layer=7, drop=expert).table()
+    assert table.moved_7.tolist() == used[:, expert].tolist() and not table.moved_6.any()
+    assert table[f"weight_of_{expert}"].isna().all()
+
+
+def test_drift_follows_the_passage_and_says_where_each_token_went(bundled):
+    used = step35.read_routes(bundled, UNUSUAL).at(7).used
+    expert = int(used.sum(0).argmax())
+    bias = bundled.get_parameter("blk.7.exp_probs_b.bias").detach().clone()
+    bias[expert] = -1e9
+    changed = bundled.replace(tensors={"blk.7.exp_probs_b.bias": bias})
+    explorer = widgets.DriftExplorer({"mine": changed}, reference=bundled)
+    explorer.controls["passage"].value = UNUSUAL
+    new = step35.read_routes(changed, UNUSUAL).at(7).choice[:, 1]
+    expected = np.where(used[:, expert], [f"{expert}→{to}" for to in new], "")
+    assert explorer.table().moves_7.tolist() == expected.tolist()
+    assert "removes 100% of it" in explorer.caption.words
+    with pytest.raises(InputError, match="models and their reference="):
+        widgets.DriftExplorer({"mine": changed})
+
+
+def test_the_size_chosen_is_kept_under_the_name_chosen(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    encoder = weights.wbk.Encoder(TINY_LLAMA, data_free=True)
+    explorer = widgets.BudgetExplorer(encoder, bits=4.01, path="~/a.wbk")
+    slider = explorer.controls["size"]
+    limit = round(1e6 * float(slider.label.removesuffix(" MB")))
+    assert 0.98 * limit < (tmp_path / "a.wbk").stat().st_size <= limit
+    explorer._typed_size.value = (limit + 12_345) / 1e6
+    explorer.keep(tmp_path / "b.wbk")
+    assert limit < (tmp_path / "b.wbk").stat().st_size <= limit + 12_345
+    assert (tmp_path / "a.wbk").read_bytes() == (tmp_path / "b.wbk").read_bytes()
+    assert explorer.table()["bytes"].nunique() == 2
+    with pytest.raises(InputError):
+        explorer.keep(TINY_LLAMA / "model.safetensors")
+
+
+def test_an_interrupt_leaves_a_dim_picture_and_a_way_on():
+    interrupts = []
+
+    def slow(bits):
+        for _ in progress(range(3), "dawdling"):
+            if interrupts:
+                raise interrupts.pop()
+        return weights.Rounding(bits)
+
+    matrix = weights.Matrix(np.eye(32, dtype="f4"))
+    explorer = widgets.MatrixExplorer(matrix, methods={"slow": slow}, method="slow")
+    interrupts.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        explorer.controls["bits"].value = 7
+    assert "Stopped" in explorer.status.value and "wb-stale" in explorer._picture._dom_classes
+    explorer._work.children[0].click()
+    assert "7 bits" in explorer.caption.words and "wb-stale" not in explorer._picture._dom_classes
+
+
+def test_packets_of_one_block_share_a_row():
+    explorer = widgets.PacketExplorer(code="xor", parity=4, lost=[0, 1, 2, 3, 4])
+    table = explorer.table()
+    rows = [explorer.controls["lost"].children[n].layout.grid_area.split()[0] for n in table.packet]
+    assert rows == [str(block + 1) for block in table.block]
+    assert explorer.caption.figure == "3 of 5"
+
+
+def test_a_gguf_that_is_cut_short_and_has_no_tokens_opens(tmp_path):
+    path = shutil.copy(STEP35 / "flash-like.gguf", tmp_path / "a.gguf")
+    path.write_bytes(path.read_bytes()[:50_000])
+    assert widgets.GgufExplorer(path, "output.weight").table()["bytes"].sum() == 50_000
+    with pytest.raises(InputError, match=r"near names: output\.weight"):
+        widgets.GgufExplorer(path, "output.wieght")
+
+
+def test_the_waterfall_has_every_level():
+    ax = plots.waterfall(tokenizer.level_table(TINY_LLAMA), ax=Figure().subplots())
+    names = {label.get_text().split()[0] for label in ax.get_yticklabels()}
+    assert names == {"new", *(f"L{n}" for n in range(1, 8))}
+
+
+def test_a_still_of_491_tokens_has_labels_and_skips_no_column():
+    def drawn(token):
+        figure, png = Figure((3, 0.5)), io.BytesIO()
+        style.token_image(
+            figure.add_axes((0, 0, 1, 1)), np.eye(491)[[token]], cmap="gray"
+        ).axes.axis("off")
+        figure.savefig(png)
+        return np.asarray(Image.open(png).convert("L")).max()
+
+    assert min(map(drawn, range(240, 250))) > 30
+    ax = Figure().subplots()
+    style.token_axis(ax.xaxis, [f"t{n}" for n in range(491)])
+    assert ax.get_xticklabels()[2].get_text() == "32 t32"
