@@ -23,13 +23,13 @@ dependencies:
   - pyarrow>=21
   - pytorch>=2.13,<3
   - sentencepiece>=0.2,<1
+  - threadpoolctl>=3.5,<4
   - tqdm>=4.66,<5
   - pip
   - pip:
       # conda-forge's builds of gguf and the Hugging Face libraries lag behind these ranges.
       - accelerate>=1.10,<2
       - anywidget>=0.11,<1
-      - constriction>=0.5,<0.6
       - gguf>=0.19,<1
       - huggingface_hub>=2,<3
       - safetensors>=0.8,<1

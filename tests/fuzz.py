@@ -98,7 +98,7 @@ def fuzz_wbk(rng, path):
         tensors = {name: file.tensor(name).flatten().tolist() for name in file.tensors}
         return tensors, file.config, file.contents.tokenizer
 
-    path.write_bytes(data := (FIXTURES / "wbk-v1/model.wbk").read_bytes())
+    path.write_bytes(data := (FIXTURES / "wbk-v2/model.wbk").read_bytes())
     right, file = whole(), wbk.read(path)
     contents, pieces = file.contents, file.pieces()
     _, _, manifest, capsule, *parts = layout.assemble(contents, pieces)
@@ -114,7 +114,7 @@ def fuzz_wbk(rng, path):
         else:
             changed = json.dumps(mutate_json(rng, json.loads(text))).encode()
             packed = lzma.compress(changed, **layout._LZMA)
-            header = layout._header(packed, len(capsule), len(weights))
+            header = layout._header("2", packed, len(capsule), len(weights))
             path.write_bytes(struct.pack("<Q", len(header)) + header + packed + capsule + weights)
         yield whole, right if kind < 0.5 else None
 

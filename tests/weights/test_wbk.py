@@ -15,7 +15,6 @@ from workbench import InputError, WorkbenchWarning, convert, models, step35, tok
 from workbench.models.sampling import sampled_text
 from workbench.weights import genesis, wbk
 
-GOLDEN = FIXTURES / "wbk-v1"
 TEXTS = FIXTURES / "sampled"  # the default texts differ between versions of Python
 
 
@@ -79,15 +78,16 @@ def test_transformers_opens_the_restored_folder_in_a_new_process(file, tmp_path)
 
 def test_it_is_safetensors_and_converts_to_gguf(file, tmp_path):
     with safe_open(file.path, "np") as opened:
-        assert opened.metadata()["version"] == "1"
+        assert opened.metadata()["version"] == "2"
         assert tokenizer.unpack(opened.get_tensor("tokenizer").tobytes()).load()
     convert.to_gguf(file.path, tmp_path / "a.gguf", "f32")
     assert kl(tmp_path / "a.gguf", file.path) < 1e-6
 
 
-def test_the_golden_file_still_opens_whole(tmp_path):
-    wbk.restore(GOLDEN / "model.wbk", tmp_path / "out")
-    expected = load_file(GOLDEN / "expected.safetensors")
+@pytest.mark.parametrize("golden", ["wbk-v1", "wbk-v2"])
+def test_the_golden_files_still_open_whole(golden, tmp_path):
+    wbk.restore(FIXTURES / golden / "model.wbk", tmp_path / "out")
+    expected = load_file(FIXTURES / golden / "expected.safetensors")
     torch.testing.assert_close(load_shards(tmp_path / "out"), expected, atol=1e-6, rtol=1e-6)
     assert tokenizer.read_files(tmp_path / "out") == tokenizer.read_files(TINY_LLAMA)
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"model_type": "gpt2"}
@@ -114,8 +114,8 @@ def test_one_tensor_is_read_without_the_rest_and_a_later_version_is_named(file, 
     with pytest.raises(InputError, match="fails its checksum"):
         wbk.restore(tmp_path / "a.wbk", tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    (tmp_path / "a.wbk").write_bytes(data.replace(b'"version":"1"', b'"version":"2"'))
-    with pytest.raises(InputError, match="version 2 is not supported"):
+    (tmp_path / "a.wbk").write_bytes(data.replace(b'"version":"2"', b'"version":"3"'))
+    with pytest.raises(InputError, match="version 3 is not supported"):
         wbk.read(tmp_path / "a.wbk")
 
 

@@ -65,13 +65,14 @@ def write_folder(
     dtype: str | None,
     *,
     index: bool = True,
+    workers: int = 1,
 ) -> int:
     """Write the shards, and the config and tokenizer of `beside`. Returns the bytes written."""
     needed = sum(tensor.nbytes for shard in plan.values() for tensor in shard)
     with atomic_folder(folder, needs_bytes=needed) as staging:
         for name, shard in plan.items():
             with (staging / name).open("wb") as file:
-                shards.write_tensors(file, shard, {"format": "pt"})
+                shards.write_tensors(file, shard, {"format": "pt"}, workers)
         if index:
             shards.write_index(staging, plan)
         if beside:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workbench.core.errors import InputError, check_count
 from workbench.core.hub import INDEX
-from workbench.core.progress import progress
+from workbench.core.jobs import run_jobs, threads
 
 DTYPES = {
     "F64": torch.float64,
@@ -75,7 +75,10 @@ def write_index(folder: Path, shards: Mapping[str, Sequence[Pending]]) -> None:
     (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def write_tensors(file: BinaryIO, tensors: Sequence[Pending], metadata: Mapping[str, str]) -> None:
+def write_tensors(
+    file: BinaryIO, tensors: Sequence[Pending], metadata: Mapping[str, str], workers: int = 1
+) -> None:
+    """With several `workers`, that many tensors are made ahead of their turn."""
     # Widest first keeps every tensor aligned, as the format allows no padding between them.
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
     header: dict[str, object] = {"__metadata__": metadata}
@@ -92,9 +95,13 @@ def write_tensors(file: BinaryIO, tensors: Sequence[Pending], metadata: Mapping[
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     file.write(struct.pack("<Q", len(encoded)) + encoded)
-    for tensor in progress(tensors, "writing"):
-        for piece in tensor.pieces():
-            file.write(_convert(tensor, piece).reshape(-1).view(torch.uint8).numpy().data)
+    with threads(workers) as pool:
+        jobs = ((tensor,) for tensor in tensors)
+        made = run_jobs(Pending.pieces, jobs, len(tensors), "writing", pool, in_flight=workers + 1)
+        for pieces, tensor in zip(made, tensors, strict=True):
+            for piece in pieces:
+                file.write(_convert(tensor, piece).reshape(-1).view(torch.uint8).numpy().data)
+            pieces = piece = ()  # type: ignore[assignment]  # free them before the next is made
 
 
 def _convert(tensor: Pending, values: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from workbench.checkpoints.restored import Restored, check_dtype, pending_tensor
 from workbench.checkpoints.shards import DTYPES
 from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_finite
 from workbench.checkpoints.wbk_layout import Piece, Place
-from workbench.core import display
+from workbench.core import display, memory
 from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath, as_path, atomic_file, json_object, reading
 from workbench.tokenizer.source import Files
@@ -155,7 +155,9 @@ def restore(
     file, cast = read(path), check_dtype(dtype)
     tensors = pending_tensors(file, cast, lambda name, _: file.tensor(name))
     plan = shards.split_by_size(tensors, shard_bytes)
-    nbytes = write_folder(folder, plan, file, dtype)
+    largest = max((math.prod(entry.shape) for entry in file.entries.values()), default=0)
+    workers = min(torch.get_num_threads(), memory.free() // (2 * _WORKING_BYTES * largest + 1))
+    nbytes = write_folder(folder, plan, file, dtype, workers=workers)
     coded = [entry for entry in file.entries.values() if entry.coding != "exact"]
     matrices = sum(math.prod(entry.shape[:-2]) for entry in coded)
     missing = "" if file.config else "config.json, which the original lacked too"

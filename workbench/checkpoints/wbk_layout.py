@@ -24,7 +24,7 @@ from workbench.coding import entropy
 from workbench.core.errors import InputError
 from workbench.core.files import Reader, inflate
 
-VERSION = 1
+VERSIONS = ("1", "2")  # the last is written; it may hold matrices of the first
 MAX_VALUES = 2**33
 MAX_MANIFEST_BYTES = 100_000_000
 CODINGS = ("exact", "matrix", "transposed")
@@ -51,11 +51,14 @@ class Piece:
         return Listing(zlib.crc32(b"".join(self.parts)), tuple(map(len, self.parts)), self.ranks)
 
     def matrix(self, shape: tuple[int, int]) -> Tensor:
-        values = entropy.unpack(self.parts[0], shape).values()
+        return self.add_factors(entropy.unpack(self.parts[0], shape).values())
+
+    def add_factors(self, values: Tensor, sign: int = 1) -> Tensor:
+        """In place."""
         for rank, *sides in zip(self.ranks, self.parts[1::2], self.parts[2::2], strict=True):
-            pairs = zip(sides, shape, strict=True)
+            pairs = zip(sides, values.shape, strict=True)
             left, right = (entropy.unpack(side, (n, rank)).values() for side, n in pairs)
-            values.addmm_(left, right.T)
+            values.addmm_(left, right.T, alpha=sign)
         return values
 
 
@@ -131,7 +134,7 @@ def head(contents: Contents, listings: Mapping[str, Sequence[Listing]]) -> list[
     }
     packed = lzma.compress(json.dumps(manifest, separators=(",", ":")).encode(), **_LZMA)
     weights = sum(sum(piece.sizes) for pieces in listings.values() for piece in pieces)
-    header = _header(packed, len(contents.tokenizer), weights)
+    header = _header(VERSIONS[-1], packed, len(contents.tokenizer), weights)
     return [struct.pack("<Q", len(header)), header, packed, contents.tokenizer]
 
 
@@ -142,10 +145,10 @@ def assemble(contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> list[
     return [*head(contents, listings), *weights]
 
 
-def _header(manifest: bytes, *sizes: int) -> bytes:
+def _header(version: str, manifest: bytes, *sizes: int) -> bytes:
     digest = hashlib.sha256(manifest).hexdigest()
     header: dict[str, object] = {
-        "__metadata__": {"format": "wbk", "version": str(VERSION), "manifest_sha256": digest}
+        "__metadata__": {"format": "wbk", "version": version, "manifest_sha256": digest}
     }
     offset = 0
     for part, size in zip(_PARTS, (len(manifest), *sizes), strict=True):
@@ -165,13 +168,16 @@ def scan(reader: Reader) -> tuple[Contents, dict[str, list[Place]]]:
         version = fields["__metadata__"]["version"]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise InputError("not a .wbk file, or its header is corrupt") from None
-    if version != str(VERSION):
-        raise InputError(f".wbk version {version!s:.20} is not supported, only version {VERSION}")
+    if version not in VERSIONS:
+        raise InputError(f".wbk version {version!s:.20} is not supported, only 1 and 2")
     try:
         sizes = [_count(fields[part]["shape"][0]) for part in _PARTS]
         reader.require(sum(sizes), "its data")
         manifest, tokenizer = (reader.take(size, "its data") for size in sizes[:2])
-        if header != _header(manifest, *sizes[1:]) or reader.position + sizes[2] != reader.size:
+        if (
+            header != _header(version, manifest, *sizes[1:])
+            or reader.position + sizes[2] != reader.size
+        ):
             raise InputError("corrupt: its header, manifest and length do not agree")
         return _parse(
             json.loads(inflate(_lzma(), manifest, MAX_MANIFEST_BYTES)), tokenizer, sizes[2]

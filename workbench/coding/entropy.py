@@ -1,25 +1,20 @@
 """A matrix of whole numbers, its step sizes, and their bytes. This layout is part of `.wbk`.
 
-Each entry is coded with a table for its size class: its row's level plus its column's. A table is
-a Student's t curve worked out in whole numbers, so it is the same on every machine.
+Each row and column has a size, and each entry is coded with the table for the sum of its two.
 """
 
-import math
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
-import constriction
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workbench.coding import trellis
-from workbench.coding.trellis import Integers
+from workbench.coding import ans, entropy_v1, tables
+from workbench.coding.compiled import compiled
+from workbench.coding.trellis import Flags, Floats, Integers
 from workbench.core.errors import InputError
 
 LARGEST_LEVEL = 2**15 - 1
@@ -27,27 +22,28 @@ PER_OCTAVE = 4  # finer steps and classes cost more to store than they save
 MOST_EXPONENT = 127
 OUTLIER = 16  # times the size that 99 % of the entries stay under
 
-_PRECISION = 2**24  # constriction's
-_TAIL_POWERS = (1, 2, 3, 4, 6, 10, 20, 48)
-_ENTRIES_AT_ONCE = 2**22
 _HEAD = struct.Struct("<f4hH")
+_PAIRED_FROM = 2**16  # entries; a second state takes 12 more bytes
+_ONE_CLASS = np.zeros(1, np.int32)
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Entry (i, k) stands for its trellis value · step · 2^((rows[i] + columns[k]) / 4)."""
+    """Entry (i, k) stands for its level · step · 2^((rows[i] + columns[k]) / 4).
+
+    The levels follow the trellis down each column, but for the `resting` rows.
+    """
 
     levels: Integers
     step: float
     rows: Integers
     columns: Integers
+    resting: Flags
 
     def values(self) -> Tensor:
-        values = trellis.follow(self.levels)
         with np.errstate(over="ignore", invalid="ignore"):  # whoever uses them names the tensor
-            values *= (self.step * octaves(self.rows)).astype(np.float32)[:, None]
-            values *= octaves(self.columns).astype(np.float32)
-        return torch.from_numpy(values)
+            rows = (self.step * octaves(self.rows)).astype(np.float32)
+        return torch.from_numpy(_scaled(self.levels, rows, octaves(self.columns).astype("f4")))
 
 
 def octaves(exponents: Integers) -> NDArray[np.float64]:
@@ -61,146 +57,129 @@ def exponents(sizes: NDArray[Any]) -> Integers:
 
 
 def pack(grid: Grid) -> bytes:
-    row_levels, column_levels = _size_levels(grid.levels)
-    counts, ordered = _counts(row_levels, column_levels), np.empty(grid.levels.size, np.int16)
-    for rows, places, stored in _by_class(row_levels, column_levels):
-        ordered[stored] = grid.levels[rows].ravel()[places]
-    vectors = [grid.rows, grid.columns, row_levels, column_levels]
-    centres = [int(np.median(vector)) for vector in vectors]
+    levels = np.ascontiguousarray(grid.levels, np.int16)
+    row_sizes, column_sizes = _sizes(levels)
+    # A size plus its exponent is that of the weights themselves, which varies less.
+    vectors = [grid.rows, grid.columns, row_sizes + grid.rows, column_sizes + grid.columns]
+    centres = [int(np.sort(vector)[len(vector) // 2]) for vector in vectors]
     runs = [vector - centre for vector, centre in zip(vectors, centres, strict=True)]
-    runs += np.split(ordered, counts.cumsum()[:-1])
-    tables = [_best_table(run) for run in runs]
-    coder = constriction.stream.stack.AnsCoder()
-    for run, table in zip(runs[::-1], tables[::-1], strict=True):
-        if reach := _reach(table):
-            coder.encode_reverse(run.astype(np.int32) + reach, _model(table))
-    head = _HEAD.pack(grid.step, *centres, len(counts))
-    return head + b"".join(tables) + bytes(coder.get_compressed().astype("<u4"))
+    parts = [
+        (2 * run[None].astype(np.int16), _ONE_CLASS, np.zeros(len(run), np.int32))
+        for run in (*runs, grid.resting)
+    ]
+    parts.append((levels, _classes(row_sizes), _classes(column_sizes)))
+    stack, named = ans.Stack(paired=levels.size >= _PAIRED_FROM), b""
+    for part in reversed(parts):
+        counts = _histograms(*part, tables.BIN_OF)
+        chosen = tables.best(counts[is_used := counts.any(1)])
+        stack.push(*part, _model(chosen, is_used))
+        named = chosen.tobytes() + named
+    # The step's sign tells this layout from version 1's.
+    return _HEAD.pack(-grid.step, *centres, len(named) // 2 - len(runs)) + named + bytes(stack)
 
 
 def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
     if len(data) < _HEAD.size:
         raise InputError("corrupt: a coded matrix is cut short")
-    step, *centres, classes = _HEAD.unpack_from(data)
-    start = _HEAD.size + 2 * (len(centres) + classes)
+    step, *centres, count = _HEAD.unpack_from(data)
+    start, is_version_1 = _HEAD.size + 2 * (len(centres) + count), not np.signbit(step)
     if start > len(data) or (len(data) - start) % 4 or data[start:][-4:] == bytes(4):
         raise InputError("corrupt: a coded matrix has the wrong length")
-    tables = (data[at : at + 2] for at in range(_HEAD.size, start, 2))
-    coder = constriction.stream.stack.AnsCoder(np.frombuffer(data[start:], "<u4").astype("u4"))
-
-    def take(count: int) -> Integers:
-        table = next(tables)
-        reach = _reach(table)
-        return coder.decode(_model(table), count) - reach if reach else np.zeros(count, np.int32)
-
-    rows, columns, row_levels, column_levels = (
-        take(count) + centre for count, centre in zip(shape * 2, centres, strict=True)
+    tables.check(named := np.frombuffer(data[_HEAD.size : start], np.uint8).reshape(-1, 2))
+    unread = iter(named)
+    stack = ans.Stack(
+        paired=not is_version_1 and shape[0] * shape[1] >= _PAIRED_FROM, data=data[start:]
     )
-    if max(np.abs(v).max() for v in (rows, columns, row_levels, column_levels)) > MOST_EXPONENT:
+
+    def take(length: int) -> Integers:
+        table, levels = next(unread), np.empty((1, length), np.int32 if is_version_1 else np.int16)
+        odds = entropy_v1.model(table.tobytes()) if is_version_1 else _model(table[None], [True])
+        stack.pop(levels, _ONE_CLASS, np.zeros(length, np.int32), np.ones(1, bool), odds)
+        return levels[0].astype(np.int32) >> 1
+
+    rows, columns, row_sizes, column_sizes = (
+        take(length) + centre for length, centre in zip(shape * 2, centres, strict=True)
+    )
+    if not is_version_1:
+        row_sizes, column_sizes = row_sizes - rows, column_sizes - columns
+    if max(np.abs(v).max() for v in (rows, columns, row_sizes, column_sizes)) > MOST_EXPONENT:
         raise InputError("corrupt: a coded matrix has impossible scales")
-    counts = _counts(row_levels, column_levels)
-    if len(counts) != classes:
+    row_classes, column_classes = _classes(row_sizes), _classes(column_sizes)
+    members = np.convolve(np.bincount(row_classes), np.bincount(column_classes))
+    if np.count_nonzero(members) != count - (not is_version_1):
         raise InputError("corrupt: a coded matrix has the wrong number of tables")
-    ordered, levels = np.empty(math.prod(shape), np.int16), np.empty(shape, np.int16)
-    for members in np.split(ordered, counts.cumsum()[:-1]):
-        members[:] = take(len(members))
-    for part, places, stored in _by_class(row_levels, column_levels):
-        levels[part].ravel()[places] = ordered[stored]
-    if not coder.is_empty():
+    if is_version_1:
+        by_class = np.concatenate([take(length) for length in members[members > 0]])
+        levels = entropy_v1.half_steps(
+            by_class, members.cumsum() - members, row_classes, column_classes
+        )
+        grid = Grid(levels, step / 2, rows, columns, np.ones(len(rows), bool))
+    else:
+        resting = take(len(rows)) != 0
+        levels, odds = np.empty(shape, np.int16), _model(named[len(centres) + 1 :], members > 0)
+        stack.pop(levels, row_classes, column_classes, resting, odds)
+        grid = Grid(levels, -step, rows, columns, resting)
+    if not stack.is_empty:
         raise InputError("corrupt: a coded matrix has bytes left over")
-    return Grid(levels, step, rows, columns)
+    return grid
 
 
-def _size_levels(levels: Integers) -> tuple[Integers, Integers]:
-    """Row and column sizes whose product is near each entry's expected magnitude."""
-    # Magnitudes, since squares would let one outlier claim its row. The 0.3 is for all-zero rows.
-    sizes = np.abs(levels)
-    usual = int(np.quantile(sizes.ravel()[:: sizes.size // 4093 + 1], 0.99)) + 1
-    np.minimum(sizes, min(OUTLIER * usual, LARGEST_LEVEL), out=sizes)
-    rows = sizes.mean(1, np.float32) + 0.3 / sizes.shape[1]
-    columns = np.einsum("i,ik->k", 1 / rows, sizes) / len(rows) + 0.3 / len(rows)
-    rows = np.einsum("ik,k->i", sizes, 1 / columns) / len(columns) + 0.3 / len(columns)
-    # A few entries say too little about their row or column to repay a level of its own.
+def _model(named: Integers, is_used: Any) -> ans.Model:
+    """The file names no table for a class with no entries."""
+    every = np.zeros((len(is_used), 2), np.uint8)
+    every[is_used] = named
+    return ans.model(*tables.shares(every))
+
+
+def _classes(sizes: Integers) -> Integers:
+    return (sizes - sizes.min()).astype(np.int32)
+
+
+def _sizes(levels: Integers) -> tuple[Integers, Integers]:
+    """Row and column exponents whose product is near each entry's expected magnitude."""
+    # Magnitudes, since squares would let one outlier claim its row.
+    some = np.sort(np.abs(levels.ravel()[:: levels.size // 4093 + 1]))
+    most = OUTLIER * (int(some[len(some) * 99 // 100 - 1]) + 1)
+    rows, columns = _mean_magnitudes(levels, np.float32(most))
+    # A few entries say too little about their row or column to repay a size of its own.
     return (
         exponents(rows if len(columns) >= 24 else np.ones_like(rows)),
         exponents(columns if len(rows) >= 24 else np.ones_like(columns)),
     )
 
 
-def _counts(rows: Integers, columns: Integers) -> Integers:
-    """Of the entries in each class that has any."""
-    counts = np.convolve(np.bincount(rows - rows.min()), np.bincount(columns - columns.min()))
-    return counts[counts > 0]
+@compiled
+def _mean_magnitudes(levels: Integers, most: np.float32) -> tuple[Floats, Floats]:
+    """Of each row, and of each column over its rows'. The 0.3 is for those that are all zero."""
+    height, width = levels.shape
+    rows, columns = np.empty(height, np.float32), np.full(width, 0.3 / height, np.float32)
+    sizes = np.empty(width, np.float32)
+    for i in range(height):
+        total = 0
+        for k in range(width):
+            size = min(abs(np.int32(levels[i, k])), np.int32(most))
+            total += size
+            sizes[k] = size
+        rows[i] = (total + 0.3) / width
+        share = np.float32(1 / (rows[i] * height))
+        for k in range(width):
+            columns[k] += sizes[k] * share
+    return rows, columns
 
 
-def _by_class(rows: Integers, columns: Integers) -> Iterator[tuple[slice, Integers, slice]]:
-    """Entries are stored class by class, and within a class in reading order.
-
-    Gives some rows, the flat places of one class in them, and where those entries are stored.
-    """
-    rows, columns = rows - rows.min(), columns - columns.min()
-    counts = np.convolve(np.bincount(rows), np.bincount(columns))
-    kind, cursors = np.min_scalar_type(len(counts)), (counts.cumsum() - counts).tolist()
-    height = max(1, _ENTRIES_AT_ONCE // len(columns))
-    for part in (slice(top, top + height) for top in range(0, len(rows), height)):
-        order = (
-            (rows[part].astype(kind)[:, None] + columns.astype(kind)).ravel().argsort(kind="stable")
-        )
-        ends = np.convolve(np.bincount(rows[part]), np.bincount(columns)).cumsum().tolist()
-        for number, (start, stop) in enumerate(pairwise([0, *ends])):
-            if start < stop:
-                cursors[number] += stop - start
-                yield (
-                    part,
-                    order[start:stop],
-                    slice(cursors[number] - stop + start, cursors[number]),
-                )
+@compiled
+def _histograms(levels: Integers, rows: Integers, columns: Integers, bin_of: Integers) -> Integers:
+    counts = np.zeros((rows.max() + columns.max() + 1, bin_of[-1] + 1), np.int64)
+    for i in range(len(rows)):
+        for k in range(len(columns)):
+            counts[np.uint32(rows[i] + columns[k]), bin_of[np.uint16(abs(levels[i, k]))]] += 1
+    return counts
 
 
-def _reach(table: bytes) -> int:
-    """A table is two bytes: its width; then its tail (high four bits) and its reach in bits."""
-    return (1 << (table[1] & 15)) - 1
-
-
-def frequencies(table: bytes) -> list[int]:
-    """Out of 2²⁴, for each symbol from -reach to reach: proportional to (w + k²)^-power."""
-    if table[1] >> 4 >= len(_TAIL_POWERS):
-        raise InputError("corrupt: a coded matrix names an unknown table")
-    reach, power = _reach(table), _TAIL_POWERS[table[1] >> 4]
-    # 2¹⁶·w, where w is 2^(width/6 - 10) taken as straight between powers of two.
-    spread = (6 + table[0] % 6) * 2 ** (table[0] // 6 + 6) // 6
-    peak, half = spread**power << 32, [1 << 32]
-    while len(half) <= reach and half[-1]:
-        half.append(peak // (spread + (len(half) ** 2 << 16)) ** power)
-    half += [0] * (reach + 1 - len(half))
-    weights = [*half[:0:-1], *half]
-    free, total = _PRECISION - len(weights), sum(weights)
-    shares = [1 + weight * free // total for weight in weights]
-    shares[reach] += _PRECISION - sum(shares)
-    return shares
-
-
-@lru_cache(maxsize=1024)
-def _model(table: bytes) -> Any:
-    # constriction adds one to each share and rescales the rest to fit. These fit already, so its
-    # floating point multiplies whole numbers by exactly one.
-    shares = np.array(frequencies(table), np.float64) - 1
-    return constriction.stream.model.Categorical(shares, perfect=False)
-
-
-def _best_table(run: Integers) -> bytes:
-    counts = np.bincount(np.abs(run))
-    bits = (len(counts) - 1).bit_length()
-    if not bits:
-        return bytes(2)
-    k = np.arange(1 << bits)
-    powers = np.array(_TAIL_POWERS)[:, None]
-    typical = (np.dot(counts, k[: len(counts)]) / len(run)) ** 2 * 1.5 + 0.1
-    widths = np.rint(6 * (np.log2(typical * (2 * powers - 1)) + 10)).astype(int)
-    widths = (widths + np.arange(-14, 4)).clip(0, 255)
-    spreads = (1 + widths % 6 / 6) * np.exp2(widths // 6 - 10)
-    curves = np.exp(-powers[..., None] * np.log1p(k**2 / spreads[..., None]))
-    odds = curves[..., : len(counts)] / (2 * curves.sum(-1, keepdims=True) - 1)
-    costs = -(np.log(odds + 1 / _PRECISION) * counts).sum(-1)
-    tail, choice = np.unravel_index(costs.argmin(), costs.shape)
-    return bytes([widths[tail, choice], tail << 4 | bits])
+@compiled
+def _scaled(levels: Integers, rows: Floats, columns: Floats) -> Floats:
+    values = np.empty(levels.shape, np.float32)
+    for i in range(len(rows)):
+        for k in range(len(columns)):
+            values[i, k] = np.float32(levels[i, k]) * rows[i] * columns[k]
+    return values

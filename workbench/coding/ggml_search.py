@@ -4,27 +4,19 @@ Each trial rounds the group column by column, passing its errors on, so a scale 
 error that it really leaves. Every innermost loop runs over rows, and compiles to vector code.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from gguf.quants import IQ4_NL
 
+from workbench.coding.compiled import compiled
 from workbench.coding.trellis import Floats
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _TILE = 64  # rows at a time, so that a trial stays in the first-level cache
 _CURVE = tuple(np.float32(level) for level in IQ4_NL.kvalues)
 
 
-def _compiled(function: F) -> F:
-    options = {"error_model": "numpy", "fastmath": {"contract", "nnan", "nsz"}}
-    return cast(F, numba.njit(function, cache=True, nogil=True, **options))
-
-
-@_compiled
+@compiled
 def search(
     wanted: Floats,
     lower: Floats,
@@ -82,7 +74,7 @@ def search(
     return found, codes
 
 
-@_compiled
+@compiled
 def _trial(
     wanted: Floats,
     feedback: Floats,
@@ -123,12 +115,12 @@ def _trial(
             errors[k, r] = wanted[k, r] - offset[r] - value
 
 
-@_compiled
+@compiled
 def _whole(value: float, low: float, high: float) -> Any:
     return min(max(np.rint(value), low), high)
 
 
-@_compiled
+@compiled
 def _on_curve(value: float) -> np.float32:
     level = _CURVE[0]
     for i in range(1, 16):
@@ -136,7 +128,7 @@ def _on_curve(value: float) -> np.float32:
     return level
 
 
-@_compiled
+@compiled
 def _copy(source: Floats, read: int, target: Floats, write: int, count: int) -> None:
     """numba's own slice assignment takes seconds to compile, and is slower."""
     for k in range(len(source)):

@@ -1,92 +1,148 @@
-"""Trellis-coded rounding: the precision of a grid of half steps at about the bytes of whole ones.
+"""Trellis-coded rounding: the precision of a fine grid at the bytes of one twice as coarse.
 
-Down each column, a machine with eight states says which grid an entry uses: whole steps in even
-states; in odd states, the half steps between them, and zero. The parity of the entry's level
-picks the next state. The encoder searches for the best path, and the decoder just follows it.
-The machine is Ungerboeck's; it and `RUN` are part of the `.wbk` format.
+A level counts half steps. Down each column, a machine says whether the next level is even or odd,
+so that bit is never stored; the level's second bit picks the next state. The encoder searches for
+the best path, and the decoder just follows it. The machine is Ungerboeck's with 32 states; it and
+`RUN` are part of the `.wbk` format.
 """
 
 from typing import Any
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from workbench.coding.compiled import compiled
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
 
-RUN = 128  # rows after which a path starts again from state 0
-NEXT_STATE = np.array([[(s >> 1) ^ (5 * (s & 1)) ^ (2 * p) for p in (0, 1)] for s in range(8)])
+STATES, RUN = 32, 1024  # after a run of rows, a path starts again from state 0
 
-# The two ways into each state, as [way, state]: where from, and on which grid and parity.
-_SOURCE, _PARITY = np.divmod(NEXT_STATE.ravel().argsort(kind="stable").reshape(8, 2).T, 2)
-_BRANCH = 2 * (_SOURCE & 1) + _PARITY
-_GRID_OF, _PARITY_OF = np.array([[0, 0, 1, 1], [0, 1, 0, 1]], np.float32)[..., None]
+_LANES = 32  # columns searched side by side, as vector code
 
 
-def follow(levels: Integers) -> Floats:
-    """The value of each entry of a matrix of levels, in steps.
+@compiled
+def next_state(state: int, level: int) -> int:
+    """A level is odd just when the state is.
 
-    >>> follow(np.array([[1], [2], [-2], [0]]))[:, 0].tolist()
-    [1.0, 2.0, -1.5, 0.0]
+    >>> next_state(0, 2), next_state(1, -1)
+    (4, 22)
     """
-    values = np.empty(levels.shape, np.float32)
-    state = np.zeros(levels[::RUN].shape, np.uint8)
-    for row in range(min(RUN, len(levels))):
-        level = levels[row::RUN]
-        state = state[: len(level)]
-        odd = state & 1
-        values[row::RUN] = level - np.float32(0.5) * (np.sign(level) * odd)
-        state = (state >> 1) ^ (5 * odd) ^ (2 * (level & 1)).astype(np.uint8)
-    return values
+    return (state >> 1) ^ (18 * (state & 1)) ^ (2 * (level & 2))
 
 
-def search(targets: Floats, price: Floats) -> tuple[Floats, Floats]:
-    """The levels and values that minimise the sum of error² + price · level²."""
-    sizes, price = _side_by_side(np.abs(targets)), _side_by_side(price)[:, None]
-    # For each grid and parity, the best level that it offers: [row, branch, path].
-    wanted = (sizes[:, None] + _GRID_OF / 2) / (1 + price)
-    offers = 2 * np.rint((wanted - _PARITY_OF) / 2).clip(0) + _PARITY_OF
-    costs = np.square((offers - _GRID_OF / 2).clip(0) - sizes[:, None]) + price * np.square(offers)
-    total = np.full((8, sizes.shape[1]), np.inf, np.float32)
-    total[0] = 0
-    second_way = np.empty((len(sizes), *total.shape), bool)
-    for cost, choice in zip(costs, second_way, strict=True):
-        first, second = total.take(_SOURCE, 0) + cost.take(_BRANCH, 0)
-        np.less(second, first, out=choice)
-        total = np.minimum(first, second)
-    paths, state = np.arange(sizes.shape[1]), total.argmin(0)
-    ways = np.empty(sizes.shape, np.intp)
-    for choice, way in zip(second_way[::-1], ways[::-1], strict=True):
-        np.add(state, 8 * choice[state, paths], out=way)
-        state = _SOURCE.take(way)
-    branches = _BRANCH.take(ways)
-    levels = np.take_along_axis(offers, branches[:, None], 1)[:, 0]
-    values = (levels - np.float32(0.5) * (branches > 1)).clip(0)
-    signs = np.where(targets < 0, np.float32(-1), np.float32(1))
-    return _stacked(levels, targets.shape) * signs, _stacked(values, targets.shape) * signs
+@compiled
+def search(targets: Floats, resting: Flags) -> NDArray[np.int16]:
+    """The [columns, rows] levels nearest to `targets` that the machine allows (Viterbi).
+
+    It passes over `resting` rows, whose levels are even: a row of zeros then costs nothing.
+    """
+    columns, rows = targets.shape
+    levels = np.empty((columns, rows), np.int16)
+    tile, picks = np.zeros((RUN, _LANES), np.float32), np.empty((RUN, _LANES), np.uint32)
+    for left in range(0, columns, _LANES):
+        lanes = min(_LANES, columns - left)
+        for top in range(0, rows, RUN):
+            count = min(RUN, rows - top)
+            for lane in range(lanes):
+                for row in range(count):
+                    tile[row, lane] = targets[left + lane, top + row]
+            ends = _forward(tile, resting[top : top + count], picks)
+            _back(tile, resting[top : top + count], picks, ends)
+            for lane in range(lanes):
+                for row in range(count):
+                    levels[left + lane, top + row] = tile[row, lane]
+    return levels
 
 
-def nearest(targets: Floats, price: Floats) -> tuple[Floats, Floats]:
-    """What `search` replaces: each entry in turn takes its nearest level, with no look ahead."""
-    sizes, levels = np.abs(targets), np.empty(targets.shape, np.int32)
-    state = np.zeros(levels[::RUN].shape, np.intp)
-    for row in range(min(RUN, len(levels))):
-        size, shrink = sizes[row::RUN], 1 + price[row::RUN]
-        state = state[: len(size)]
-        half = (state & 1) / 2
-        levels[row::RUN] = np.rint((size + half) / shrink) * (size * 4 > shrink)
-        state = NEXT_STATE[state, levels[row::RUN] & 1]
-    levels *= np.where(targets < 0, -1, 1)
-    return levels.astype(np.float32), follow(levels)
+@compiled
+def _forward(tile: Floats, resting: Flags, picks: Integers) -> Integers:
+    """The best last states. Bit s of `picks` is the second bit of the best level into state s."""
+    totals = np.full((2 * STATES, _LANES), 1e30, np.float32)  # before a row and after it, in turn
+    errors, before = np.empty((4, _LANES), np.float32), 0
+    totals[0] = 0
+    for row in range(len(resting)):
+        if resting[row]:
+            continue
+        for lane in range(_LANES):
+            picks[row, lane] = 0
+            for low_bits in range(4):
+                miss = _nearest(tile[row, lane], np.float32(low_bits)) - tile[row, lane]
+                errors[low_bits, lane] = miss * miss
+        after = STATES - before
+        for state in range(STATES):
+            first, second, odd = before + _source(state, 0), before + _source(state, 1), state >> 4
+            ways = (first, odd, second, odd + 2)
+            _keep_better(totals, errors, ways, after + state, picks, row, np.uint32(1 << state))
+        before = after
+    ends = np.zeros(_LANES, np.int32)
+    for lane in range(_LANES):
+        for state in range(STATES):
+            if totals[before + state, lane] < totals[before + ends[lane], lane]:
+                ends[lane] = state
+    return ends
 
 
-def _side_by_side(matrix: Floats) -> Floats:
-    """Every run as a column, so that all are searched at once."""
-    length = min(RUN, len(matrix))
-    if spare := -len(matrix) % length:
-        matrix = np.concatenate([matrix, np.zeros_like(matrix[:spare])])
-    return matrix.reshape(-1, length, matrix.shape[1]).swapaxes(0, 1).reshape(length, -1)
+@intrinsic  # type: ignore[untyped-decorator]
+def _keep_better(
+    _: Any, totals: Any, errors: Any, ways: Any, into: Any, picks: Any, row: Any, bit: Any
+) -> Any:
+    """For all lanes at once, given `ways` (a, b, c, d):
+
+        first, second = totals[a] + errors[b], totals[c] + errors[d]
+        totals[into] = min(first, second)
+        picks[row] |= bit if second < first else 0
+
+    It is spelt out in vector instructions, since numba's own loop takes several times as long.
+    """
+    signature = numba.void(totals, errors, ways, into, picks, row, bit)
+
+    def emit(context: Any, code: Any, _: Any, arguments: Any) -> None:
+        def place(array: int, index: Any) -> Any:
+            data = context.make_array(signature.args[array])(context, code, arguments[array]).data
+            lanes = ir.VectorType(data.type.pointee, _LANES)
+            return code.gep(code.bitcast(data, lanes.as_pointer()), [index])
+
+        a, b, c, d = (
+            code.load(place(n % 2, code.extract_value(arguments[2], n)), align=4) for n in range(4)
+        )
+        first, second = code.fadd(a, b), code.fadd(c, d)
+        is_second = code.fcmp_ordered("<", second, first)
+        code.store(code.select(is_second, second, first), place(0, arguments[3]), align=4)
+        old = code.load(picked := place(4, arguments[5]), align=4)
+        one = code.insert_element(old.type(None), arguments[6], ir.IntType(32)(0))
+        marked = code.or_(old, code.shuffle_vector(one, one, old.type(None)))
+        code.store(code.select(is_second, marked, old), picked, align=4)
+
+    return signature, emit
 
 
-def _stacked(runs: Floats, shape: tuple[int, ...]) -> Floats:
-    return runs.reshape(len(runs), -1, shape[1]).swapaxes(0, 1).reshape(-1, shape[1])[: shape[0]]
+@compiled
+def _back(tile: Floats, resting: Flags, picks: Integers, states: Integers) -> None:
+    """Walk back from the last `states`, and put each target's level in its place."""
+    for row in range(len(resting) - 1, -1, -1):
+        if resting[row]:
+            for lane in range(_LANES):
+                tile[row, lane] = 2 * np.rint(tile[row, lane] / 2)
+            continue
+        for lane in range(_LANES):
+            second_bit = picks[row, lane] >> np.uint32(states[lane]) & 1
+            states[lane] = _source(states[lane], second_bit)
+            low_bits = np.float32(np.int32(2 * second_bit + (states[lane] & 1)))
+            tile[row, lane] = _nearest(tile[row, lane], low_bits)
+
+
+@compiled
+def _source(state: int, second_bit: int) -> int:
+    """`next_state`, undone."""
+    odd = state >> 4
+    return (state ^ 18 * odd ^ 4 * second_bit) << 1 | odd
+
+
+@compiled
+def _nearest(target: float, low_bits: Any) -> Any:
+    return low_bits + np.float32(4) * np.rint((target - low_bits) * np.float32(0.25))

@@ -2,12 +2,25 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from threadpoolctl import threadpool_limits
 
 from workbench.core.progress import progress
 
 T = TypeVar("T")
+
+
+@contextmanager
+def threads(count: int) -> Iterator[Executor | None]:
+    """For compiled work. Each thread has a core, so numpy's products start no more of them."""
+    if count < 2:
+        yield None
+        return
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(count) as pool:
+        yield pool
 
 
 def run_jobs(

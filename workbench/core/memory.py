@@ -18,6 +18,9 @@ _GROUPS = (
 )
 _GROUP_ROOT = Path("/sys/fs/cgroup")
 _DEFAULT_SHARE = 0.8  # of what is free: other programs grow too
+SLACK = 100_000_000
+
+_trimmed_to = 0
 
 
 def gigabytes(nbytes: float) -> str:
@@ -28,10 +31,17 @@ def held() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def trim() -> None:
-    """Give freed memory back. glibc keeps it for as long as a small block lies above it."""
+def trim(slack: int = 0) -> None:
+    """Give freed memory back. glibc keeps it for as long as a small block lies above it.
+
+    Taking it again is slow, so a loop does this only after the process has grown by `slack`.
+    """
+    global _trimmed_to
+    if slack and held() < _trimmed_to + slack:
+        return
     if sys.platform == "linux" and (give_back := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         give_back(0)
+    _trimmed_to = held()
 
 
 def free() -> int:

@@ -21,7 +21,7 @@ from workbench.checkpoints.tensors import Catalog, MatrixInfo, check_device
 from workbench.core import hub, memory
 from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path, check_output, check_space
-from workbench.core.jobs import run_jobs
+from workbench.core.jobs import run_jobs, threads
 from workbench.core.progress import progress, whole_job
 from workbench.models.load import implied_by, load_paged
 from workbench.models.model import Model
@@ -163,6 +163,7 @@ class Job:
         workload, spare = self._workload(self.checkpoint), self._spare(self.checkpoint)
         disk = workload.disk_bytes(output_bytes)
         self._in_flight = max(1, min(_MOST_IN_FLIGHT, spare // workload.job_bytes))
+        self._workers = min(torch.get_num_threads(), 1 + spare // (2 * workload.coding_bytes))
         if self._resuming is None:
             self.shelf = Shelf()
         else:
@@ -186,17 +187,14 @@ class Job:
     ) -> None:
         """Put `work(*arguments())` on the shelf under each key, if it is not there yet."""
         missing = [key for key in jobs if key not in self.shelf]
-        results = run_jobs(
-            work,
-            (jobs[key]() for key in missing),
-            len(missing),
-            what,
-            executor,
-            in_flight=self._in_flight,
-        )
-        for data, key in zip(results, missing, strict=True):
-            self.shelf.write(key, data)
-            memory.trim()
+        with ExitStack() as stack:
+            in_flight = self._in_flight if executor else self._workers + 1
+            executor = executor or stack.enter_context(threads(self._workers))
+            inputs = (jobs[key]() for key in missing)
+            results = run_jobs(work, inputs, len(missing), what, executor, in_flight=in_flight)
+            for data, key in zip(results, missing, strict=True):
+                self.shelf.write(key, data)
+                memory.trim(memory.SLACK)
 
     def _identity(self) -> str:
         """Differs with the model, the text, the seed, the settings and the code."""
@@ -229,9 +227,9 @@ class Job:
         self.start(0)
         try:
             model = load_paged(self.checkpoint, self.device)
-            stages = Stages(model)
-            least = self._workload(self.checkpoint).calibrating_bytes(whole=stages.is_indivisible)
             if not isinstance(self.given, Calibration):
+                stages, workload = Stages(model), self._workload(self.checkpoint)
+                least = workload.calibrating_bytes(whole=stages.is_indivisible)
                 room = memory.spare(model.name, least, self.memory)
         except NotCausalError:
             raise

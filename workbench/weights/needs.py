@@ -88,11 +88,15 @@ class Workload:
         return max(4 * b * (a + b * self._factors) for a, b in (i.shape for i in self._matrices))
 
     @property
-    def least_bytes(self) -> int:
+    def coding_bytes(self) -> int:
         shapes = (info.shape for info in self._matrices)
         coding = max(_CODING_BYTES * a * b + 8 * b * b * self._factors for a, b in shapes)
+        return coding + min(_CODING_WORKSPACE, 4 * coding)
+
+    @property
+    def least_bytes(self) -> int:
         return max(
-            coding + min(_CODING_WORKSPACE, 4 * coding),
+            self.coding_bytes,
             18 * self._widest**2 * self._factors,
             self.calibrating_bytes() if self._tokens else 0,
         )
@@ -159,6 +163,7 @@ def _probe() -> tuple[float, float, float]:
 
     values = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0))
     rounder, stored = Rounder.data_free(values[:, :512]), values.bfloat16()
+    rounder.encode(values[:, :512], -2)  # the first call loads compiled code
     return (
         timed(lambda: values @ values, 8) / (2 * 1024**3),
         timed(lambda: rounder.encode(values[:, :512], -2), 1) / (1024 * 512),

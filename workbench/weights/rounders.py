@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from workbench.checkpoints.tensors import MatrixInfo
+from workbench.checkpoints.wbk_layout import Piece
 from workbench.core import memory
 from workbench.core.errors import InputError, warn
 from workbench.core.progress import progress
@@ -17,6 +18,7 @@ from workbench.weights.calibration.stats import InputStats, warn_if_idle
 from workbench.weights.calibration.storage import from_triangle, lower_triangle
 from workbench.weights.job import Job
 from workbench.weights.quantize.error_feedback import Feedback
+from workbench.weights.quantize.low_rank_term import common_part
 from workbench.weights.quantize.steps import Rounder, feedback_for, shrinking_blocks
 
 
@@ -25,6 +27,7 @@ class Rounders:
         self._job, self._matrices = job, matrices
         self._device = None if job.device.type == "cpu" else job.device
         self._feedback_keys: dict[str, str] = {}
+        self.factors: dict[str, Piece] = {}  # of a common part, with no bytes yet for the rest
 
     @cached_property
     def outlines(self) -> dict[str, Rounder]:
@@ -42,6 +45,11 @@ class Rounders:
     @property
     def calibrated_weights(self) -> int:
         return sum(math.prod(self._matrices[name].shape) for name in self._calibrated)
+
+    def weight(self, name: str) -> torch.Tensor:
+        """What is left to round, beside its `factors`."""
+        weight = self._job.checkpoint.matrix(name)
+        return self.factors[name].add_factors(weight, -1) if name in self.factors else weight
 
     def whole(self, name: str) -> Rounder:
         rounder = self.outlines[name]
@@ -64,7 +72,7 @@ class Rounders:
             warn(f"{error}; coding it data-free, which costs one or two bits per weight")
             return rounders
         for name in progress([name for name in self._matrices if name in inputs], "preparing"):
-            memory.trim()
+            memory.trim(memory.SLACK)
             if (stats := inputs[name]).sensitivity is None and not stats.is_empty:
                 raise InputError("this calibration was made without sensitivity=True")
             if stats.sensitivity is None or stats.is_empty or not stats.sensitivity.any():
@@ -74,12 +82,23 @@ class Rounders:
                 feedback = self._feedback(key, stats)
             if job.settings.feedback:
                 self._feedback_keys[name] = key
-            weight, of_tokens = job.checkpoint.matrix(name), self._matrices[name].is_of_tokens
+            if (of_tokens := self._matrices[name].is_of_tokens) and job.settings.low_rank:
+                self._factor(name)
             rounders[name] = Rounder.calibrated(
-                weight, stats.sensitivity, feedback, job.settings, of_tokens=of_tokens
+                self.weight(name), stats.sensitivity, feedback, job.settings, of_tokens=of_tokens
             )
         warn_if_idle([name for name in self._matrices if name not in rounders])
         return rounders
+
+    def _factor(self, name: str) -> None:
+        shelf, keys = self._job.shelf, [f"{part} of {name}" for part in ("left", "right", "rank")]
+        if keys[-1] not in shelf:
+            rank, *sides = common_part(self._job.checkpoint.matrix(name)) or (0, b"", b"")
+            for key, data in zip(keys, (*sides, bytes([rank])), strict=True):
+                shelf.write(key, data)
+        left, right, (rank,) = map(shelf.read, keys)
+        if rank:
+            self.factors[name] = Piece((b"", left, right), (rank,))
 
     def _feedback(self, key: str, stats: InputStats) -> Feedback:
         """Factored once, here, so that every worker and every resumed run rounds alike."""

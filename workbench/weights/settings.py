@@ -13,11 +13,12 @@ class Settings:
     feedback: bool = True  # later columns make up for earlier errors
     column_steps: bool = True  # columns that cost more get finer steps
     sensitivity: bool = True  # so do rows and matrices that matter more
-    trellis: bool = True  # search for the best path; without it, take the nearest level
+    trellis: bool = True  # search for the best path; without it, take the nearest whole step
+    low_rank: bool = True  # what an embedding's rows share is stored once
 
     block: int = 32  # columns rounded at once
-    rate_price: float = 0.025  # what the trellis pays for a large level, which takes more bits
-    least_variance: float = 0.05  # caps that price where nearly all levels are zero
+    rate_price: float = 0.28  # draws a level towards zero, where it takes fewer bits
+    least_variance: float = 0.5  # in half steps squared; a row with less rests from the trellis
 
     # Damping hedges against text unlike the calibration's. It adds to each variance these shares:
     own_damping: float = 0.015  # of itself

@@ -1,4 +1,4 @@
-"""`.wbk` version 1: a whole model in a chosen size, for storing and sending."""
+"""`.wbk`: a whole model in a chosen size, for storing and sending."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -107,12 +107,17 @@ class Encoder:
 
     def _code(self, executor: Executor | None, coarseness: Mapping[str, float]) -> list[Shelved]:
         def arguments(name: str) -> tuple[Rounder, Tensor, float]:
-            return self._rounders.whole(name), self.checkpoint.matrix(name), coarseness[name]
+            return self._rounders.whole(name), self._rounders.weight(name), coarseness[name]
 
         # The search is deterministic, so a run that was killed asks for the same keys again.
         jobs = {f"{name} at {c!r}": partial(arguments, name) for name, c in coarseness.items()}
         self.job.shelve(Rounder.encode, jobs, "coding", executor)
-        return [Shelved(key, Piece((self.job.shelf.read(key),)).listing) for key in jobs]
+        pairs = zip(coarseness, jobs, strict=True)
+        return [Shelved(key, self._piece(name, key).listing) for name, key in pairs]
+
+    def _piece(self, name: str, key: str | None) -> Piece:
+        piece = self._rounders.factors.get(name, Piece((b"",)))
+        return replace(piece, parts=(self.job.shelf.read(key), *piece.parts[1:])) if key else piece
 
     def _budget(self, size: int | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
@@ -135,7 +140,7 @@ class Encoder:
         listings = {name: [piece.listing] for name, piece in self._exact.items()}
         for name, info in self._coded.items():
             listings.setdefault(info.tensor, []).append(
-                coded[name].listing if coded else Listing(0, (0,))
+                coded[name].listing if name in coded else self._piece(name, None).listing
             )
         return listings
 
@@ -146,12 +151,14 @@ class Encoder:
 
     def _chunks(self, coded: Mapping[str, Shelved]) -> Iterator[bytes]:
         yield from wbk_layout.head(self._contents, self._listings(coded))
-        keys: dict[str, list[str]] = {}
+        names: dict[str, list[str]] = {}
         for name, info in self._coded.items():
-            keys.setdefault(info.tensor, []).append(coded[name].key)
+            names.setdefault(info.tensor, []).append(name)
         for entry in self._contents.entries:
-            exact = self._exact.get(entry.name)
-            yield from exact.parts if exact else map(self.job.shelf.read, keys[entry.name])
+            if entry.name in self._exact:
+                yield from self._exact[entry.name].parts
+            for name in names.get(entry.name, ()):
+                yield from self._piece(name, coded[name].key).parts
 
 
 def compress(

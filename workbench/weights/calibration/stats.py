@@ -53,7 +53,11 @@ class InputStats:
         A share of each channel's `own` variance makes collinear channels invertible without
         drowning weak ones beside an outlier; a share of the `mean` covers those that are all zero.
         """
-        covariance = self.covariance if order is None else self.covariance[order[:, None], order]
+        covariance = (
+            self.covariance
+            if order is None
+            else self.covariance[order].gather(1, order.expand(len(order), -1))
+        )
         covariance = covariance.to(device, dtype) / float(covariance.diagonal().double().mean())
         covariance.diagonal().mul_(1 + own).add_(mean)
         root: Tensor

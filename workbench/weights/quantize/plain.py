@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from workbench.coding import entropy, trellis
-from workbench.weights.quantize.steps import shrinking_blocks
+from workbench.weights.quantize.steps import SURPRISE, shrinking_blocks
 from workbench.weights.settings import Settings
 
 
@@ -25,18 +25,20 @@ def encode(
     blocks = shrinking_blocks(len(h), s.block)
     row_steps = 1 / np.sqrt(g)
     column_steps = 1 / np.concatenate([np.linalg.norm(u[b, b], axis=1) for b in blocks])
-    unit = float(np.float32(2**c * np.median(row_steps) * np.median(column_steps)))
+    unit = float(np.float32(2 ** (c - 1) * np.median(row_steps) * np.median(column_steps)))
     rows, columns = (entropy.exponents(v / np.median(v)) for v in (row_steps, column_steps))
     steps = unit * np.outer(entropy.octaves(rows), entropy.octaves(columns))
 
     levels, errors = np.zeros(w.shape, np.int16), np.zeros(w.shape)
-    row_sizes = np.abs(w / steps).mean(1) / np.abs(w / steps).mean()
+    row_sizes = np.abs(w / steps).mean(1, keepdims=True)
+    resting = np.pi / 2 * row_sizes[:, 0] ** 2 < s.least_variance
     for b in blocks:
         feedback = u[: b.start, b] @ np.linalg.inv(u[b, b])
         wanted = (w[:, b] + errors[:, : b.start] @ feedback) / steps[:, b]
-        variance = np.pi / 2 * np.outer(row_sizes, np.abs(wanted).mean(0)) ** 2
-        price = s.rate_price / variance.clip(s.least_variance)
-        levels[:, b], values = trellis.search(wanted, price)
-        errors[:, b] = w[:, b] - values * steps[:, b]
+        usual = np.pi / 2 * (row_sizes / row_sizes.mean() * np.abs(wanted).mean(0)) ** 2
+        variance = (1 - SURPRISE) * usual + SURPRISE * wanted**2
+        wanted *= 1 - s.rate_price / variance.clip(s.rate_price)
+        levels[:, b] = trellis.search(wanted.T.astype(np.float32, "C"), resting).T
+        errors[:, b] = w[:, b] - levels[:, b] * steps[:, b]
     back = order.argsort()
-    return entropy.pack(entropy.Grid(levels[:, back], unit, rows, columns[back]))
+    return entropy.pack(entropy.Grid(levels[:, back], unit, rows, columns[back], resting))

@@ -13,6 +13,7 @@ _TOLERANCE = 0.002
 _MOST_ROUNDS = 40
 # Moving a few matrices this many bits costs next to nothing, and spares coding all of them again.
 _NUDGE = 0.15
+_FIRST_WAVE, _LEFT_AFTER = 12, (0.4, 0.15, 0.04, 0)  # one in so many; shares of all bytes
 _FINEST, _COARSEST = -13.0, 12.0  # octaves from a step the size of a typical weight
 
 
@@ -48,7 +49,25 @@ def fit(
             low, high = (middle, high) if estimate(chosen, middle) > wanted else (low, middle)
         return high
 
-    recode(names, shift_for(names, aim - size(coded), 256))
+    # Each wave shows how far off the estimates are, and the later ones make up for it.
+    fixed, shift = size(coded), shift_for(names, aim - size(coded), 256)
+    first, *later = _waves({name: rounders[name].estimate(bounded(name, shift)) for name in names})
+
+    def next_shift() -> float:
+        done, left = list(coded), [name for name in names if name not in coded]
+        error = max(size(coded) - fixed, 1) / max(estimate(done, 0), 1)
+        return shift_for(left, (aim - size(coded)) / error, 256)
+
+    recode(first, shift)
+    for _ in range(_MOST_ROUNDS // 4):
+        # A poor estimate may have put the first wave far from where the others belong.
+        if not later or abs(next_shift() - shift) < _NUDGE / 2:
+            break
+        error = max(size(coded) - fixed, 1) / max(estimate(first, 0), 1)
+        coarseness.update(dict.fromkeys(first, 0.0))
+        recode(first, shift := shift_for(names, (aim - fixed) / error, 256))
+    for wave in later:
+        recode(wave, min(max(next_shift(), shift - _NUDGE / 2), shift + _NUDGE / 2))
     best: tuple[int, dict[str, Coded]] = (-1, {})
     for _ in range(_MOST_ROUNDS):
         total = size(coded)
@@ -71,3 +90,14 @@ def fit(
     if best[0] < 0:
         raise InputError(f"{budget:,} bytes is too small: the least is about {total:,}")
     return best[1]
+
+
+def _waves(sizes: Mapping[str, float]) -> list[list[str]]:
+    """A spread of the smaller matrices first, then ever smaller shares, the largest leading."""
+    ranked, total = sorted(sizes, key=lambda name: -sizes[name]), sum(sizes.values())
+    waves, left = [ranked[_FIRST_WAVE - 1 :: _FIRST_WAVE], *([] for _ in _LEFT_AFTER)], total
+    left -= sum(sizes[name] for name in waves[0])
+    for name in (name for n, name in enumerate(ranked, 1) if n % _FIRST_WAVE):
+        waves[1 + sum(left < share * total for share in _LEFT_AFTER[:-1])].append(name)
+        left -= sizes[name]
+    return [wave for wave in waves if wave]

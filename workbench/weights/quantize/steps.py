@@ -12,16 +12,19 @@ import torch
 from torch import Tensor
 
 from workbench.coding import entropy, trellis
+from workbench.coding.compiled import compiled
 from workbench.coding.entropy import Grid
-from workbench.coding.trellis import Floats, Integers
+from workbench.coding.trellis import Flags, Floats, Integers
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.quantize.error_feedback import Feedback
 from workbench.weights.settings import DEFAULTS, Settings
 
 _SAMPLE = 4096
 _ENTRIES_AT_ONCE = 2**22
-# ½·log2(1 + this · (weight / step)²) averages to the entropy of rounded Gaussian weights.
-_ENTROPY_FIT = 67
+# ½·log2(1 + this · (weight / step)²) averages to the bits of Gaussian weights, near 4 bits.
+_ENTROPY_FIT = 52
+_GAUSSIAN = math.pi / 2  # a Gaussian's variance over its squared mean magnitude
+SURPRISE = 1 / 8  # how far a level's own size counts towards its variance: tails are heavy
 
 
 def shrinking_blocks(count: int, widest: int) -> list[slice]:
@@ -118,36 +121,85 @@ class Rounder:
         return entropy.pack(self.grid(weight.numpy(), coarseness))
 
     def grid(self, weight: Floats, coarseness: float) -> Grid:
-        # The file holds one step, and each row's and column's as a whole exponent on that.
+        # The file holds one half step, and each row's and column's as a whole exponent on that.
         row_unit, column_unit = (float(np.median(s)) for s in (self.row_steps, self.column_steps))
-        step = float(np.float32(2.0**coarseness * row_unit * column_unit))
+        step = float(np.float32(2.0 ** (coarseness - 1) * row_unit * column_unit))
         columns, order = entropy.exponents(self.column_steps / column_unit), self.feedback.order
-        steps = (step * entropy.octaves(columns)).astype(np.float32)
+        steps, back = (step * entropy.octaves(columns)).astype(np.float32), order.argsort()
         rows, levels = np.empty(len(weight), np.int16), np.empty(weight.shape, np.int16)
+        resting = np.empty(len(weight), bool)
         height = max(1, _ENTRIES_AT_ONCE // weight.shape[1] // trellis.RUN) * trellis.RUN
         for start in range(0, len(weight), height):
             part = slice(start, start + height)
-            targets = weight[part].take(order, 1)
+            targets = _columns(weight[part], order)
+            sizes, largest = _row_sizes(targets, steps)
             # A row with an outlier takes a step that reaches it, with room for the feedback.
-            least = 4 * np.abs(targets / steps).max(1) / entropy.LARGEST_LEVEL
+            least = 2 * largest / entropy.LARGEST_LEVEL
             rows[part] = entropy.exponents(np.maximum(self.row_steps[part] / row_unit, least))
-            targets /= entropy.octaves(rows[part]).astype(np.float32)[:, None]
-            levels[part] = self._levels(targets, steps).take(order.argsort(), 0).T
-        return Grid(levels, step, rows, columns[order.argsort()])
+            row_steps = entropy.octaves(rows[part]).astype(np.float32)
+            targets /= row_steps
+            sizes /= row_steps
+            resting[part] = _GAUSSIAN * sizes**2 < self.settings.least_variance
+            resting[part] |= not self.settings.trellis
+            levels[part] = _rows(self._levels(targets, steps, sizes, resting[part]), back)
+        return Grid(levels, step, rows, columns[back], resting)
 
-    def _levels(self, targets: Floats, steps: Floats) -> Integers:
-        """[rows, columns] `targets`, whose column k has `steps[k]`, to [columns, rows] levels."""
-        sizes, settings = np.abs(targets / steps), self.settings
-        row_sizes = sizes.mean(1) / max(sizes.mean(), 1e-30)
-        levels, reach = np.empty(targets.T.shape, np.int16), entropy.LARGEST_LEVEL - 2
+    def _levels(self, targets: Floats, steps: Floats, sizes: Floats, resting: Flags) -> Integers:
+        """For [columns, rows] `targets`, whose column k has half steps of `steps[k]`."""
+        levels, sizes = np.empty(targets.shape, np.int16), sizes / max(sizes.mean(), 1e-30)
+        price = np.float32(self.settings.rate_price)
 
         def quantiser(block: slice, wanted: Floats) -> Floats:
-            wanted = (wanted.T / steps[block]).clip(-reach, reach)
-            variance = math.pi / 2 * np.square(np.outer(row_sizes, np.abs(wanted).mean(0)))
-            price = settings.rate_price / variance.clip(settings.least_variance)
-            found, values = (trellis.search if settings.trellis else trellis.nearest)(wanted, price)
-            levels[block] = found.T
-            return (values * steps[block]).T
+            wanted = wanted / steps[block, None]
+            _draw_in(wanted, sizes, np.abs(wanted).mean(1), price)
+            levels[block] = trellis.search(wanted, resting)
+            return levels[block] * steps[block, None]
 
-        self.feedback.quantize(np.ascontiguousarray(targets.T), quantiser)
+        self.feedback.quantize(targets, quantiser)
         return levels
+
+
+@compiled
+def _draw_in(wanted: Floats, rows: Floats, columns: Floats, price: np.float32) -> None:
+    """Shrink each by `price` over its variance, as its row's and column's sizes foretell that."""
+    reach, own = np.float32(entropy.LARGEST_LEVEL - 4), np.float32(SURPRISE)
+    for k in range(len(columns)):
+        usual = np.float32((1 - SURPRISE) * _GAUSSIAN * columns[k] ** 2)
+        for i in range(len(rows)):
+            level = min(max(wanted[k, i], -reach), reach)
+            variance = max(usual * rows[i] * rows[i] + own * level * level, np.float32(1e-30))
+            wanted[k, i] = level - level * price / max(variance, price)
+
+
+@compiled
+def _row_sizes(targets: Floats, steps: Floats) -> tuple[Floats, Floats]:
+    """Each row's mean and greatest magnitude, in half steps."""
+    mean, largest = np.zeros_like(targets[0]), np.zeros_like(targets[0])
+    for k in range(len(targets)):
+        for i in range(len(mean)):
+            size = abs(targets[k, i]) / steps[k]
+            mean[i] += size / np.float32(len(targets))
+            largest[i] = max(largest[i], size)
+    return mean, largest
+
+
+@compiled
+def _columns(matrix: Floats, order: Integers) -> Floats:
+    """matrix.T[order], a strip at a time so that it stays in the cache."""
+    turned = np.empty(matrix.shape[::-1], matrix.dtype)
+    for top in range(0, len(matrix), 16):
+        for k in range(len(order)):
+            for i in range(top, min(top + 16, len(matrix))):
+                turned[k, np.uint32(i)] = matrix[np.uint32(i), np.uint32(order[k])]
+    return turned
+
+
+@compiled
+def _rows(turned: Integers, back: Integers) -> Integers:
+    """turned[back].T, likewise."""
+    matrix = np.empty(turned.shape[::-1], turned.dtype)
+    for left in range(0, len(back), 32):
+        for i in range(len(matrix)):
+            for k in range(left, min(left + 32, len(back))):
+                matrix[i, np.uint32(k)] = turned[np.uint32(back[np.uint32(k)]), i]
+    return matrix
