@@ -59,7 +59,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("owner", "step", "done", "again"),
-    [(SensitivityRecorder, "backward", 10, 1), (Rounder, "encode", 20, 1)],
+    [(SensitivityRecorder, "backward", 10, 1), (Rounder, "encode", 20, 2)],
 )
 def test_a_stopped_run_goes_on_and_gives_the_same_bytes(
     owner, step, done, again, unbroken, tmp_path, monkeypatch
@@ -70,7 +70,7 @@ def test_a_stopped_run_goes_on_and_gives_the_same_bytes(
     assert [path.name for path in tmp_path.iterdir()] == ["a.wbk.work"]
     calls = counted(monkeypatch, owner, step)
     assert wbk.compress(TINY_LLAMA, tmp_path / "a.wbk", **QUICK).path.read_bytes() == unbroken[0]
-    # Done again: the one window of an unfinished layer, or the probe that times the job.
+    # Done again: the one window of an unfinished layer, or the two probes that time the job.
     assert len(calls) == unbroken[1][step] - done + again
     assert [path.name for path in tmp_path.iterdir()] == ["a.wbk"]
 
