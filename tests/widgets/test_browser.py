@@ -145,9 +145,9 @@ def command(page, name, **arguments):
     page.evaluate(script, [name, arguments])
 
 
-def open_notebook(page):
-    command(page, "docmanager:open", path="views.ipynb")
-    page.wait_for_function(f"{PANEL}?.context?.path === 'views.ipynb'")
+def open_notebook(page, name="views.ipynb"):
+    command(page, "docmanager:open", path=name)
+    page.wait_for_function(f"{PANEL}?.context?.path === '{name}'")
     page.wait_for_function(f"{PANEL}.sessionContext.session?.kernel?.status === 'idle'")
 
 
@@ -292,6 +292,13 @@ def test_it_lives_after_a_reload_and_still_answers_after_reopening(lab, home, bu
     assert float(read_token(view, 2)["gate"]) == near(heads.gates[1][2, 2])
     expect(cell(lab, "slow").locator(".wb-saved img")).to_be_visible()
     expect(lab.get_by_text("Run this cell")).to_have_count(len(CELLS) - 1)
+    expect(lab.get_by_text("model not found")).to_have_count(0)
+
+    saved.cells[0].source += "# edited elsewhere, so no script of it is trusted"
+    nbformat.write(saved, home / "mine/untrusted.ipynb")
+    open_notebook(lab, "untrusted.ipynb")
+    expect(gates.locator(".wb-saved img")).to_be_visible()
+    assert gates.locator(".wb-saved img").evaluate("image => image.naturalWidth") == 1100
     expect(lab.get_by_text("model not found")).to_have_count(0)
 
 

@@ -74,7 +74,8 @@ def attention_map(heads: "Heads", layer: int, head: int, *, ax: Axes | None = No
         style.legend(ax, loc="upper right")
     style.token_axis(ax.xaxis, heads.tokens, "token looked at")
     style.token_axis(ax.yaxis, heads.tokens, "token looking")
-    kind = "sliding" if heads.config.layers[layer].sliding else "full"
+    slides = heads.config.layers[layer].sliding and heads.config.window < heads.config.context
+    kind = "sliding" if slides else "full"
     ax.set_title(f"layer {layer} ({kind}), head {head}", fontsize="medium")
     return ax
 

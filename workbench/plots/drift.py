@@ -64,8 +64,7 @@ def flip_map(drift: "Drift", start: int = 0, count: int = 48, *, ax: Axes | None
     shown = flips[:, start : start + count]
     image = style.token_image(ax, shown, cmap="Blues", vmin=0, vmax=most)
     ax.figure.colorbar(image, ax=ax, label="experts changed", ticks=MaxNLocator(integer=True))
-    ax.set_yticks(range(len(flips)), [str(layer) for layer in drift.flips])
-    ax.set(ylabel="layer")
+    style.layer_ticks(ax, drift.flips)
     style.token_axis(ax.xaxis, display.whole_tokens(drift.tokens["token"])[start : start + count])
     return ax
 

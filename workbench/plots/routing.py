@@ -27,8 +27,7 @@ def route_map(routes: "Routes", *, ax: Axes | None = None) -> Axes:
     if first.size <= _MOST_NUMBERED_CELLS and first.shape[1] <= style.MOST_NAMED_TOKENS:
         for (row, column), expert in np.ndenumerate(first):
             ax.text(column, row, str(expert), ha="center", va="center", fontsize=7)
-    ax.set_yticks(range(len(first)), [str(layer) for layer in routes.stages])
-    ax.set(ylabel="layer")
+    style.layer_ticks(ax, routes.stages)
     ax.set_title("First-choice expert", fontsize="medium")
     style.token_axis(ax.xaxis, list(routes.tokens["token"]))
     return ax

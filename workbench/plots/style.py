@@ -128,6 +128,14 @@ def token_image(ax: Axes, grid: NDArray[Any], **colors: Any) -> AxesImage:
     return image
 
 
+def layer_ticks(ax: Axes, layers: Iterable[int]) -> None:
+    """Name an image's rows by their layers, or of a deep model every few."""
+    names = [str(layer) for layer in layers]
+    every = 1 + len(names) // 13
+    ax.set_yticks(range(0, len(names), every), names[::every])
+    ax.set_ylabel("layer")
+
+
 def mark_moved(ax: Axes, moved: NDArray[Any]) -> None:
     """A corner on each cell of an image that a change moved."""
     if moved.any():

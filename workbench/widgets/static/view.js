@@ -9,7 +9,8 @@ class SceneView {
     this.sizes = new ResizeObserver(() => this.node.clientWidth !== this.width && this.later(() => this.draw()));
     this.sizes.observe(this.node);
     const follow = () => getComputedStyle(this.node).color !== this.ink && this.later(() => this.draw());
-    this.themes = new MutationObserver(follow); // JupyterLab names its theme on the body
+    this.node.ontransitionend = follow; // the style sheet gives `color` a transition for this
+    this.themes = new MutationObserver(follow); // JupyterLab hides the page meanwhile
     this.themes.observe(document.body, { attributes: true });
     this.scheme = Object.assign(matchMedia("(prefers-color-scheme: dark)"), { onchange: follow });
   }
