@@ -265,7 +265,7 @@ def test_it_follows_the_dark_theme(lab):
     lab.wait_for_function(f"canvas => ({ink})(canvas) > 200", arg=canvas.element_handle())
 
 
-def test_it_lives_after_a_reload_and_still_answers_after_reopening(lab, home, bundled):
+def test_it_still_answers_after_a_reload_and_after_reopening(lab, home, bundled):
     gates = cell(lab, "gates")
     gates.locator("textarea").fill("We the people")
     gates.get_by_label("gate", exact=True).select_option("as learnt")
@@ -280,10 +280,13 @@ def test_it_lives_after_a_reload_and_still_answers_after_reopening(lab, home, bu
     assert [output.data for output in saved.cells[0].outputs] == [{"text/plain": ""}]
     assert all("image/png" in each.outputs[-1].data for each in saved.cells[1:])
 
+    # JupyterLab does not always get its widgets back; then the copy must answer.
     lab.reload()
-    count = len(step35.read_heads(bundled, "We will").tokens)
-    gates.locator(".wb-explorer textarea").fill("We will")
-    expect(gates.locator(".wb-token:visible")).to_have_count(count)
+    expect(gates.locator(".wb-view:visible")).to_have_count(1)
+    expect(lab.get_by_text("Loading widget")).to_have_count(0)
+    found = read_cell(gates.locator(".wb-view:visible"), 0, 6, 1)
+    assert float(found["gate"]) == near(heads.gates[1][1, 2])
+    expect(lab.get_by_text("model not found")).to_have_count(0)
 
     lab.evaluate(f"{PANEL}.sessionContext.shutdown()")
     lab.evaluate(f"{PANEL}.dispose()")
