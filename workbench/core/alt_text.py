@@ -1,5 +1,6 @@
 """A figure in words, for a reader who cannot see it: what is drawn against what, and how far."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike, NDArray
 
 _MOST_NAMED = 8
+_NUMBER = re.compile(r"[-−+\d.,/% ]*(e[-−+]?\d+)?|.*mathdefault.*")
 
 
 def describe(figure: Figure) -> str:
@@ -96,7 +98,7 @@ def _span(values: ArrayLike | None) -> str:
 
 def _names_along(axis: Axis) -> list[str]:
     texts = (tick.get_text() for tick in axis.get_ticklabels())
-    return [text for text in texts if any(map(str.isalpha, text)) and "mathdefault" not in text]
+    return [text for text in texts if not _NUMBER.fullmatch(text)]
 
 
 def _side(axis: Axis) -> str:

@@ -1,0 +1,80 @@
+"""The `MODEL` line holds. Cells run in this process; benchmarks/notebooks.py has real models."""
+
+import re
+
+import matplotlib.pyplot as plt
+import pytest
+from builders import STEP35
+from family_builders import MINIATURES, miniature
+
+from workbench import ggufio, notebook
+from workbench.reports import find_notebooks
+from workbench.reports.running import point_at, read_notebook
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.core.errors.WorkbenchWarning")
+GRAPH, GATES, EXPERTS, CLAMPS = "'gpt2' is not", "no attention gates", "no experts", "no clamps"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Gives a notebook's variables, and all that it said."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(notebook, "display", (said := []).append)
+    monkeypatch.setattr(plt, "show", lambda: None)
+
+    def run(number, model):
+        (path,) = find_notebooks([number])
+        point_at(book := read_notebook(path), model, path)
+        variables = {"display": lambda *shown: [*map(repr, shown)]}
+        for cell in book.cells:
+            if cell.cell_type == "code":
+                # Every model counts as large, as the reader's will.
+                exec(cell.source.replace("20e6", "0"), variables)
+                plt.close("all")
+        return variables, [line.text for line in said]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("number", "family", "skipped", "made"),
+    [
+        (0, "granitemoe", set(), {"small.wbk", "rebuilt.gguf"}),
+        (3, "gpt2", {GRAPH}, set()),
+        (3, "llama3", {GATES}, set()),
+        (3, "granitemoe", {GATES}, set()),
+        (4, "gpt2", {GRAPH}, set()),
+        (4, "llama3", {EXPERTS, CLAMPS}, set()),
+        (4, "granitemoe", {CLAMPS}, set()),
+        (6, "llama2", {"has no merges", "tokenizer.json"}, {"tokenizer.capsule"}),
+        (6, "mixtral", set(), {"tokenizer.capsule"}),
+        (8, "gpt2", set(), {"model.gguf", "toy.gguf", "mended-toy.gguf"}),
+        (9, "gpt2", {GRAPH}, set()),
+        (9, "llama3", {EXPERTS}, set()),
+        (9, "granitemoe", set(), set()),
+        (10, "granitemoe", set(), {"fixed.gguf", "chosen.gguf"}),
+    ],
+    ids=lambda value: "" if isinstance(value, set) else None,
+)
+def test_it_reaches_its_end_and_skips_only_what_the_model_lacks(
+    run, tmp_path, tmp_path_factory, number, family, skipped, made
+):
+    model_type, _, write_tokenizer, config = MINIATURES[family]
+    miniature(folder := tmp_path_factory.mktemp(family), model_type, write_tokenizer, config)
+    _, said = run(number, folder)
+    reasons = [line for line in said if line.startswith("Skipped")]
+    assert all(any(reason in line for line in reasons) for reason in skipped), reasons
+    assert all(any(reason in line for reason in skipped) for line in reasons), reasons
+    assert {path.name for path in tmp_path.rglob("*.*")} == made
+    assert not re.search(r"\bnan\b|bundled", " ".join(said))
+
+
+def test_the_readers_draft_is_mended_with_its_own_id_and_copied_once(run, tmp_path):
+    mine = tmp_path / "mine.gguf"
+    draft = ggufio.set_key(STEP35 / "q8-mixed.gguf", "dflash.mask_token_id", 42, "u32", out=mine)
+    assert "tokenizer.ggml.tokens" not in draft.keys
+    before = mine.read_bytes()
+    run(8, mine)
+    (copy,) = set(tmp_path.rglob("*.gguf")) - {mine}
+    assert ggufio.open_gguf(copy).keys["tokenizer.ggml.mask_token_id"] == 42
+    assert mine.read_bytes() == before
