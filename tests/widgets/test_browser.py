@@ -51,6 +51,10 @@ explorer = widgets.MatrixExplorer(matrix, methods={"slow": slow}, method="slow")
 slow.armed = True
 explorer
 """,
+    "recipes": """
+moe = step35.load()
+widgets.RecipeExplorer(moe, weights.calibrate(moe, "*", sensitivity=True, windows=1), windows=1)
+""",
 }
 
 
@@ -254,6 +258,42 @@ def test_long_work_shows_and_ends_by_the_button_an_interrupt_or_another_move(lab
     lab.wait_for_function(f"{status} === 'idle'")
 
 
+def test_a_recipe_is_made_measured_and_saved_by_hand(lab, home, bundled):
+    explorer = cell(lab, "recipes").locator(".wb-explorer")
+    view, caption = explorer.locator(".wb-view"), explorer.locator(".wb-caption")
+    expect(caption).to_contain_text("unchanged model")
+    first, last = (
+        view.get_by_label(f"self_attn.{p}") for p in ("k_proj, layer 1", "o_proj, layer 3")
+    )
+    lab.sent.clear()
+    first.drag_to(last)
+    last.press("Shift+ArrowRight")
+    view.get_by_text("lm_head", exact=True).click(modifiers=["Control"])
+    expect(view.locator("[aria-pressed=true]")).to_have_count(9)
+    assert not lab.sent
+    view.get_by_text("3 bits", exact=True).click()
+    recipe = {("layers.[1-4].*.[ko]_proj", "lm_head"): weights.Rounding(3)}
+    calibration = weights.calibrate(bundled, "*", sensitivity=True, windows=1)
+    expected = weights.predict(bundled, recipe, calibration)
+    expect(caption).to_contain_text(f"{expected.nbytes / 1e6:.4g} MB")
+    expect(view.locator(".wb-cell.wb-moved")).to_have_count(9)
+    first.hover()
+    row = expected.table.set_index("matrix").loc[(found := reading(view))["place"]]
+    assert float(found["predicted KL"]) == pytest.approx(row.kl, rel=0.02)
+
+    explorer.get_by_text("Allocate", exact=True).click()
+    expect(caption).to_contain_text("4.50 bits")
+    explorer.get_by_text("Measure KL").click()
+    expect(view.locator(".wb-point .wb-measured")).to_have_count(1)
+    expect(explorer.locator(".wb-stale")).to_have_count(0)
+    view.locator(".wb-point").nth(1).click()
+    expect(caption).to_contain_text(f"{expected.nbytes / 1e6:.4g} MB")
+    explorer.get_by_text("Save recipe").click()
+    expect(explorer).to_contain_text("Recipe 1 is in recipe.json")
+    saved = weights.Recipe.load(home / "mine/recipe.json")
+    assert saved.codecs(bundled) == weights.Recipe(recipe).codecs(bundled)
+
+
 def test_it_follows_the_dark_theme(lab):
     canvas = cell(lab, "gates").locator(".wb-explorer .wb-panel canvas").first
     ink = """canvas => {
@@ -399,3 +439,13 @@ def test_a_report_of_types_follows_its_slider(alone):
     found = read_cell(view, 0, 2, -1)
     row = encoder.plan(bits=bits).set_index("name").loc[found["tensor"]]
     assert (found["type"], found["bytes"]) == (row["type"], f"{row.bytes:,}")
+
+
+def test_a_report_of_a_recipe_is_read_but_not_changed(alone, model):
+    calibration = weights.calibrate(model, "*", sensitivity=True, window=128)
+    recipe = {"mlp": weights.Rounding(3)}
+    view = alone(widgets.RecipeExplorer(model, calibration, weights.Rounding(3), recipe=recipe))
+    view.get_by_text("mlp.up_proj", exact=True).click()
+    kl = weights.predict(model, recipe, calibration, "up_proj").kl
+    expect(view).to_contain_text(f"predicted KL of {kl:.3g}")
+    expect(view.get_by_text("3 bits", exact=True)).to_be_disabled()

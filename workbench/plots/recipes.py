@@ -85,4 +85,4 @@ def draw_tried(
     ax.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
     ax.xaxis.set_minor_formatter(NullFormatter())
     style.log_axis(ax)
-    style.legend(ax, loc="upper right")
+    style.legend(ax, loc="lower left")

@@ -19,7 +19,7 @@ from workbench.weights.lab.routing import routing
 from workbench.weights.matrix import Source
 
 GROUPINGS = ("role", "layer", "tensor", "matrix")
-HARSH_KL, HARSH_ERROR = 0.5, 0.5
+HARSH_KL, HARSH_ERROR = 0.5, 0.3
 
 
 @dataclass(frozen=True, eq=False, repr=False)

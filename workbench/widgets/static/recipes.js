@@ -36,14 +36,14 @@ class RecipeView {
   }
 
   build() {
-    const head = element("div", "wb-head", this.node);
-    this.summary = element("span", "wb-title", head);
-    const colouring = element("select", "", element("label", "", head, "colour by "));
+    this.buildGrid(element("table", "wb-cells", element("div", "wb-scroll", this.node)));
+    const key = element("div", "wb-head", this.node);
+    this.legend = element("div", "wb-legend", key);
+    const colouring = element("select", "", element("label", "wb-hint", key, "colour by "));
     colouring.append(new Option("bits per weight"), new Option("predicted KL"));
     colouring.name = "colour";
     colouring.onchange = () => ((this.byKl = colouring.selectedIndex === 1), this.drawCells());
-    this.buildGrid(element("table", "wb-cells", element("div", "wb-scroll", this.node)));
-    this.legend = element("div", "wb-legend", this.node);
+    this.summary = element("div", "wb-title", this.node); // above the grid, it would shift a drag
     this.buildPalette(element("div", "wb-bar wb-palette", this.node));
     this.menu = element("select", "", element("label", "wb-tried", this.node, "recipes tried "));
     Object.assign(this.menu, { name: "tried", disabled: !this.send });
@@ -236,7 +236,7 @@ class RecipeView {
     drawn("polyline", { points: best.map(([bytes, kl]) => [x(bytes), y(kl)]).join(" "), class: "wb-best" }, plot);
     line(x(size), top, x(size), bottom, "wb-size");
     const keys = [["╌ best predicted"], ["┊ size to allocate for"], ["● predicted", "wb-predicted"], ["■ measured", "wb-measured"]];
-    keys.forEach(([words, kind], n) => text(right - 124, top + 34 + 14 * n, "start", words).setAttribute("class", kind ?? ""));
+    keys.forEach(([words, kind], n) => text(left + 6, bottom - 50 + 14 * n, "start", words).setAttribute("class", kind ?? ""));
 
     tried.forEach(({ recipe, bytes, predicted_kl: predicted, kl }, trial) => {
       const point = drawn("g", { class: "wb-point" }, plot);
