@@ -54,6 +54,11 @@ def execute(notebook: Any, path: Path, folder: StrPath, **options: Any) -> None:
         raise InputError(f"{path}: a cell failed with {error.ename}: {error.evalue}") from error
     except DeadKernelError as error:
         raise InputError(f"{path}: its kernel died, perhaps for want of memory") from error
+    except AssertionError as error:
+        # nbclient takes Ctrl-C for itself, stops the kernel, and then trips on stopping it again.
+        if not isinstance(error.__context__, DeadKernelError):
+            raise
+        raise KeyboardInterrupt from None
     make_still(notebook)
 
 
