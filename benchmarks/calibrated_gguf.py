@@ -17,6 +17,7 @@ import torch
 from record import save
 
 from workbench import convert, models, weights
+from workbench.models.load import load_paged
 from workbench.models.sampling import sampled_chats
 from workbench.models.windows import cut_windows
 
@@ -66,9 +67,13 @@ def prepare() -> None:
     if not original.exists():
         convert.to_gguf(arguments.model, original, "f32")
     texts = [models.Text(*text) for text in once("calibrate", calibrate)["texts"].items()]
-    model = models.load_model(arguments.model)
-    count = 16_384 // WINDOW // len(texts)
-    windows = [window for text in texts for window in cut_windows(model, text, WINDOW, count)]
+    model = load_paged(models.open_checkpoint(arguments.model), torch.device("cpu"))
+    count = 16_384 // WINDOW // (len(texts) + 1)
+    windows = [
+        window
+        for text in texts
+        for window in cut_windows(model, text, WINDOW, count * (1 + (text.name == "sampled")))
+    ]
     wiki = (arguments.wikitext / "wiki.test.raw").read_text(encoding="utf-8")
     contents = {
         "calibration": "".join(model.tokenizer.decode(window.tokens) for window in windows),
@@ -121,11 +126,10 @@ def ours(size: int, path: Path) -> dict:
 
 def wbk(bits: float, path: Path) -> dict:
     """Decoded into an unquantized GGUF, so that it meets the same judge."""
-    stored = weights.wbk.compress(
-        arguments.model, path.with_suffix(".wbk"), bits=bits, calibration=calibration()
-    )
-    convert.to_gguf(stored.path, path, "f16")
-    return {"bytes": stored.nbytes}
+    if not (stored := path.with_suffix(".wbk")).exists():
+        weights.wbk.compress(arguments.model, stored, bits=bits, calibration=calibration())
+    convert.to_gguf(stored, path, "f16")
+    return {"bytes": stored.stat().st_size}
 
 
 def speed(path: Path) -> dict:

@@ -21,7 +21,7 @@ from workbench.models.scorer import Scorer
 from workbench.models.texts import Text
 from workbench.weights.job import Job
 
-_WINDOWS, _MOST_NAMED = 2, 8
+_WINDOWS, _WINDOW, _MOST_NAMED = 8, 128, 8  # enough windows for a standard error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +95,9 @@ def held_out_scores(
         sources = job.checkpoint, _Rounded(job.checkpoint, open_checkpoint(path), coded)
         original, changed = load_within(sources, job.memory, job.device)
     for text in texts:
-        scorer = Scorer.on(original, [text], None, _WINDOWS).against(original)
+        scorer = Scorer.on(
+            original, [text], min(_WINDOW, original.context or _WINDOW), _WINDOWS
+        ).against(original)
         protocol = scorer.protocols[0]
         scores = {"text": text.name, **scorer.score(changed)}
         rows.append(scores | {"tokens": protocol.tokens, "protocol": str(protocol)})

@@ -8,7 +8,7 @@ from workbench.core.errors import InputError, check_count
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A switch for each idea in docs/maths.md, and its constants, which measured best on GPT-2."""
+    """A switch for each idea in docs/maths.md, and its constants, tuned on SmolLM2-135M."""
 
     feedback: bool = True  # later columns make up for earlier errors
     column_steps: bool = True  # columns that cost more get finer steps
@@ -22,11 +22,11 @@ class Settings:
 
     # Damping hedges against text unlike the calibration's. It adds to each variance these shares:
     own_damping: float = 0.015  # of itself
-    few_tokens_damping: float = 0.1  # of itself, times inputs / tokens
+    few_tokens_damping: float = 1.5  # of itself, times inputs / tokens
     mean_damping: float = 3e-4  # of the mean variance
     # And to each sensitivity, these shares of their mean:
-    row_damping: float = 0.1
-    token_damping: float = 1.0  # in embeddings and heads, since other text brings other tokens
+    row_damping: float = 0.2
+    token_damping: float = 0.3  # in embeddings and heads, since other text brings other tokens
 
     calibration_tokens: int = 16_384
     weighted_share: float = 0.5  # how far a token counts by its gradient, a noisy estimate
