@@ -79,6 +79,7 @@ def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
         json_object(read_text(stored), stored.name)
     with transformers_errors(", ".join(sorted(path.name for path in tokenizer_paths(folder)))):
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    loaded.clean_up_tokenization_spaces = False  # it would drop spaces that the model wrote
     if own:  # Some classes cut text their own way: SmolLM2 would lose its split at digits.
         backend = loaded.backend_tokenizer
         backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer

@@ -63,7 +63,7 @@ def pack(grid: Grid) -> bytes:
     vectors = [grid.rows, grid.columns, row_sizes + grid.rows, column_sizes + grid.columns]
     centres = [int(np.sort(vector)[len(vector) // 2]) for vector in vectors]
     runs = [vector - centre for vector, centre in zip(vectors, centres, strict=True)]
-    parts = [
+    parts: list[tuple[Integers, Integers, Integers]] = [
         (2 * run[None].astype(np.int16), _ONE_CLASS, np.zeros(len(run), np.int32))
         for run in (*runs, grid.resting)
     ]
@@ -95,7 +95,7 @@ def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
         table, levels = next(unread), np.empty((1, length), np.int32 if is_version_1 else np.int16)
         odds = entropy_v1.model(table.tobytes()) if is_version_1 else _model(table[None], [True])
         stack.pop(levels, _ONE_CLASS, np.zeros(length, np.int32), np.ones(1, bool), odds)
-        return levels[0].astype(np.int32) >> 1
+        return levels.ravel().astype(np.int32) >> 1
 
     rows, columns, row_sizes, column_sizes = (
         take(length) + centre for length, centre in zip(shape * 2, centres, strict=True)
@@ -132,7 +132,7 @@ def _model(named: Integers, is_used: Any) -> ans.Model:
 
 
 def _classes(sizes: Integers) -> Integers:
-    return (sizes - sizes.min()).astype(np.int32)
+    return np.asarray(sizes - sizes.min(), np.int32)
 
 
 def _sizes(levels: Integers) -> tuple[Integers, Integers]:
@@ -158,7 +158,7 @@ def _mean_magnitudes(levels: Integers, most: np.float32) -> tuple[Floats, Floats
         total = 0
         for k in range(width):
             size = min(abs(np.int32(levels[i, k])), np.int32(most))
-            total += size
+            total += int(size)
             sizes[k] = size
         rows[i] = (total + 0.3) / width
         share = np.float32(1 / (rows[i] * height))
