@@ -1,7 +1,8 @@
-"""Our GGUF files beside llama-quantize's of the same size, judged by llama-perplexity.
+"""Our GGUF and .wbk files beside llama-quantize's, judged by llama-perplexity.
 
 Both sides calibrate on the default texts, and run on one thread. Finished steps are kept in the
-cache folder, so a stopped run goes on where it was. llama.cpp must be on PATH.
+cache folder, so a stopped run goes on where it was. Its rows join the stored table.
+llama.cpp must be on PATH.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from record import save
+from record import add, save
 
 from workbench import convert, models, weights
 from workbench.models.load import load_paged
@@ -68,12 +69,8 @@ def prepare() -> None:
         convert.to_gguf(arguments.model, original, "f32")
     texts = [models.Text(*text) for text in once("calibrate", calibrate)["texts"].items()]
     model = load_paged(models.open_checkpoint(arguments.model), torch.device("cpu"))
-    count = 16_384 // WINDOW // (len(texts) + 1)
-    windows = [
-        window
-        for text in texts
-        for window in cut_windows(model, text, WINDOW, count * (1 + (text.name == "sampled")))
-    ]
+    count = 16_384 // WINDOW // len(texts)
+    windows = [window for text in texts for window in cut_windows(model, text, WINDOW, count)]
     wiki = (arguments.wikitext / "wiki.test.raw").read_text(encoding="utf-8")
     contents = {
         "calibration": "".join(model.tokenizer.decode(window.tokens) for window in windows),
@@ -174,7 +171,7 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
 parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, scored in each text")
 parser.add_argument(
     "--rivals",
-    nargs="+",
+    nargs="*",
     default=["IQ3_S", "IQ4_XS", "Q4_K_M"],
     help="llama-quantize's types; IQ4_XS+Q5_0 also sets the embedding's",
 )
@@ -191,14 +188,14 @@ original = folder / "original.gguf"
 
 our_seconds = once("calibrate", calibrate)["seconds"]
 once("prepare", prepare)
-their_seconds = once("imatrix", imatrix)["seconds"]
 for setting in arguments.rivals:
+    their_seconds = once("imatrix", imatrix)["seconds"]
     size = measure("llama-quantize", setting, rival, setting, their_seconds)
     if not arguments.rivals_only:
         measure("workbench", setting, ours, size, our_seconds)
 for bits in arguments.wbk:
     measure(".wbk", f"{bits:g}", wbk, bits, our_seconds)
 if not arguments.rivals_only:
-    save(pd.DataFrame(rows), f"gguf-{label}")
+    add(pd.DataFrame(rows), f"gguf-{label}", ["method", "setting", "text"])
 if arguments.bench:
     save(race(), f"gguf-tokens-{label}")

@@ -18,7 +18,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import torch
-from record import save
+from record import add
 
 from workbench import models
 from workbench.checkpoints.shards import Pending, write_tensors
@@ -143,7 +143,4 @@ with tempfile.TemporaryDirectory() as temporary:
             scores = models.evaluate(out, source, text=text, windows=count, prompts=()).scores
             row[f"kl_{label}"] = scores.kl[0]
 
-table = bundled("data", "results", "layerwise.csv")
-rows = pd.concat([*([pd.read_csv(table)] if table.exists() else []), pd.DataFrame([row])])
-keys = [key for key in ("model", "layers", "code", "memory", "calibration") if key in rows]
-save(rows.drop_duplicates(keys, keep="last"), "layerwise")
+add(pd.DataFrame([row]), "layerwise", ["model", "layers", "code", "memory", "calibration"])

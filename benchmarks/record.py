@@ -17,6 +17,13 @@ def save(table: pd.DataFrame, name: str) -> None:
     write_csv(table, bundled("data", "results", f"{name}.csv"))
 
 
+def add(table: pd.DataFrame, name: str, keys: list[str]) -> None:
+    """Rows take the place of stored ones with the same `keys`."""
+    path = bundled("data", "results", f"{name}.csv")
+    rows = pd.concat([*([pd.read_csv(path)] if path.exists() else []), table])
+    save(rows.drop_duplicates([key for key in keys if key in rows], keep="last"), name)
+
+
 def race(
     ours: Callable[[], object],
     peer: Callable[[], object],

@@ -11,4 +11,4 @@ def test_a_chat_model_is_calibrated_on_chat_in_its_own_template_too(folder):
     settings = wbk.Settings(calibration_tokens=2400)
     texts = wbk.Encoder(folder, settings=settings).job.calibration.texts
     assert [text.name for text in texts] == ["prose", "code", "sampled", "chat"]
-    assert texts[-1].content.count("<assistant>") == texts[-1].content.count("<user>") == 4
+    assert texts[-1].content.count("<assistant>") == texts[-1].content.count("<user>") == 5

@@ -113,7 +113,7 @@ class Job:
         if self.texts and runs:  # a token is seldom under three characters
             tokens = min(tokens, sum(len(text.content) for text in self.texts) // 3 + 1)
         return Workload(
-            catalog, tokens, tokens // 2 * (self.given is None), factors=not self.data_free
+            catalog, tokens, tokens // 3 * (self.given is None), factors=not self.data_free
         )
 
     def _spare(self, catalog: Catalog) -> int:

@@ -193,19 +193,13 @@ def windows_of(
     length: int,
     count: int | None,
     seed: int = 0,
-    shares: Sequence[int] = (),
 ) -> Windows:
-    """`count` windows of each text, times its share. Warns if they cannot fill a covariance."""
-    shares = shares or [1] * len(texts)
-    windows = [
-        window
-        for text, share in zip(texts, shares, strict=True)
-        for window in _cut(model, [text], length, count and count * share, seed)
-    ]
+    """The windows to calibrate on, with a warning if the texts cannot fill a covariance."""
+    windows = _cut(model, texts, length, count, seed)
     runs = (ids.unfold(0, min(_PHRASE, len(ids)), 1).tolist() for _, ids in windows)
     tokens, phrases = sum(len(t) for _, t in windows), len({tuple(p) for run in runs for p in run})
     widest = max(model.matrices[name].shape[1] for name in names)
-    ran_out = count is None or len(windows) < count * sum(shares)
+    ran_out = count is None or len(windows) < count * len(texts)
     if phrases < widest and (ran_out or phrases < tokens / 4):
         warn(
             f"{' and '.join(text.name for text in texts)}: too short or too repetitive for "

@@ -22,19 +22,15 @@ from workbench.weights.settings import Settings
 
 
 def default_mix(model: Model, tokens: int, seed: int, shelf: Shelf) -> tuple[Text, ...]:
-    """The default texts are all about Python; the model's own cover what else it knows.
-
-    So its plain writing gets two shares of the tokens, and each other text one.
-    """
+    """The default texts are all about Python; the model's own cover what else it knows."""
     chats = model.tokenizer.chat_template and (model.context or math.inf) >= DEFAULT_WINDOW
     kinds = {"sampled": sampled_text, **({"chat": sampled_chats} if chats else {})}
     texts = list(default_texts("calibration"))
-    share = tokens // (len(texts) + len(kinds) + 1)
+    share = tokens // (len(texts) + len(kinds))
     for name, sample in progress(kinds.items(), "sampling"):
         if name not in shelf:
             with rough_products():
-                text = sample(model, share * (1 + (name == "sampled")), seed)
-            shelf.write(name, text.content.encode())
+                shelf.write(name, sample(model, share, seed).content.encode())
         texts.append(Text(name, shelf.read(name).decode(), "by the model itself"))
     return tuple(texts)
 
@@ -52,12 +48,10 @@ def calibrate_whole(
     """`room` is the bytes to spare, first for the covariances of experts and then for weights."""
     names = list(model.names.matrices)
     model.keep(room)
-    is_default = not texts
     texts = tuple(texts or default_mix(model, settings.calibration_tokens, seed, shelf))
-    shares = [1 + (is_default and text.name == "sampled") for text in texts]
     length = window_length(model, None)
-    count = max(1, settings.calibration_tokens // length // sum(shares))
-    windows = windows_of(model, names, texts, length, count, seed, shares)
+    count = max(1, settings.calibration_tokens // length // len(texts))
+    windows = windows_of(model, names, texts, length, count, seed)
     share = settings.weighted_share
     walk = Layerwise(
         model,
