@@ -102,7 +102,7 @@ def test_calibration_and_the_choice_of_types_each_lower_the_kl(encoder, model, t
 
 def test_it_ends_with_the_size_the_types_the_files_own_kl_and_the_command(encoder, tmp_path):
     file = encoder.write(tmp_path / "a <b>.gguf", bits=6.5)
-    measured = models.evaluate(file.path, TINY_LLAMA, windows=2, prompts=()).scores
+    measured = models.evaluate(file.path, TINY_LLAMA, window=128, windows=8, prompts=()).scores
     assert list(file.scores.kl) == pytest.approx(list(measured.kl), rel=1e-3)
     shown = [f"{file.nbytes:,} bytes", *types_in(file.path).values(), f"{measured.kl[1]:.2g}"[:-1]]
     assert all(part in repr(file) and part in file._repr_html_() for part in shown)

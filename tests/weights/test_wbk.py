@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from threading import get_ident
 
 import pandas as pd
 import pytest
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from workbench import InputError, WorkbenchWarning, convert, models, step35, tokenizer, weights
 from workbench.models.sampling import sampled_text
 from workbench.weights import genesis, wbk
+from workbench.weights.quantize.steps import Rounder
 
 TEXTS = FIXTURES / "sampled"  # the default texts differ between versions of Python
 
@@ -233,3 +235,15 @@ def test_sampled_text_is_seeded_and_leaves_the_callers_random_state(load):
     assert torch.equal(state, torch.get_rng_state())
     torch.rand(1)
     assert text == sampled_text(model, 300) and 250 < len(model.tokenize(text.content)) < 500
+
+
+def test_threads_write_and_restore_the_same_bytes(tmp_path, monkeypatch):
+    found, used, encode = [], [], Rounder.encode
+    monkeypatch.setattr(Rounder, "encode", lambda *a: used.append(get_ident()) or encode(*a))
+    for count in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        file = wbk.compress(TINY_LLAMA, tmp_path / f"{count}.wbk", bits=3, data_free=True)
+        (shard,) = wbk.restore(file.path, tmp_path / str(count)).folder.glob("*.safetensors")
+        found.append((file.path.read_bytes(), shard.read_bytes()))
+        assert (len(set(used)) > 1) == (count > 1)
+    assert found[0] == found[1]

@@ -7,7 +7,7 @@ autograd keeps the stand-in for the backward pass, so memory holds only what the
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -37,6 +37,11 @@ def rough_products() -> Iterator[None]:
         yield
     finally:
         _rough.reset(before)
+
+
+def fastest_float32() -> AbstractContextManager[Any]:
+    """Selects oneDNN, which is the faster on AMD's processors. On AMX it works in bfloat16."""
+    return torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16")
 
 
 def running_bytes(catalog: Catalog, *, logits: int, window: int = DEFAULT_WINDOW) -> int:

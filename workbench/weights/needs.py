@@ -13,7 +13,7 @@ from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.core import display
 from workbench.core.memory import gigabytes
 from workbench.models import sampling, stages
-from workbench.models.paging import running_bytes
+from workbench.models.paging import fastest_float32, running_bytes
 from workbench.models.texts import DEFAULT_WINDOW
 from workbench.weights.calibration.layerwise import expert_of
 from workbench.weights.quantize.steps import Rounder
@@ -164,8 +164,10 @@ def _probe() -> tuple[float, float, float]:
     values = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0))
     rounder, stored = Rounder.data_free(values[:, :512]), values.bfloat16()
     rounder.encode(values[:, :512], -2)  # the first call loads compiled code
+    with fastest_float32():
+        product = min(timed(lambda: values @ values, 4) for _ in range(2))
     return (
-        timed(lambda: values @ values, 8) / (2 * 1024**3),
+        product / (2 * 1024**3),
         timed(lambda: rounder.encode(values[:, :512], -2), 1) / (1024 * 512),
         timed(lambda: stored.clone().float(), 20) / 1024**2 * 3,  # fresh pages cost more
     )

@@ -4,12 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from workbench.checkpoints.shelf import Shelf
 from workbench.core.progress import progress
 from workbench.models.model import Model
-from workbench.models.paging import rough_products
+from workbench.models.paging import fastest_float32, rough_products
 from workbench.models.sampling import sampled_chats, sampled_text
 from workbench.models.stages import Stages
 from workbench.models.texts import DEFAULT_WINDOW, Text, default_texts
@@ -73,12 +71,7 @@ def calibrate_whole(
             done.add(each.stage)
             for key in shelf.read(marker).decode().splitlines():
                 inputs.places |= storage.read(shelf.path(key))[0]["inputs"].places
-    # Statistics can bear bfloat16 products. torch's flag gives them only on AMX, but it also
-    # selects oneDNN, which is the faster at float32 on AMD's processors with AVX-512.
-    with (
-        rough_products(),
-        torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16"),
-    ):
+    with rough_products(), fastest_float32():  # statistics can bear them
         left = [each for each in walk.passes if each.stage not in done]
         for each, found in walk.run(left, lambda live: _as_live(model, live, inputs)):
             held = dict.fromkeys(part.name for live in found for part in model.names.parts_in[live])
