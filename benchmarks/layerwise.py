@@ -94,7 +94,7 @@ parser.add_argument("model", help=f"a hub id, or {' or '.join(SHAPES)} with rand
 parser.add_argument("--layers", type=int, default=32, help="of a random model")
 parser.add_argument("--memory", help="such as 2GB")
 parser.add_argument("--wikitext", type=Path, help="calibrate and score as frontier.py does")
-parser.add_argument("--short", action="store_true", help="calibrate on two windows of code")
+parser.add_argument("--short", action="store_true", help="calibrate on 3,500 characters of code")
 parser.add_argument("--kill", type=float, help="also kill a run at this share, and time the rest")
 parser.add_argument("--code", type=Path, help="run the checkout in this folder, such as a release")
 arguments = parser.parse_args()

@@ -45,9 +45,10 @@ def file_frontier(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
             ax.errorbar(rows["mb"], rows["kl"], rows["kl_se"], fmt="none", color=look["color"])
     for row in table[table["method"] == "llama-quantize"].to_dict("records"):
         place, name = (row["mb"], row["kl"]), style.literal(row["setting"])
-        ax.annotate(name, place, (5, 4), textcoords="offset points", fontsize="x-small")
+        side, gap = ("right", -5) if "+" in name else ("left", 5)  # a smaller twin of its neighbour
+        ax.annotate(name, place, (gap, 4), textcoords="offset points", size="x-small", ha=side)
     ax.set(xlabel="file size (MB)", ylabel=style.AXIS_LABELS["kl"])
-    ax.margins(x=0.12, y=0.1)
+    ax.margins(x=0.15, y=0.1)
     style.log_axis(ax)
     ax.grid(color="0.92")
     style.legend(ax, loc="lower left")
