@@ -45,7 +45,7 @@ def calibrate_whole(
 ) -> Calibration:
     """`room` is the bytes to spare, first for the covariances of experts and then for weights."""
     names = list(model.names.matrices)
-    model.keep(room)
+    model.keep(room * 3 // 4)  # the rest is for the gaps that a growing cache of keys leaves
     texts = tuple(texts or default_mix(model, settings.calibration_tokens, seed, shelf))
     length = window_length(model, None)
     count = max(1, settings.calibration_tokens // length // len(texts))
