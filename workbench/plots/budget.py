@@ -20,11 +20,7 @@ def bits_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     grid = rounded.pivot_table("bits_per_weight", "role", "layer", sort=False).sort_index(axis=1)
     image = ax.imshow(grid, cmap="viridis", **style.RASTER)
     ax.figure.colorbar(image, ax=ax, label="bits per weight, as written")
-    every = 1 + len(grid.columns) // 16
-    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in map(float, grid.columns)]
-    ax.set_xticks(range(0, len(layers), every), layers[::every])
-    ax.set_yticks(range(len(grid)), map(style.literal, grid.index), fontsize="small")
-    ax.set(xlabel="layer")
+    style.label_layers_and_roles(ax, grid)
     return ax
 
 

@@ -26,11 +26,7 @@ def type_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     image = ax.imshow(grid, colours, vmin=-0.5, vmax=len(bits) - 0.5, **style.RASTER)
     bar = ax.figure.colorbar(image, ax=ax, label="type, and its bits per weight")
     bar.set_ticks(range(len(bits)), labels=[f"{type}, {each:.3g}" for type, each in bits.items()])
-    every = 1 + len(grid.columns) // 16
-    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in map(float, grid.columns)]
-    ax.set_xticks(range(0, len(layers), every), layers[::every])
-    ax.set_yticks(range(len(grid)), map(style.literal, grid.index), fontsize="small")
-    ax.set(xlabel="layer")
+    style.label_layers_and_roles(ax, grid)
     return ax
 
 

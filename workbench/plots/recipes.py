@@ -38,11 +38,7 @@ def recipe_map(table: pd.DataFrame, value: str = "bits", *, ax: Axes | None = No
             bits = grid.to_numpy()[row, column]
             ink = "white" if norm(bits) < 0.6 else "black"
             ax.text(column, row, f"{bits:.1f}", va="center", color=ink, **style.TAG)
-    every = 1 + len(grid.columns) // 16
-    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in map(float, grid.columns)]
-    ax.set_xticks(range(0, len(layers), every), layers[::every])
-    ax.set_yticks(range(len(grid)), map(style.literal, grid.index), fontsize="small")
-    ax.set(xlabel="layer")
+    style.label_layers_and_roles(ax, grid)
     return ax
 
 

@@ -174,3 +174,12 @@ def check_columns(table: pd.DataFrame, columns: Iterable[str]) -> None:
             filled = ", ".join(map(str, table.dropna(axis=1, how="all").columns))
             hint = " (it needs a calibration)" if column == "output_error" else ""
             raise InputError(f"the table has no {column}{hint}; it has {filled}")
+
+
+def label_layers_and_roles(ax: Axes, grid: pd.DataFrame) -> None:
+    """For an image of roles by layers, in which layer -1 holds what lies in none."""
+    every = 1 + len(grid.columns) // 16
+    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in map(float, grid.columns)]
+    ax.set_xticks(range(0, len(layers), every), layers[::every])
+    ax.set_yticks(range(len(grid)), map(literal, grid.index), fontsize="small")
+    ax.set(xlabel="layer")

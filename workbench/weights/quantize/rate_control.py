@@ -53,19 +53,21 @@ def fit(
     fixed, shift = size(coded), shift_for(names, aim - size(coded), 256)
     first, *later = _waves({name: rounders[name].estimate(bounded(name, shift)) for name in names})
 
+    def error() -> float:
+        return max(size(coded) - fixed, 1) / max(estimate(list(coded), 0), 1)
+
     def next_shift() -> float:
-        done, left = list(coded), [name for name in names if name not in coded]
-        error = max(size(coded) - fixed, 1) / max(estimate(done, 0), 1)
-        return shift_for(left, (aim - size(coded)) / error, 256)
+        left = [name for name in names if name not in coded]
+        return shift_for(left, (aim - size(coded)) / error(), 256)
 
     recode(first, shift)
     for _ in range(_MOST_ROUNDS // 4):
         # A poor estimate may have put the first wave far from where the others belong.
         if not later or abs(next_shift() - shift) < _NUDGE / 2:
             break
-        error = max(size(coded) - fixed, 1) / max(estimate(first, 0), 1)
+        wanted = (aim - fixed) / error()
         coarseness.update(dict.fromkeys(first, 0.0))
-        recode(first, shift := shift_for(names, (aim - fixed) / error, 256))
+        recode(first, shift := shift_for(names, wanted, 256))
     for wave in later:
         recode(wave, min(max(next_shift(), shift - _NUDGE / 2), shift + _NUDGE / 2))
     best: tuple[int, dict[str, Coded]] = (-1, {})
