@@ -9,6 +9,7 @@ from workbench.core import hub
 from workbench.core.display import Html, paragraph
 from workbench.core.errors import InputError, check_choice
 from workbench.core.files import StrPath
+from workbench.core.side_files import CONFIG
 from workbench.graph.config import Layer
 from workbench.graph.load import load_config
 
@@ -35,7 +36,7 @@ def has(model: StrPath, part: str) -> bool:
     The parts are "attention gates", "experts" and "clamps"; "graph" asks for none. Reads no weight.
     """
     check_choice("part", part, _PARTS)
-    hub.locate(model, [hub.CONFIG])  # a wrong name is an error, and no reason to skip
+    hub.locate(model, [CONFIG])  # a wrong name is an error, and no reason to skip
     name = hub.display_name(model)
     try:
         layers = load_config(model).layers

@@ -1,13 +1,27 @@
 """Checkpoints on disk, read one tensor at a time. Knows nothing of the forward pass."""
 
 from codecs import BOM_UTF8
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from workbench.checkpoints.tensors import TensorSource
-from workbench.core.hub import TOKENIZER_FILES, small_files, tokenizer_paths
+from workbench.core.errors import InputError, listed, log, warn
+from workbench.core.files import MAX_TEXT_BYTES, OUR_SUFFIXES, read_bytes
+from workbench.core.hub import INDEX
+from workbench.core.side_files import (
+    CONFIG,
+    CONFIG_FILES,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    files_in,
+    is_side_file,
+    leads_out,
+    matches,
+    without_paths,
+)
 from workbench.ggufio.file import Keys
 
-_SETTINGS = ("*config.json", *TOKENIZER_FILES)
+_INDISPENSABLE = (CONFIG, *VOCABULARY_FILES, "merges.txt")
 
 
 class Checkpoint(TensorSource):
@@ -15,7 +29,6 @@ class Checkpoint(TensorSource):
 
     files: list[Path]
     is_gguf = False
-    reads_rows = False  # whether `rows` costs less than the whole matrix
     keys = Keys({})  # a GGUF file's, for the package's own use
 
     @property
@@ -29,15 +42,46 @@ class Checkpoint(TensorSource):
             or self.config.get("architecture") == "step35"
         )
 
-    def side_files(self) -> dict[str, bytes]:
-        """The small files of its folder. A lone weight file's neighbours may be anything."""
-        folder = self.folder
-        paths = small_files(folder) if self.config else tokenizer_paths(folder)
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    def _side_paths(self) -> dict[str, Path]:
+        """Without a config it is a lone weight file, whose neighbours may be anything."""
+        paths = files_in(self.folder, ("*", *TOKENIZER_FILES) if self.config else TOKENIZER_FILES)
+        named = {path.relative_to(self.folder).as_posix(): path for path in sorted(paths)}
+        return {name: path for name, path in named.items() if is_side_file(name)}
 
-    def copy_side_files(self, folder: Path) -> None:
-        """Byte for byte, but for a BOM in a file that transformers reads: it would choke."""
-        read = tokenizer_paths(self.folder, _SETTINGS)
-        for name, data in self.side_files().items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(data.removeprefix(BOM_UTF8 * (self.folder / name in read)))
+    def side_files(self) -> dict[str, bytes]:
+        """The configs, tokenizer, licence and model card beside its weights, by name."""
+        return {name: read_bytes(path, MAX_TEXT_BYTES) for name, path in self._side_paths().items()}
+
+    def shareable_files(self, private: Iterable[Path | None] = ()) -> dict[str, bytes]:
+        """The side files that an output may hold: none that is `private`, or lies elsewhere."""
+        files, withheld = {}, {path.resolve() for path in private if path}
+        for name, path in self._side_paths().items():
+            if leads_out(path, self.folder):
+                cause = f"{self.name}: {name} is a link that leads out of the folder"
+                if matches(name, _INDISPENSABLE):
+                    raise InputError(f"{cause}; put a copy of the file in its place")
+                warn(f"{cause}, so it is left out; to include it, put a copy in its place")
+            elif path.resolve() not in withheld or matches(name, _INDISPENSABLE):
+                files[name] = read_bytes(path, MAX_TEXT_BYTES)
+        return without_paths(files)
+
+    def files_to_pack(self, private: Iterable[Path | None] = ()) -> dict[str, bytes]:
+        """`shareable_files`, and a note of all else in its folder."""
+        files = self.shareable_files(private)
+        own = {INDEX, *(path.name for path in self.files), *(name.split("/")[0] for name in files)}
+        left = [
+            path.name + "/" * path.is_dir()
+            for path in sorted(self.folder.glob("[!.]*") if self.config else ())
+            if path.name not in own and path.suffix.lower() not in (*OUR_SUFFIXES, ".work")
+        ]
+        if left:
+            log.info(f"{self.name}: left out {listed(left, 30)}")
+        return files
+
+
+def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
+    """Byte for byte, but for a BOM in a file that transformers reads: it would choke."""
+    for name, data in files.items():
+        is_read = matches(name, (*CONFIG_FILES, *TOKENIZER_FILES))
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data.removeprefix(BOM_UTF8 * is_read))

@@ -7,7 +7,13 @@ from gguf import TokenType
 
 from workbench.checkpoints.settings import Settings
 from workbench.core.errors import InputError
-from workbench.ggufio.pretokenizers import PRE_TOKENIZERS, SPACE, STOP_TOKENS
+from workbench.ggufio.pretokenizers import (
+    PHI3_NAME,
+    PHI3_UNSTRIPPED,
+    PRE_TOKENIZERS,
+    SPACE,
+    STOP_TOKENS,
+)
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -36,9 +42,15 @@ def from_keys(file_keys: Mapping[str, Any]) -> tuple[Any, list[int]]:
     kind, tokens = keys.get("model", str), keys.get("tokens", list)
     ids = {token: number for number, token in enumerate(tokens)}
     backend, adds_bos = (_sentencepiece if kind == "llama" else _byte_level)(keys, ids)
+    is_phi3 = bool(PHI3_NAME.search(str(file_keys.get("general.name"))))
     backend.add_tokens(
         [
-            tokenizers.AddedToken(token, special=role in _SPECIAL, normalized=False)
+            tokenizers.AddedToken(
+                token,
+                special=role in _SPECIAL,
+                normalized=False,
+                rstrip=is_phi3 and token not in PHI3_UNSTRIPPED,
+            )
             for token, role in zip(tokens, keys.get("token_type", list, []), strict=False)
             if role in (*_SPECIAL, TokenType.USER_DEFINED)
         ]

@@ -46,6 +46,15 @@ def without_expert(name: str) -> str:
     return re.sub(r"(?<=experts\.)\d+(?=\.)", "*", re.sub(r"\.expert_\d+$", "", name))
 
 
+def unwrapped(name: str) -> str:
+    """A name without what torch.compile and DistributedDataParallel add to it.
+
+    >>> unwrapped("module._orig_mod.model.norm.weight")
+    'model.norm.weight'
+    """
+    return name.replace("_orig_mod.", "").removeprefix("module.")
+
+
 def natural_order(name: str) -> list[str]:
     """A sort key that puts layer 2 before layer 10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -9,8 +9,9 @@ from workbench.checkpoints.gguf import GgufCheckpoint
 from workbench.checkpoints.safetensors import SafetensorsCheckpoint, open_folder, read_config
 from workbench.checkpoints.wbk import WbkFile
 from workbench.core.errors import InputError
-from workbench.core.files import StrPath
+from workbench.core.files import StrPath, reading
 from workbench.core.hub import display_name, locate_model
+from workbench.ggufio.header import MAGIC
 
 Check = Callable[[str, Mapping[str, Any], int], object]
 
@@ -32,7 +33,9 @@ def open_checkpoint(source: StrPath | Checkpoint, *, check: Check | None = None)
     path = locate_model(source, before_weights)
     if path.is_dir():
         return open_folder(name, path)
-    if path.suffix.lower() == ".gguf":
+    with reading(path) as reader:
+        is_gguf = reader.file.read(len(MAGIC)) == MAGIC  # Ollama's blobs have no ending
+    if is_gguf or path.suffix.lower() == ".gguf":
         return GgufCheckpoint(name, path)
     if path.suffix.lower() == ".safetensors":
         return SafetensorsCheckpoint(name, [path])

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints import shards
-from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.checkpoint import Checkpoint, write_side_files
 from workbench.checkpoints.shards import Pending
 from workbench.core import display
 from workbench.core.errors import check_choice
-from workbench.core.files import StrPath, atomic_folder
+from workbench.core.files import StrPath, atomic_folder, decode_text, json_object
+from workbench.core.side_files import CONFIG
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -61,24 +62,23 @@ def pending_tensors(
 def write_folder(
     folder: StrPath,
     plan: Mapping[str, Sequence[Pending]],
-    beside: Checkpoint | None,
+    side_files: Mapping[str, bytes],
     dtype: str | None,
     *,
     index: bool = True,
     workers: int = 1,
 ) -> int:
-    """Write the shards, and the config and tokenizer of `beside`. Returns the bytes written."""
+    """Write the shards and the side files. Returns the bytes written."""
     needed = sum(tensor.nbytes for shard in plan.values() for tensor in shard)
+    if dtype and CONFIG in side_files:  # transformers takes its dtype from the config
+        config = json_object(decode_text(side_files[CONFIG], CONFIG), CONFIG) | {"dtype": dtype}
+        config.pop("torch_dtype", None)
+        side_files = {**side_files, CONFIG: json.dumps(config, indent=2).encode()}
     with atomic_folder(folder, needs_bytes=needed) as staging:
         for name, shard in plan.items():
             with (staging / name).open("wb") as file:
                 shards.write_tensors(file, shard, {"format": "pt"}, workers)
         if index:
             shards.write_index(staging, plan)
-        if beside:
-            beside.copy_side_files(staging)
-        if beside and beside.config and dtype:  # transformers takes its dtype from the config
-            config = {key: value for key, value in beside.config.items() if key != "torch_dtype"}
-            text = json.dumps(config | {"dtype": dtype}, indent=2)
-            (staging / "config.json").write_text(text, encoding="utf-8")
+        write_side_files(side_files, staging)
         return sum(written.stat().st_size for written in staging.rglob("*") if written.is_file())

@@ -12,12 +12,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.names import kind_of
+from workbench.checkpoints.config import embedding_and_head, with_true_tie
 from workbench.checkpoints.shards import DTYPES
 from workbench.checkpoints.tensors import TensorInfo, check_finite
 from workbench.core.errors import InputError
 from workbench.core.files import read_json_object, reading
-from workbench.core.hub import INDEX, read_index
+from workbench.core.hub import ADAPTER, INDEX, read_index
 
 
 def open_folder(name: str, folder: Path) -> Checkpoint:
@@ -55,7 +55,7 @@ def open_shards(name: str, folder: Path, shard_of: Mapping[str, str]) -> Checkpo
 def read_config(name: str, folder: Path) -> dict[str, Any]:
     """A folder's config.json, if it has one. Refuses what needs no look at the weights."""
     path = folder / "config.json"
-    if (folder / "adapter_config.json").exists() and not path.exists():
+    if (folder / ADAPTER).exists() and not path.exists():
         raise InputError(
             f"{name}: is an adapter, not a whole model; merge it into its base first, as with "
             "PEFT's merge_and_unload"
@@ -84,7 +84,7 @@ class SafetensorsCheckpoint(Checkpoint):
         tensors = {key: info for key, (info, *_) in self._stored.items()}
         aliases = self._find_tie(tensors, config)
         kept = {key: info for key, info in tensors.items() if key not in aliases}
-        super().__init__(name, kept, config, aliases)
+        super().__init__(name, kept, with_true_tie(config, kept), aliases)
 
     def _find_tie(
         self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]
@@ -92,12 +92,7 @@ class SafetensorsCheckpoint(Checkpoint):
         """A tied embedding may be stored under either name, or under both."""
         if not config or not config.get("tie_word_embeddings", True):
             return {}
-        matrices = [name for name, info in tensors.items() if len(info.shape) == 2]
-        head = next((name for name in matrices if kind_of(name) == "head"), None)
-        embeddings = [n for n in matrices if kind_of(n) == "embedding" and "pos" not in n]
-        embedding = max(
-            (n for n in embeddings if "wpe" not in n), key=lambda n: tensors[n].nbytes, default=None
-        )
+        embedding, head = embedding_and_head(tensors)
         if head and embedding:
             same = torch.equal(self._read(head, None), self._read(embedding, None))
             return {head: embedding} if same else {}
@@ -133,11 +128,11 @@ class SafetensorsCheckpoint(Checkpoint):
 
 def _list_tensors(path: Path) -> list[tuple[TensorInfo, int]]:
     """Each with the place where its bytes start."""
-    try:
-        safe_open(path, "np")  # checks that the header is sound, and covers the file exactly
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path}: cut short, corrupt or not safetensors: {error}") from None
     with reading(path) as reader:
+        try:
+            safe_open(path, "np")  # checks that the header is sound, and covers the file exactly
+        except (SafetensorError, OSError) as error:
+            raise reader.error(f"cut short, corrupt or not safetensors: {error}") from None
         header = json.loads(reader.take(reader.unpack("<Q", "the header")[0], "the header"))
         data, found = reader.position, []
     for name in sorted(header.keys() - {"__metadata__"}):

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -71,8 +71,13 @@ def resumable(folder: Path, job: str) -> Iterator[Shelf]:
         done = True
     finally:
         if done or not any(own.glob("[!.]*")):
-            shutil.rmtree(folder)
+            shutil.rmtree(own, ignore_errors=True)
+        # Windows and NFS keep a file for as long as it is open, and so its folder too.
         lock.release()
+        if not own.exists():
+            with suppress(OSError):  # another run may have begun, or it is a link or a mount point
+                Path(lock.lock_file).unlink(missing_ok=True)
+                folder.rmdir()
 
 
 def _is_ours(folder: Path) -> bool:

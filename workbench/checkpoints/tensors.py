@@ -17,6 +17,7 @@ from workbench.core.errors import InputError, first_line, no_match
 
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _TRANSPOSED_EXPERT_MODELS = ("gpt_oss", "llama4", "llama4_text", "aria", "aria_text")
+_VALUES_IN_RUN = 2**22
 _BLOCK_KINDS = ("attention", "feed-forward", "other")
 
 
@@ -187,6 +188,8 @@ class Catalog:
 class TensorSource(Catalog, ABC):
     """A catalog whose tensors can be read."""
 
+    reads_rows = False  # whether `rows` costs less than the whole matrix
+
     @abstractmethod
     def _read(self, name: str, expert: int | None) -> Tensor:
         """A fresh copy of a tensor, or of one slice along its first axis."""
@@ -209,3 +212,9 @@ class TensorSource(Catalog, ABC):
         """A fresh copy of these rows of a matrix."""
         matrix = self.matrix(name)
         return matrix if torch.equal(wanted, torch.arange(len(matrix))) else matrix[wanted]
+
+    def runs(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """The whole of a matrix in little memory: the numbers of some rows, and their values."""
+        outputs, inputs = self.matrices[name].shape
+        height = max(1, _VALUES_IN_RUN // inputs) if self.reads_rows else outputs
+        return ((rows, self.rows(name, rows)) for rows in torch.arange(outputs).split(height))

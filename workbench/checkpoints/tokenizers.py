@@ -1,16 +1,16 @@
 """A checkpoint's tokenizer, from the files beside it or from a GGUF file's keys."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.checkpoint import Checkpoint, write_side_files
 from workbench.checkpoints.gguf_tokenizer import from_keys, unknown_tokenizer
 from workbench.core.errors import InputError, WorkbenchError, first_line, naming, warn
 from workbench.core.files import json_object, read_text
-from workbench.core.hub import VOCABULARY_FILES, tokenizer_paths
+from workbench.core.side_files import VOCABULARY_FILES, files_in
 
 _TOKEN, _IDS = (str, dict), (int, list)
 _ROLES = dict.fromkeys(["bos_token", "eos_token", "unk_token", "pad_token", "mask_token"], _TOKEN)
@@ -26,6 +26,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, ...]]] = {
     },
     "special_tokens_map.json": {**_ROLES},
     "added_tokens.json": {},
+    "chat_template.json": {"chat_template": (str,)},
     "generation_config.json": {"eos_token_id": _IDS},
 }
 
@@ -33,10 +34,11 @@ _SETTINGS: dict[str, dict[str, tuple[type, ...]]] = {
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
     if checkpoint.keys:
         return bool(checkpoint.keys.get("tokenizer.ggml.model", "none") != "none")
-    return bool(tokenizer_paths(checkpoint.folder, VOCABULARY_FILES))
+    return bool(files_in(checkpoint.folder, VOCABULARY_FILES))
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
+def load_tokenizer(checkpoint: Checkpoint, files: Mapping[str, bytes] | None = None) -> Any:
+    """From a GGUF file's keys, or from `files`, which are by default all its side files."""
     with naming(checkpoint.name), transformers_errors(checkpoint.name):
         is_foreign = checkpoint.is_gguf and not checkpoint.is_step35  # transformers runs it
         if is_foreign and (reason := unknown_tokenizer(checkpoint.keys)):
@@ -46,7 +48,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             tokenizer, stops = from_keys(checkpoint.keys)
         elif has_tokenizer(checkpoint):
             with tempfile.TemporaryDirectory() as clean:
-                checkpoint.copy_side_files(Path(clean))
+                write_side_files(files or checkpoint.side_files(), Path(clean))
                 tokenizer, stops = _from_files(Path(clean), checkpoint)
         else:
             raise InputError("cannot run without a tokenizer.json beside it")
@@ -77,12 +79,17 @@ def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
             own = tokenizers.Tokenizer.from_str(read_text(stored))
     elif (stored := folder / "vocab.json").exists():
         json_object(read_text(stored), stored.name)
-    with transformers_errors(", ".join(sorted(path.name for path in tokenizer_paths(folder)))):
+    with transformers_errors(", ".join(sorted(path.name for path in files_in(folder)))):
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     loaded.clean_up_tokenization_spaces = False  # it would drop spaces that the model wrote
     if own:  # Some classes cut text their own way: SmolLM2 would lose its split at digits.
         backend = loaded.backend_tokenizer
-        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(backend, part, getattr(own, part))
+    # A processor saves its template apart, where the tokenizer does not look.
+    loaded.chat_template = loaded.chat_template or settings["chat_template.json"].get(
+        "chat_template"
+    )
 
     def named(key: str) -> list[int]:
         given = [
@@ -93,12 +100,17 @@ def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
 
     if loaded.eos_token is None and named("eos_token_id"):
         loaded.eos_token = loaded.convert_ids_to_tokens(named("eos_token_id")[0])
-    # transformers drops this key when there is a tokenizer.json; llama.cpp's converter obeys it.
     # A lone tokenizer.model does not say, and llama.cpp then starts with BOS.
     lone = not own and (folder / "tokenizer.model").exists()
     wants_bos = settings["tokenizer_config.json"].get("add_bos_token", lone) and loaded.bos_token
     if wants_bos and loaded("a")["input_ids"][:1] != [loaded.bos_token_id]:
-        loaded.add_bos_token = True
+        if own:
+            warn(
+                f"{checkpoint.name}: tokenizer_config.json has add_bos_token, but the "
+                "post_processor of tokenizer.json adds none; as in transformers, that one decides"
+            )
+        else:
+            loaded.add_bos_token = True
     return loaded, named("eos_token_id")
 
 

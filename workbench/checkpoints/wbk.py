@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
-import psutil
 import torch
 from torch import Tensor
 
 from workbench import tokenizer
 from workbench.checkpoints import shards, wbk_layout
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.config import with_true_tie
 from workbench.checkpoints.names import layer_and_role, natural_order
 from workbench.checkpoints.restored import Restored, check_dtype, pending_tensors, write_folder
 from workbench.checkpoints.shards import DTYPES
@@ -24,7 +24,8 @@ from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath, as_path, atomic_file, json_object, reading
 from workbench.tokenizer.source import Files
 
-_WORKING_BYTES = 12  # per value, while it is decoded
+# Per value of a matrix: its levels and their float32 values; and with the copies that are written.
+_DECODING_BYTES, _WORKING_BYTES = 6, 12
 
 
 class WbkFile(Checkpoint):
@@ -41,7 +42,7 @@ class WbkFile(Checkpoint):
             )
         self.entries = {entry.name: entry for entry in self.contents.entries}
         tensors = {n: TensorInfo(n, e.shape, e.dtype, e.nbytes) for n, e in self.entries.items()}
-        super().__init__(name, tensors, config, self.contents.aliases)
+        super().__init__(name, tensors, with_true_tie(config, tensors), self.contents.aliases)
 
     @property
     def folder(self) -> Path:
@@ -58,7 +59,8 @@ class WbkFile(Checkpoint):
         return folder
 
     def side_files(self) -> dict[str, bytes]:
-        paths = (path for path in self.folder.rglob("*") if path.is_file())
+        """Every file that it holds beside the weights, by name."""
+        paths = (path for path in sorted(self.folder.rglob("*")) if path.is_file())
         return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
     def _piece(self, place: Place) -> Piece:
@@ -76,8 +78,13 @@ class WbkFile(Checkpoint):
     def _read(self, name: str, expert: int | None) -> Tensor:
         entry, places = self.entries[name], self._places[name]
         with naming(f"{self.name}: {name}"):
-            if math.prod(entry.shape) * _WORKING_BYTES > psutil.virtual_memory().total:
-                raise InputError(f"its shape {entry.shape} is too large for this machine's memory")
+            whole = entry.nbytes if expert is None or entry.coding == "exact" else 0
+            needed = whole + _DECODING_BYTES * math.prod(entry.shape[-2:])
+            if needed > memory.SLACK and needed > (free := memory.free()):
+                raise InputError(
+                    f"its shape {entry.shape} is too large for the {memory.gigabytes(free)} of "
+                    "memory that is free"
+                )
             if entry.coding == "exact":
                 tensor = wbk_layout.unpack_exact(self._piece(places[0]).parts[0], entry)
                 return tensor if expert is None else tensor[expert]
@@ -157,7 +164,7 @@ def restore(
     plan = shards.split_by_size(tensors, shard_bytes)
     largest = max((math.prod(entry.shape) for entry in file.entries.values()), default=0)
     workers = min(torch.get_num_threads(), memory.free() // (2 * _WORKING_BYTES * largest + 1))
-    nbytes = write_folder(folder, plan, file, dtype, workers=workers)
+    nbytes = write_folder(folder, plan, file.side_files(), dtype, workers=workers)
     coded = [entry for entry in file.entries.values() if entry.coding != "exact"]
     matrices = sum(math.prod(entry.shape[:-2]) for entry in coded)
     missing = "" if file.config else "config.json, which the original lacked too"

@@ -14,15 +14,14 @@ from typing import NoReturn, TextIO
 import workbench
 from workbench.cli import gguf, packets, tokenizer, weights
 from workbench.cli.common import command
-from workbench.core.errors import WorkbenchError, WorkbenchWarning, printable
+from workbench.core.errors import WorkbenchError, WorkbenchWarning, log, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Leaving by an exception lets a half-written output be removed.
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    log, notes = logging.getLogger("workbench"), _Notes()
-    log.addHandler(notes)
+    log.addHandler(notes := _Notes())
     log.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings(), redirect_stdout(_Escaping(sys.stdout)):

@@ -7,7 +7,7 @@ from typing import Any
 from workbench.core.errors import InputError
 
 MODEL = "a hub id, a checkpoint folder, or a .safetensors, .gguf or .wbk file"
-COLUMN = "the column or field to read from a JSONL, CSV or Parquet text"
+COLUMN = "the column or field to read from a JSONL, CSV or Parquet text; repeat it to join several"
 
 Commands = Any  # argparse keeps this type private
 
@@ -31,7 +31,7 @@ def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def texts(paths: list[str] | None, column: str | None) -> Any:
+def texts(paths: list[str] | None, column: list[str] | None) -> Any:
     """The files of a repeatable flag as `Text` objects, or None for the default texts."""
     from workbench.models.texts import Text
 

@@ -24,7 +24,7 @@ def add_commands(commands: Commands) -> None:
     add("file", metavar="FILE")
     add("key", metavar="KEY")
     add("value", metavar="VALUE", help="text, a number, true or false, or a JSON list")
-    add("--type", metavar="T", help="such as u32, f32, bool, string or [i32]; default: the key's")
+    add("--type", metavar="T", help="such as u32, f32, bool, string or [i32]; default: llama.cpp's")
     add("--from-file", action="store_true", help="VALUE names a UTF-8 file that holds the value")
     add("-o", "--out", help=_OUT)
 
@@ -66,17 +66,17 @@ def _diff(arguments: argparse.Namespace) -> None:
 
 def _set(arguments: argparse.Namespace) -> None:
     from workbench import ggufio
-    from workbench.ggufio import values
+    from workbench.ggufio import editing, values
 
-    key, keys = arguments.key, ggufio.open_gguf(arguments.file).keys
+    key, file = arguments.key, ggufio.open_gguf(arguments.file)
     text = arguments.value
     if arguments.from_file:
         check_output(arguments.out or arguments.file, arguments.value)
         text = read_text(arguments.value)
     with naming(arguments.file):
-        kind = arguments.type or (keys.type(key) if key in keys else None)
+        kind = arguments.type or editing.usual_type(file, key)
         value = values.parse_value(text, kind and values.parse_type(kind))
-    keys = ggufio.set_key(arguments.file, key, value, kind, out=arguments.out).keys
+    keys = ggufio.set_key(arguments.file, key, value, arguments.type, out=arguments.out).keys
     print(printable(f"{key}: {keys.type(key)} {keys.preview(key)}"))
 
 

@@ -2,24 +2,19 @@
 
 import argparse
 import json
-import re
-from collections.abc import Iterator
-from concurrent.futures import Executor
-from contextlib import contextmanager
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from workbench.cli.common import COLUMN, MODEL, Commands, command, given, texts
-from workbench.core.errors import InputError, check_choice, first_line
+from workbench.core.errors import InputError, check_choice
+from workbench.core.sizes import parse_size
 
-_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _METHODS = {
     ".gguf": ("blocks",),
     ".wbk": ("entropy", "data-free"),
     ".genesis": ("svd", "fast-svd", "whitened"),
 }
-_TEXT = "plain text, JSONL, CSV or Parquet; repeatable; default: prose and code"
+_TEXT = "plain text, JSONL, CSV, Parquet or a folder; repeatable; default: prose and code"
 _MEMORY = "the most that the process may hold, such as 8GB; default: most of what is free"
 _SAVED = (".safetensors", ".calibration")
 _DEVICE = "where the model runs, such as cuda; default: cpu"
@@ -40,7 +35,7 @@ def add_commands(commands: Commands) -> None:
         metavar="OUT",
         help="OUT.gguf: runs in llama.cpp; OUT.wbk: smaller; OUT.genesis: factors",
     )
-    add("--size", type=_size, help="the most that OUT may take, such as 60MB (10^6 bytes)")
+    add("--size", type=_size, help="the most that OUT may take, such as 60MB, 4G or 3.5GiB")
     add("--bits", type=float, metavar="B", help="the same, per weight; default for .wbk: 4")
     add(
         "--method",
@@ -84,7 +79,7 @@ def add_commands(commands: Commands) -> None:
     add("out", metavar="OUT", help="the same kind of file, larger by the adapter")
     add("--teacher", metavar="MODEL", help="the original to imitate; without it, learn the text")
     add("--text", action="append", metavar="FILE", help=_TEXT)
-    add("--column", metavar="NAME", help=COLUMN)
+    add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--base", metavar="MODEL", help="what a .genesis file lacks; default: the teacher")
     add("--rank", type=int, metavar="R", help="default: 2")
     add("--steps", type=int, metavar="N", help="one window each; default: 100")
@@ -98,7 +93,7 @@ def add_commands(commands: Commands) -> None:
     add("--versus", metavar="MODEL", help="score this one too, and give the paired differences")
     add("--answers-only", action="store_true", help="of chats, score only what the assistant says")
     add("--text", action="append", metavar="FILE", help=_TEXT)
-    add("--column", metavar="NAME", help=COLUMN)
+    add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
     add(
         "--windows", type=_window_count, default=4, metavar="N", help="per text, or all; default: 4"
@@ -112,17 +107,17 @@ def add_commands(commands: Commands) -> None:
 def _add_calibration_flags(parser: argparse.ArgumentParser, or_else: str) -> None:
     add, like = parser.add_argument, "text like what the model will read; repeatable"
     add("--calibration", action="append", metavar="TEXT", help=like + or_else)
-    add("--column", metavar="NAME", help=COLUMN)
+    add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--memory", type=_size, help=_MEMORY)
     add("--seed", type=int, metavar="N", help="for the windows and the sampled text; default: 0")
     add("--device", help=_DEVICE)
 
 
 def _size(text: str) -> int:
-    parsed = re.fullmatch(r"(\d+(?:\.\d+)?) ?((?:[KMG]?B)?)", text.upper())
-    if not parsed:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 60MB")
-    return int(Decimal(parsed[1]) * _UNITS[parsed[2]])
+    try:
+        return parse_size(text, "it")
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _window_count(text: str) -> int | None:
@@ -144,6 +139,7 @@ def _compress(arguments: argparse.Namespace) -> None:
         if getattr(arguments, flag) is not None and suffix not in suffixes:
             raise InputError(f"--{flag.replace('_', '-')} is for {' and '.join(suffixes)} files")
     from workbench import convert, models, weights
+    from workbench.core.jobs import dask_cluster
     from workbench.weights.job import Job
 
     options = given(arguments, "device", "memory", "seed") | _calibration(arguments)
@@ -164,7 +160,7 @@ def _compress(arguments: argparse.Namespace) -> None:
         print(Job(**options).plan(arguments.model, arguments.size, arguments.bits))
         return
     compress: Any = convert.compress if suffix == ".gguf" else weights.wbk.compress
-    with _executor(arguments.scheduler) as executor:
+    with dask_cluster(arguments.scheduler) as executor:
         print(compress(arguments.model, arguments.out, executor=executor, **options, **sizes))
 
 
@@ -177,21 +173,6 @@ def _calibration(arguments: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"{saved[0]}: is a whole calibration, and takes no other beside it")
         return {"calibration": Calibration.load(saved[0])}
     return {"calibration": read} if (read := texts(paths, arguments.column)) else {}
-
-
-@contextmanager
-def _executor(address: str | None) -> Iterator[Executor | None]:
-    if address is None:
-        yield None
-        return
-    try:
-        from distributed import Client
-
-        client: Any = Client(address)
-    except (ImportError, OSError, ValueError) as error:
-        raise InputError(f"--scheduler {address} (the dask extra): {first_line(error)}") from None
-    with client:
-        yield client.get_executor(pure=False)
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:

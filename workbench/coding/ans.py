@@ -11,6 +11,7 @@ import numpy as np
 from workbench.coding.compiled import compiled
 from workbench.coding.tables import PRECISION
 from workbench.coding.trellis import RUN, Flags, Integers, next_state
+from workbench.core.errors import InputError
 
 _GUESS_BITS = 9
 _U = np.uint64
@@ -72,6 +73,8 @@ class Stack:
     ) -> Integers:
         """Into `levels`."""
         left = _pop(levels, rows, columns, resting, *odds, self._words, self._states)
+        if left < 0:
+            raise InputError("corrupt: a coded matrix has too few bytes for its shape")
         self._words = self._words[:left]
         return levels
 
@@ -122,7 +125,7 @@ def _pop(
     words: Integers,
     states: Integers,
 ) -> int:
-    """Fills in `levels`, and returns how many `words` are left."""
+    """Fills in `levels`, and returns how many `words` are left, or -1 if they ran out."""
     state, other = states[0], states[-1]
     count, machines = len(words), np.zeros(len(columns), np.uint8)
     for i in range(len(rows)):
@@ -146,6 +149,8 @@ def _pop(
                 is_low = state < _U(2**32)
                 refilled = state << _U(32) | _U(words[_U(count - 1)])
                 state, count = refilled if is_low else state, count - int(is_low)
+            elif len(states) == 2 and state < _U(2**32):
+                return -1
             levels[i, k] = 2 * half + odd
             if len(states) == 2:
                 state, other = other, state

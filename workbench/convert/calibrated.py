@@ -18,8 +18,10 @@ from workbench.convert.calibrated_recipe import TensorRecipe, check_types, encod
 from workbench.convert.calibrated_result import CalibratedGguf, held_out_scores
 from workbench.convert.contents import Rows
 from workbench.convert.converting import file_plan, gguf_contents
-from workbench.core.errors import InputError, check_choice, check_count, naming, warn
+from workbench.core.errors import InputError, check_choice, naming, warn
 from workbench.core.files import StrPath, as_path, check_output
+from workbench.core.progress import progress
+from workbench.core.sizes import Size, parse_size
 from workbench.ggufio.writer import stored_bytes
 from workbench.models.texts import Texts, default_texts
 from workbench.weights.calibration.calibrate import Calibration
@@ -46,7 +48,7 @@ class Encoder:
         template: StrPath | None = None,
         device: str | torch.device | None = None,
         executor: Executor | None = None,
-        memory: int | None = None,
+        memory: Size | None = None,
         seed: int = 0,
     ) -> None:
         self.job = Job(calibration=calibration, device=device, memory=memory, seed=seed)
@@ -62,6 +64,14 @@ class Encoder:
         if not self._choices:
             raise InputError(f"{checkpoint.name}: no matrix has rows of a multiple of 32 weights")
         self._prices: dict[tuple[str, str], float] = {}
+        matrices = {run.matrix: None for name in self._choices for run in contents.rows(name)}
+        for name in progress(matrices, "checking"):
+            largest = max(float(values.abs().max()) for _, values in checkpoint.runs(name))
+            if largest > torch.finfo(torch.float16).max:  # every type keeps its scales in 16 bits
+                raise InputError(
+                    f"{checkpoint.name}: {name} holds {largest:.3g}, which is too large for "
+                    "llama.cpp's quantized types; a .wbk can hold it, or a bf16 GGUF"
+                )
 
     @property
     def smallest(self) -> int:
@@ -77,7 +87,7 @@ class Encoder:
     def plan(
         self,
         *,
-        size: int | None = None,
+        size: Size | None = None,
         bits: float | None = None,
         type: str | None = None,
         recipe: Lines | None = None,
@@ -117,7 +127,7 @@ class Encoder:
         self,
         path: StrPath,
         *,
-        size: int | None = None,
+        size: Size | None = None,
         bits: float | None = None,
         type: str | None = None,
         recipe: Lines | None = None,
@@ -167,13 +177,13 @@ class Encoder:
         weights = weight_count(checkpoint)
         return CalibratedGguf(path, nbytes, weights, table, scores, (*idle,), chats, calibrated)
 
-    def _budget(self, size: int | None, bits: float | None) -> int:
+    def _budget(self, size: Size | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
         if size is None:
             if bits is None or not 0 < bits < math.inf:
                 raise InputError(f"bits must be above 0; got {bits}")
             size = math.floor(bits * weights / 8)
-        check_count("size", size, 0)
+        size = parse_size(size)
         if size < (least := self.smallest):
             raise InputError(
                 f"{self.checkpoint.name}: {size:,} bytes is out of reach; its smallest GGUF takes "
@@ -222,7 +232,7 @@ def compress(
     source: StrPath | Checkpoint,
     path: StrPath,
     *,
-    size: int | None = None,
+    size: Size | None = None,
     bits: float | None = None,
     type: str | None = None,
     recipe: Lines | None = None,
@@ -230,7 +240,7 @@ def compress(
     template: StrPath | None = None,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
-    memory: int | None = None,
+    memory: Size | None = None,
     seed: int = 0,
     score: bool = True,
 ) -> CalibratedGguf:

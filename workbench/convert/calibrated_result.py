@@ -15,13 +15,13 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import expert_name
 from workbench.convert.contents import Rows
 from workbench.core import display
-from workbench.core.errors import printable
+from workbench.core.errors import listed, printable
 from workbench.models.load import load_within
 from workbench.models.scorer import Scorer
 from workbench.models.texts import Text
 from workbench.weights.job import Job
 
-_WINDOWS, _WINDOW, _MOST_NAMED = 8, 128, 8  # enough windows for a standard error
+_WINDOWS, _WINDOW = 8, 128  # enough windows for a standard error
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,9 +70,7 @@ class CalibratedGguf:
             for row in self.scores.to_dict("records")
         ]
         if self.idle:
-            more = len(self.idle) - _MOST_NAMED
-            names = ", ".join(self.idle[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)
-            lines.append(f"No calibration token reached {names}")
+            lines.append(f"No calibration token reached {listed(self.idle)}")
         return title, types, lines
 
     def __repr__(self) -> str:

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.config import check_rope
+from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.shards import Pending
 from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
 from workbench.convert.contents import TYPES, Contents, Rows, copied_keys
+from workbench.convert.metadata import COPIED, general_keys
 from workbench.convert.template import template_contents
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.core.errors import InputError, check_choice, naming, warn
@@ -100,6 +102,7 @@ def file_plan(
 ) -> Plan:
     """Without the `stored` names, this refuses all that a config alone can show."""
     kind = Settings(config).get("model_type", str, None)
+    check_rope(config)
     if kind in (None, "step3p5") or architecture == "step35":
         return as_step35(*hub_plan(config, stored))
     if kind not in FAMILIES:
@@ -118,15 +121,12 @@ def _checkpoint_contents(
     if checkpoint.is_gguf:
         plan = as_step35(*graph_plan(checkpoint, None))
     else:
-        plan = file_plan(checkpoint.config, checkpoint.tensors, architecture, **glm_options)
-    plan, vocabulary = plan.checked(checkpoint), {}
-    if checkpoint.keys and has_tokenizer(checkpoint):
-        vocabulary = {
-            k: v for k, v in copied_keys(checkpoint).items() if k.startswith("tokenizer.")
-        }
-    elif has_tokenizer(checkpoint):
-        vocabulary = tokenizer_keys(load_tokenizer(checkpoint), plan)
-    contents = _contents(checkpoint.name, plan, checkpoint.tensor, vocabulary)
+        plan = file_plan(
+            checkpoint.config, {*map(unwrapped, checkpoint.tensors)}, architecture, **glm_options
+        )
+    contents = _contents(
+        checkpoint.name, plan := plan.checked(checkpoint), checkpoint.tensor, checkpoint
+    )
     return replace(contents, rows=partial(_rows, checkpoint, plan))
 
 
@@ -135,32 +135,30 @@ def _graph_contents(graph: Step35) -> Contents:
         raise InputError(f"its edit of {graph.edits[0][0]} is not a weight, so no GGUF can hold it")
     shapes = graph.config.shapes()
     plan = as_step35(graph.config, Plan(shapes, {name: Source(name) for name in shapes}))
-    vocabulary = tokenizer_keys(graph.tokenizer, plan) if graph.origin.load_tokenizer else {}
-    return _contents(graph.origin.name, plan, graph.get_parameter, vocabulary)
+    return _contents(graph.origin.name, plan, graph.get_parameter, graph.origin.checkpoint)
 
 
 def _contents(
-    name: str, plan: Plan, read: Callable[[str], Tensor], vocabulary: Mapping[str, Any]
+    name: str, plan: Plan, read: Callable[[str], Tensor], source: Checkpoint | None
 ) -> Contents:
-    if not vocabulary:
-        warn(f"{name}: has no tokenizer, so llama.cpp will take only token ids")
+    files = source.shareable_files() if source and not source.keys else {}
     keys = {
         "general.architecture": plan.architecture,
-        "general.name": _title(name),
+        **general_keys(name, plan, files),
         **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
-        **(vocabulary or {"tokenizer.ggml.model": "none"}),
     }
+    if source and source.keys:
+        copied = copied_keys(source).items()
+        keys |= {key: value for key, value in copied if key.startswith((*COPIED, "tokenizer."))}
+    elif source and has_tokenizer(source):
+        keys |= tokenizer_keys(load_tokenizer(source, files), plan)
+    if keys.setdefault("tokenizer.ggml.model", "none") == "none":
+        warn(f"{name}: has no tokenizer, so llama.cpp will take only token ids")
     tensors = {
         name: Pending(name, shape, torch.float32, partial(plan.pieces, name, read))
         for name, shape in plan.shapes.items()
     }
     return Contents(keys, tensors)
-
-
-def _title(source: str) -> str:
-    """Never a whole path: the file may be published."""
-    path = Path(source).resolve() if Path(source).name in ("", "..") else Path(source)
-    return path.stem if path.suffix.lower() in (".gguf", ".wbk", ".safetensors") else path.name
 
 
 def _rows(checkpoint: Checkpoint, plan: Plan, name: str) -> list[Rows]:

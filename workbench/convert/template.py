@@ -20,7 +20,9 @@ from workbench.convert.contents import Contents, Rows, copied_keys
 from workbench.convert.transforms import negative_exp
 from workbench.core.errors import InputError, warn
 from workbench.core.files import StrPath
+from workbench.core.hub import public_name
 from workbench.core.progress import progress
+from workbench.ggufio.pretokenizers import loadable_name
 
 _OF_THE_FILE = ("split.", "general.alignment", "general.file_type", "general.quantization_version")
 _VALUES_AT_ONCE = 1 << 22
@@ -48,12 +50,12 @@ def template_contents(checkpoint: Checkpoint, path: StrPath) -> Contents:
 
     infos = template.tensors.values()
     is_16_bit = any(info.dtype != "F32" for info in infos)
+    keys = {n: key for n, key in copied_keys(template).items() if not n.startswith(_OF_THE_FILE)}
+    if isinstance(title := keys.get("general.name"), str):
+        tokens = template.keys.get("tokenizer.ggml.tokens", ())
+        keys["general.name"] = loadable_name(public_name(title), tokens)
     return Contents(
-        {
-            name: key
-            for name, key in copied_keys(template).items()
-            if not name.startswith(_OF_THE_FILE)
-        },
+        keys,
         {i.name: Pending(i.name, i.shape, torch.float32, partial(pieces, i.name)) for i in infos},
         lambda name: rows.get(name, ()),
         {i.name for i in infos if i.name not in rows or (is_16_bit and i.dtype == "F32")},

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
 
 from workbench.checkpoints.tokenizers import stop_ids
-from workbench.core.errors import InputError, warn
+from workbench.core.errors import InputError, listed, warn
 from workbench.ggufio.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS, SPACE, STOP_TOKENS
 from workbench.graph.architectures.plan import Plan
 
@@ -43,6 +44,10 @@ def tokenizer_keys(tokenizer: Any, plan: Plan) -> dict[str, Any]:
         keys = _sentencepiece(model, tokens, kinds, normalizers + cutters)
     else:
         keys = _byte_level(whole, normalizers, cutters, _USUAL_PRE.get(plan.architecture))
+    if twice := [token for token, count in Counter(tokens).items() if count > 1]:
+        raise InputError(
+            f"the token {twice[0]!r:.60} has two ids, and llama.cpp loads no such file"
+        )
     keys |= {"tokens": tokens, "token_type": list(map(int, kinds))}
     keys |= _special_ids(tokenizer, tokens, _GLM_ROLES if plan.architecture == "glm-dsa" else {})
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(tokenizer)
@@ -52,16 +57,24 @@ def _tokens(whole: Mapping[str, Any], size: int) -> tuple[list[str], list[TokenT
     entries = {
         number: (token, TokenType.NORMAL) for token, number in whole["model"]["vocab"].items()
     }
-    for added in whole["added_tokens"]:
-        if added["lstrip"] or added["rstrip"] or added["single_word"]:
-            raise InputError(
-                f"lstrip, rstrip or single_word on {added['content']!r} is not supported"
-            )
-        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        entries[added["id"]] = added["content"], kind
     if max(entries) >= size:
         raise InputError(
             f"the tokenizer has id {max(entries):,}, but the model has {size:,} embeddings"
+        )
+    beyond, stripping = [], []
+    for added in whole["added_tokens"]:
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        entries[added["id"]] = added["content"], kind
+        if added["id"] >= size:
+            beyond.append(repr(added["content"]))
+        elif added["lstrip"] or added["rstrip"] or added["single_word"]:
+            stripping.append(repr(added["content"]))
+    if beyond:
+        warn(f"{listed(beyond)}: past the model's {size:,} embeddings, and so left out")
+    if stripping:
+        warn(
+            f"GGUF has no key for lstrip, rstrip or single_word, so llama.cpp keeps the spaces "
+            f"beside {listed(stripping)}"
         )
     filled = [entries.get(n, (f"[PAD{n}]", TokenType.UNUSED)) for n in range(size)]
     return [token for token, _ in filled], [kind for _, kind in filled]
@@ -69,13 +82,14 @@ def _tokens(whole: Mapping[str, Any], size: int) -> tuple[list[str], list[TokenT
 
 def _special_ids(tokenizer: Any, tokens: list[str], named: Mapping[str, str]) -> dict[str, Any]:
     ids = {role: getattr(tokenizer, f"{name}_token_id") for role, name in _ROLES.items()}
+    ids = {role: n if n is not None and n < len(tokens) else None for role, n in ids.items()}
     ids |= {role: tokens.index(token) for role, token in named.items() if token in tokens}
     if ids["eos"] is None:
         warn("neither the tokenizer nor the config names an end token, so llama.cpp will guess one")
     elif ids["bos"] is None:
         ids["bos"] = ids["eos"]  # else llama.cpp takes whatever has id 11
     # There are two more keys for stop tokens, beside those that llama.cpp knows by name.
-    for stop in stop_ids(tokenizer):
+    for stop in (number for number in stop_ids(tokenizer) if number < len(tokens)):
         if stop not in map(ids.get, ("eos", "eot", "eom")) and tokens[stop] not in STOP_TOKENS:
             if role := next((role for role in ("eot", "eom") if role not in ids), None):
                 ids[role] = stop
@@ -140,7 +154,7 @@ def _sentencepiece(
 def _byte_level(
     whole: Mapping[str, Any], normalizers: list[Step], steps: list[Step], usual: str | None
 ) -> dict[str, Any]:
-    # llama.cpp never normalizes. NFC, which Qwen asks for, leaves nearly all text as it is.
+    # llama.cpp's BPE never normalizes. NFC, which Qwen asks for, leaves nearly all text as it is.
     if other := [step["type"] for step in normalizers if step["type"] != "NFC"]:
         raise InputError(f"the tokenizer's normalizer {other[0]} is not supported")
     splits: list[str | None] = []
@@ -172,4 +186,5 @@ def _byte_level(
             f"{whole_words} is none of those supported: {', '.join(PRE_TOKENIZERS)}"
         )
     merges = [" ".join(pair) for pair in whole["model"]["merges"]]
-    return {"model": "gpt2", "pre": usual if usual in fitting else fitting[0], "merges": merges}
+    keys = {"model": "gpt2", "pre": usual if usual in fitting else fitting[0], "merges": merges}
+    return keys | ({"normalizer.nfc": True} if normalizers else {})

@@ -1,10 +1,13 @@
 """One error family. Each message names the file or setting, and the cause."""
 
 import difflib
+import logging
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
+
+log = logging.getLogger("workbench")  # notes that the command line prints
 
 
 class WorkbenchError(Exception):
@@ -50,6 +53,14 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote."""
     first, *rest = str(error).strip().splitlines() or [type(error).__name__]
     return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """
+    >>> listed("abcd", 2)
+    'a, b and 2 more'
+    """
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def no_match(names: Sequence[str], wanted: str, source: str) -> InputError:

@@ -10,7 +10,7 @@ import shutil
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,7 +22,9 @@ StrPath = str | os.PathLike[str]
 MAX_TEXT_BYTES = 100_000_000
 _MOST_SYNCED_ALONE = 1000  # past this, one flush of all disks beats a wait for each file
 _LOCK_SECONDS = 3
-_OUR_SUFFIXES = (".wbk", ".genesis", ".gguf", ".capsule", ".calibration")
+OUR_SUFFIXES = (".wbk", ".genesis", ".gguf", ".capsule", ".calibration")
+_NOT_CONTENT = r"\..*\.partial|lost\+found"  # of a killed run, and of a new disk
+_LFS_POINTER, _MOST_POINTER_BYTES = b"version https://git-lfs.github.com/spec/", 1024
 # A repository's own files, and the store that repositories share.
 _HUB_CACHE = r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/|/blobs/\w\w/[0-9a-f]{64}$"
 
@@ -36,6 +38,8 @@ def bundled(*parts: str) -> Path:
 
 def as_path(path: StrPath) -> Path:
     """A path as the user means it: a leading `~` is their home, and `./~` a file of that name."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"need a path or a name; got {type(path).__name__}")
     meant = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
     return meant.absolute() if str(meant).startswith("~") else meant  # or it would expand next time
 
@@ -55,10 +59,13 @@ def decode_text(data: bytes, what: object) -> str:
         raise InputError(f"{what}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
 
 
-def read_text(path: StrPath) -> str:
+def clean_text(data: bytes, what: object) -> str:
     """UTF-8 text, without its BOM and with every line ending as a newline."""
-    text = decode_text(read_bytes(path, MAX_TEXT_BYTES), path)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode_text(data, what).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: StrPath) -> str:
+    return clean_text(read_bytes(path, MAX_TEXT_BYTES), path)
 
 
 def read_bytes(path: StrPath, limit: int) -> bytes:
@@ -153,29 +160,46 @@ class Reader:
 @contextmanager
 def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
     with _os_errors(path, "read"), as_path(path).open("rb") as file:
+        reader = Reader(file, path)
+        if reader.size < _MOST_POINTER_BYTES and file.peek().startswith(_LFS_POINTER):
+            raise reader.error("is a Git LFS pointer, not the file itself; run `git lfs pull`")
         if offset:  # a pipe cannot seek
             file.seek(offset)
-        yield Reader(file, path)
+        yield reader
 
 
 @contextmanager
 def _staged(path: StrPath) -> Iterator[Path]:
-    """A temporary name beside `path`, renamed to it on success and removed on failure."""
+    """A temporary name that becomes `path` on success, and is removed on failure."""
     with _os_errors(path, "write"):
         target = as_path(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        staging = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+        # Windows renames nothing onto a folder, and no system does onto a mount point.
+        home = target if target.is_dir() else target.parent
+        staging = home / f".{target.name[:64]}.{secrets.token_hex(4)}.partial"
         try:
             yield staging
             _sync([p for p in staging.rglob("*") if p.is_file()] if staging.is_dir() else [staging])
             if target.is_file():
                 shutil.copymode(target, staging)
-            staging.replace(target)
+            if home == target:
+                _move_up(staging)
+            else:
+                staging.replace(target)
         finally:
             if staging.is_dir():
                 shutil.rmtree(staging)
             else:
                 staging.unlink(missing_ok=True)
+
+
+def _move_up(staging: Path) -> None:
+    """Move all that a folder holds into its empty parent, or nothing."""
+    check_new_folder(staging.parent)
+    with ExitStack() as undo:
+        for entry in list(staging.iterdir()):
+            undo.callback(entry.rename(staging.parent / entry.name).rename, entry)
+        undo.pop_all()
 
 
 def _sync(paths: list[Path]) -> None:
@@ -185,6 +209,10 @@ def _sync(paths: list[Path]) -> None:
     for path in paths:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def in_hub_cache(path: Path) -> bool:
+    return bool(re.search(_HUB_CACHE, path.as_posix()))
 
 
 def check_output(path: StrPath, *inputs: StrPath | None) -> None:
@@ -203,7 +231,7 @@ def check_output(path: StrPath, *inputs: StrPath | None) -> None:
             reason = f"cannot write it: {folder} is not a folder that you may write in"
         elif not target.exists():
             return
-        elif re.search(_HUB_CACHE, target.as_posix()):
+        elif in_hub_cache(target):
             reason = "is in the hub's cache, which other programs share; write somewhere else"
         elif any(map(target.samefile, _files_of(inputs))):
             reason = "is one of the input's own files; write somewhere else"
@@ -218,7 +246,7 @@ def _files_of(inputs: Iterable[StrPath | None]) -> Iterator[Path]:
     named = (as_path(source) for source in inputs if source)
     for source in filter(os.path.exists, named):
         inside = chain(source.glob("*"), source.glob("*/*"))
-        others = (path for path in inside if path.suffix.lower() not in _OUR_SUFFIXES)
+        others = (path for path in inside if path.suffix.lower() not in OUR_SUFFIXES)
         yield from filter(os.path.isfile, chain([source], others))
 
 
@@ -254,7 +282,8 @@ def atomic_file(path: StrPath, *inputs: StrPath | None) -> Iterator[BinaryIO]:
 def check_new_folder(path: StrPath) -> None:
     with _os_errors(path, "write"):
         target = as_path(path)
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        held = (p for p in target.iterdir() if not re.fullmatch(_NOT_CONTENT, p.name))
+        if target.exists() and (not target.is_dir() or any(held)):
             raise InputError(f"{path}: already exists and is not an empty folder; choose another")
         if target.resolve() == Path.cwd():
             raise InputError(f"{path}: is the current folder; name a new folder inside it")

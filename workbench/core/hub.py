@@ -4,69 +4,33 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError, OfflineError, WorkbenchError, first_line
 from workbench.core.files import StrPath, as_path, bundled, check_space, read_json_object
 from workbench.core.progress import Bar
+from workbench.core.side_files import CONFIG, is_side_file, matches
 
+INDEX, ADAPTER, _WEIGHTS = (
+    "model.safetensors.index.json",
+    "adapter_config.json",
+    "model.safetensors",
+)
 _FILE_SUFFIX = r".*\.(safetensors|gguf|wbk|genesis|capsule|bin|pt|json|txt)"
-# A tokenizer has at least one of the first. A delta capsule pins the hash of all that these find.
-VOCABULARY_FILES = (
-    "tokenizer.json",
-    "vocab.json",
-    "vocab.txt",
-    "tokenizer.model",
-    "sentencepiece*.model",
-    "spiece.model",
-    "spm.model",
+_PART, _REVISION = r"\w[\w.-]*", r"(?P<revision>refs/pr/\d+|\w[\w.-]*)"
+_FILE = r"(/(?P<file>(\w[^/]*/)*\w[^/]*\.(gguf|wbk))|:(?P<tag>\w[\w.-]*))?"
+_HUB_NAME = re.compile(rf"(?P<repo>({_PART}/)?{_PART})(@{_REVISION})?{_FILE}")
+# The page of a model or of a file in it. Any file but a GGUF or .wbk stands for the model.
+_ADDRESS = re.compile(
+    rf"(https?://)?(www\.)?(huggingface|hf)\.co/(?P<repo>({_PART}/)?{_PART})"
+    rf"(/(tree|blob|resolve)/{_REVISION})?{_FILE}(?(revision)(/[^/?#]+)?)/?([?#].*)?"
 )
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    "added_tokens.json",
-    "additional_chat_templates/*.jinja",
-    "chat_template.*",
-    "merges.txt",
-    "normalizer.json",
-    "special_tokens_map.json",
-    "tokenizer*.json",
-)
-CONFIG, INDEX, _WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
-_HUB_NAME = re.compile(
-    r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>refs/pr/\d+|\w[\w.-]*))?"
-    r"(/(?P<file>(\w[^/]*/)*\w[^/]*\.(gguf|wbk)))?"
-)
-# Weights in any framework's format, pickles, and pictures for the model card.
-_NEVER_SMALL = (
-    r".*\.(safetensors|gguf|ggml|wbk|genesis|capsule|calibration|bin|pt|pth|ckpt|pkl|pickle|joblib|npy|npz|h5"
-    r"|keras|msgpack|ot|onnx|onnx_data|pb|tflite|mlmodel|nemo|zip|tar|gz|png|jpe?g|gif|pdf|mp4"
-    r"|index\.json|index\.\w+\.json)"
-)
-_SMALL_BYTES = 10_000_000  # a tokenizer's files may be larger
-
-
-def _is_small(name: str, size: int) -> bool:
-    """Whether a file travels with a model's weights: its configs, tokenizer, licence and so on."""
-    if _matches(name, TOKENIZER_FILES):
-        return True
-    is_plain = "/" not in name and not name.startswith(".")
-    return is_plain and size <= _SMALL_BYTES and not re.fullmatch(_NEVER_SMALL, name.lower())
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(name.count("/") == p.count("/") and fnmatchcase(name, p) for p in patterns)
-
-
-def small_files(folder: Path) -> list[Path]:
-    found = tokenizer_paths(folder, ("*", *TOKENIZER_FILES))
-    return sorted(p for p in found if _is_small(p.relative_to(folder).as_posix(), p.stat().st_size))
-
-
-def tokenizer_paths(folder: Path, patterns: Sequence[str] = TOKENIZER_FILES) -> set[Path]:
-    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
 def sample_model() -> Path:
@@ -75,7 +39,18 @@ def sample_model() -> Path:
 
 
 def display_name(source: StrPath) -> str:
-    return "the bundled model" if Path(source) == sample_model() else os.fspath(source)
+    return "the bundled model" if as_path(source) == sample_model() else os.fspath(source)
+
+
+def public_name(name: str) -> str:
+    """What a file that we write may call a model: never a whole path."""
+    if address := _ADDRESS.fullmatch(name):
+        return address["file"] or address["repo"]
+    if not os.path.isabs(name) and not name.startswith(("~", ".")):  # noqa: PTH117
+        return name
+    path = Path(os.path.abspath(as_path(name)))  # noqa: PTH100 (a link keeps its own name)
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path.as_posix())
+    return cached[1].replace("--", "/") if cached else path.name
 
 
 def is_hub_id(source: object) -> bool:
@@ -83,22 +58,33 @@ def is_hub_id(source: object) -> bool:
 
 
 def hub_name(source: StrPath) -> re.Match[str] | None:
-    """The repo, revision and file of `org/repo[@revision][/file.gguf]`, unless it means a path."""
+    """The repo, revision, file and tag of a hub name or address, unless it means a path."""
     if not isinstance(source, str) or os.path.exists(source):  # noqa: PTH110 (see _local)
         return None
-    name = _HUB_NAME.fullmatch(source)
+    name = _parts(source)
     if not name or re.fullmatch(_FILE_SUFFIX, name["repo"]):
         return None
     # A file that is missing from a folder here, and not one in a repository.
-    is_local = name["file"] and ("/" not in name["repo"] or os.path.isdir(name["repo"]))  # noqa: PTH112
+    is_local = (name["file"] or name["tag"]) and (
+        "/" not in name["repo"] or os.path.isdir(name["repo"])  # noqa: PTH112
+    )
     return None if is_local else name
+
+
+def _parts(name: str) -> re.Match[str] | None:
+    return _ADDRESS.fullmatch(name) or _HUB_NAME.fullmatch(name)
 
 
 def _local(source: StrPath) -> Path:
     path = as_path(source)
     if source and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         return path
-    raise InputError(f"{source}: no such file or folder")
+    advice = ""
+    if "://" in str(source):
+        advice = "; of addresses, only a model's on huggingface.co is taken"
+    elif re.fullmatch(rf"{_PART}:{_PART}", str(source)):
+        advice = f"; if it is Ollama's, give the path that `ollama show --modelfile {source}` names"
+    raise InputError(f"{source}: no such file or folder{advice}")
 
 
 def locate(source: StrPath, files: Sequence[str] | None = None) -> Path:
@@ -113,9 +99,10 @@ def download(name: str, files: Sequence[str]) -> Path:
     repository = _Repository(name)
     if repository.file:
         return repository.fetch_file(repository.file)
-    if not (found := [file for file in repository.sizes if _matches(file, files)]):
+    if not (found := [file for file in repository.sizes if matches(file, files)]):
         raise repository.lacks(files[0])
     repository.fetch(found)
+    repository.keep()
     return repository.folder
 
 
@@ -130,11 +117,11 @@ def locate_model(source: StrPath, check: Callable[[Path, int], None] | None = No
     if repository.file:
         return repository.fetch_file(repository.file)
     weights = repository.weights()
-    repository.fetch(name for name, size in repository.sizes.items() if _is_small(name, size))
+    repository.fetch(name for name in repository.sizes if is_side_file(name) or name == ADAPTER)
     if check:
-        absent = (name for name in weights if not (repository.folder / name).is_file())
-        check(repository.folder, sum(repository.sizes[name] for name in absent))
+        check(repository.folder, repository.to_download(weights))
     repository.fetch(weights)
+    repository.keep()
     return repository.folder
 
 
@@ -158,35 +145,75 @@ class _Repository:
     def __init__(self, name: str) -> None:
         import huggingface_hub as client
 
-        parts = _HUB_NAME.fullmatch(name)
+        parts = _parts(name)
         assert parts, name
-        self.name, self._id, self.file = name, parts["repo"], parts["file"]
+        self.name, self._id, self._revision = name, parts["repo"], parts["revision"]
         self._failure: Exception | None = None
+        self._earlier: Path | None = None  # the commit that the revision means offline
+        with suppress(*_client_errors()):
+            self._earlier = self._snapshot(self._revision, [], local_files_only=True)
         try:
-            # Asked apart, since the download would fall back on the cache without saying why.
-            client.HfApi().repo_info(self._id, revision=parts["revision"])
+            # Asked apart, since the download has no time limit, and would not say why it failed.
+            patience = client.constants.HF_HUB_ETAG_TIMEOUT
+            commit = client.HfApi().repo_info(self._id, revision=self._revision, timeout=patience)
             # Every repository has the first, and the client complains if it finds nothing.
-            self.folder = self._snapshot(parts["revision"], [".gitattributes", CONFIG, INDEX])
+            self.folder = self._snapshot(commit.sha, [".gitattributes", CONFIG, INDEX])
             listed = client.get_cached_repo_tree(self._id, revision=self.folder.name)
             self.sizes = {file.path: file.size for file in listed}
         except _client_errors() as error:
-            self._failure = error
-            try:
-                self.folder = self._snapshot(parts["revision"], [], local_files_only=True)
-            except _client_errors():
+            if self._earlier is None:
                 raise _explained(name, error) from error
+            self._failure, self.folder = error, self._earlier
             held = (path for path in self.folder.rglob("*") if path.is_file())
             self.sizes = {p.relative_to(self.folder).as_posix(): p.stat().st_size for p in held}
+        self.file = self._tagged(parts["tag"]) if parts["tag"] else parts["file"]
 
     def _snapshot(self, revision: str | None, names: list[str], **options: Any) -> Path:
         from huggingface_hub import snapshot_download
 
         patterns = [glob.escape(name) for name in names]
-        return Path(
-            snapshot_download(
-                self._id, revision=revision, allow_patterns=patterns, tqdm_class=Bar, **options
+        with _bars() as bar:
+            return Path(
+                snapshot_download(
+                    self._id, revision=revision, allow_patterns=patterns, tqdm_class=bar, **options
+                )
             )
-        )
+
+    def keep(self) -> None:
+        """Let the revision mean this commit offline, unless only the earlier one has weights."""
+
+        def has_weights(folder: Path | None) -> bool:
+            paths = folder.rglob("*") if folder else ()
+            return any(path.suffix in (".safetensors", ".gguf", ".wbk") for path in paths)
+
+        if self.folder != self._earlier and has_weights(self.folder) >= has_weights(self._earlier):
+            with suppress(*_client_errors()):  # the files are here, whatever the hub says now
+                self._snapshot(self._revision, [".gitattributes", CONFIG])
+
+    def to_download(self, names: Iterable[str]) -> int:
+        """The bytes of those that the cache holds under no commit."""
+        from huggingface_hub import hf_hub_download
+
+        ask: Any = partial(hf_hub_download, self._id, revision=self.folder.name, dry_run=True)
+        absent = [name for name in names if not (self.folder / name).is_file()]
+        with self._explaining():
+            return sum(self.sizes[name] for name in absent if ask(name).will_download)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except _client_errors() as error:
+            raise _explained(self.name, error) from error
+
+    def _tagged(self, tag: str) -> str:
+        """The file that `org/repo:Q4_K_M` means to llama.cpp and Ollama."""
+        wanted = rf"(?i)(?!.*mmproj)(.*[-./])?{re.escape(tag)}(-00001-of-\d+)?\.gguf"
+        if found := [name for name in self.sizes if re.fullmatch(wanted, name)]:
+            return min(found, key=len)  # "Q4_K_M" is also the end of "UD-Q4_K_M"
+        raise self.lacks(f"GGUF of type {tag}")
 
     def lacks(self, what: str) -> WorkbenchError:
         if self._failure:
@@ -208,20 +235,17 @@ class _Repository:
             return [_WEIGHTS]
         if INDEX in self.sizes:
             return self._require(sorted(set(read_index(self.folder).values())))
-        found = [name for name in self.sizes if _matches(name, ["*.safetensors"])]
+        found = [name for name in self.sizes if matches(name, ["*.safetensors"])]
         return found or self._require([_WEIGHTS])
 
     def fetch(self, names: Iterable[str]) -> None:
         if not (missing := [name for name in names if not (self.folder / name).is_file()]):
             return
-        try:
+        with self._explaining():
             self.folder.mkdir(parents=True, exist_ok=True)
-            check_space(self.folder, sum(self.sizes[name] for name in missing), self.name)
+            if sum(self.sizes[name] for name in missing) > shutil.disk_usage(self.folder).free:
+                check_space(self.folder, self.to_download(missing), self.name)
             self._snapshot(self.folder.name, missing)
-        except WorkbenchError:
-            raise
-        except _client_errors() as error:
-            raise _explained(self.name, error) from error
 
     def fetch_file(self, name: str) -> Path:
         """With its other parts, if it is one of a split GGUF."""
@@ -229,7 +253,21 @@ class _Repository:
         parts = f"{glob.escape(stem[1])}-?????{stem[2]}" if stem else glob.escape(name)
         self._require([name])
         self.fetch(file for file in self.sizes if fnmatchcase(file, parts))
+        self.keep()
         return self.folder / name
+
+
+@contextmanager
+def _bars() -> Iterator[type[Bar]]:
+    """A class of bar for the hub's client, which leaves its bars open."""
+    with ExitStack() as made:
+
+        class Closed(Bar):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options)
+                made.callback(self.close)
+
+        yield Closed
 
 
 def _client_errors() -> tuple[type[Exception], ...]:
@@ -243,7 +281,7 @@ def _explained(name: str, error: BaseException, what: str = "") -> WorkbenchErro
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
     # The client reports a failed request as "not in the cache", with the failure as its cause.
-    if isinstance(error, errors.LocalEntryNotFoundError):
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError):
         error = error.__cause__ or error
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
     if isinstance(error, errors.RevisionNotFoundError):
@@ -261,7 +299,9 @@ def _explained(name: str, error: BaseException, what: str = "") -> WorkbenchErro
         cause = "what answers is not the hub; the network may want you to sign in"
     elif isinstance(error, errors.OfflineModeIsEnabled):
         cause = "the hub cannot be reached while HF_HUB_OFFLINE is set"
-    elif isinstance(error, httpx.RemoteProtocolError | httpx.ReadError | httpx.ReadTimeout):
+    elif isinstance(error, httpx.ReadTimeout):
+        cause = "the hub does not answer; try again"
+    elif isinstance(error, httpx.RemoteProtocolError | httpx.ReadError):
         cause = "the connection to the hub keeps dropping; try again"
     elif isinstance(error, httpx.TransportError | errors.LocalEntryNotFoundError):
         cause = "the hub cannot be reached"

@@ -8,9 +8,13 @@ from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from workbench import __version__
+from workbench.core.errors import InputError, first_line
 from workbench.core.progress import progress
 
 T = TypeVar("T")
+
+_WORKER_SECONDS = 30  # for a cluster that is still starting
 
 
 @contextmanager
@@ -21,6 +25,34 @@ def threads(count: int) -> Iterator[Executor | None]:
         return
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(count) as pool:
         yield pool
+
+
+@contextmanager
+def dask_cluster(address: str | None) -> Iterator[Executor | None]:
+    """An executor on a Dask cluster, once its workers are known to have this package's version."""
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+
+        client: Any = Client(address)
+    except (ImportError, OSError, ValueError) as error:
+        raise InputError(f"--scheduler {address} (the dask extra): {first_line(error)}") from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+        except TimeoutError:
+            raise InputError(f"--scheduler {address}: the cluster has no workers") from None
+        # A lambda travels by value, so a worker can run it without the package.
+        versions = client.run(lambda: __import__("workbench").__version__, on_error="return")
+        for worker, version in versions.items():
+            if version != __version__:
+                raise InputError(
+                    f"--scheduler {address}: worker {worker} needs workbench {__version__}, "
+                    f"but answers: {version}"
+                )
+        yield client.get_executor(pure=False)
 
 
 def run_jobs(

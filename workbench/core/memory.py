@@ -1,21 +1,22 @@
 """How much memory this process holds, and how much more it may take."""
 
 import ctypes
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import InputError
+from workbench.core.sizes import Size, parse_size
 
-# A container's limit, its use, and the line of its statistics for cached files that it can drop.
-_GROUPS = (
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    (
-        *(f"memory/memory.{n}" for n in ("limit_in_bytes", "usage_in_bytes", "stat")),
-        "total_inactive_file",
-    ),
-)
+# For cgroups 2 and 1, by controller: a group's limit, its use, and how its statistics start.
+_GROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 _GROUP_ROOT = Path("/sys/fs/cgroup")
 _DEFAULT_SHARE = 0.8  # of what is free: other programs grow too
 SLACK = 100_000_000
@@ -45,30 +46,40 @@ def trim(slack: int = 0) -> None:
 
 
 def free() -> int:
-    """The least of what the machine, the container and `ulimit` leave."""
+    """The least of what the machine, a container, Slurm or systemd, and `ulimit` leave."""
     left, process = [psutil.virtual_memory().available], psutil.Process()
     if sys.platform == "linux":
         own = process.memory_info()
         for kind, used in (psutil.RLIMIT_AS, own.vms), (psutil.RLIMIT_DATA, own.data):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
                 left.append(limit - used)
-    for *files, cached in _GROUPS:
-        if (_GROUP_ROOT / files[0]).exists():
-            most, use, statistics = ((_GROUP_ROOT / file).read_text().split() for file in files)
-            droppable = dict(zip(statistics[::2], statistics[1::2], strict=True)).get(cached, 0)
-            if most != ["max"]:
-                left.append(int(most[0]) - int(use[0]) + int(droppable))
+        left += _room_in_groups()
     return max(min(left), 0)
 
 
-def spare(what: str, least: int, memory: int | None, advice: str = "") -> int:
+def _room_in_groups() -> Iterator[int]:
+    """What each cgroup leaves, from this process's own up to the root. Cached files are free."""
+    listing = Path("/proc/self/cgroup")
+    lines = listing.read_text(errors="surrogateescape").splitlines() if listing.exists() else []
+    own = {name: path for _, name, path in (line.split(":", 2) for line in lines)}
+    for controller, (limit, use, total) in _GROUP_FILES.items():
+        group = Path(own.get(controller, "").lstrip("/"))
+        for folder in (_GROUP_ROOT / controller / each for each in (group, *group.parents)):
+            # A container shows only some groups, and a limit may be "max".
+            with suppress(OSError, ValueError):
+                room = int((folder / limit).read_text()) - int((folder / use).read_text())
+                statistics = (folder / "memory.stat").read_text()
+                cached = re.findall(rf"^{total}(?:in)?active_file (\d+)", statistics, re.MULTILINE)
+                yield room + sum(map(int, cached))
+
+
+def spare(what: str, least: int, memory: Size | None, advice: str = "") -> int:
     """What is left of `memory`, the process's whole allowance, once it takes `least` more."""
-    if memory is not None:
-        check_count("memory", memory)
+    memory = None if memory is None else parse_size(memory, "memory")
     trim()
     now = held()
     at_hand = now + free()
-    allowed = min(at_hand, memory or at_hand)
+    allowed = at_hand if memory is None else min(at_hand, memory)
     if now + least > allowed:
         raise InputError(
             f"{what}: needs at least {gigabytes(1.05 * (now + least))} of memory, but "

@@ -70,6 +70,10 @@ class Bar(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
         super().__init__(*args, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        if msg is None and self.delay:
+            if self.format_dict["elapsed"] < self.delay:  # tqdm's `refresh` would not wait
+                return False
+            self.delay = 0  # or `close` may take it for never shown, and leave it there
         if not self._line:
             return super().display(msg, pos)
         self._line.show(str(self) if msg is None else msg)

@@ -116,7 +116,7 @@ class GgufFile:
     def to_json(self) -> str:
         """Everything in the headers, arrays in full. NaN and infinity become text."""
         record = {
-            "files": list(map(str, self.paths)),
+            "files": [path.name for path in self.paths],
             "version": self.parts[0].version,
             "alignment": self.parts[0].alignment,
             "damage": self.damage,

@@ -1,5 +1,7 @@
-"""What llama.cpp means by `tokenizer.ggml.pre`, and the stop tokens that it knows by name."""
+"""What llama.cpp means by `tokenizer.ggml.pre`, and the tokens that it knows by name."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 
@@ -40,7 +42,8 @@ _ALIKE = {
     "smollm refact starcoder command-r exaone": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
     "deepseek-v3": PreTokenizer(_DEEPSEEK),
     "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_GPT4,), whole_words=True, adds_bos=True),
-    "glm4 dbrx smaug-bpe": PreTokenizer((_GPT4,)),
+    "dbrx smaug-bpe": PreTokenizer((_GPT4,)),
+    "glm4": PreTokenizer((_GPT4,), whole_words=True),  # build 9222 still merges within them
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_GPT4.replace(r"\p{N}{1,3}", r"\p{N}"),)),
     "tekken": PreTokenizer(
         _by_case(r"[^\P{L}a-z]", r"[^\P{L}A-Z]"),
@@ -63,3 +66,19 @@ STOP_TOKENS = (
     "<EOT>",
     "</s>",
 )
+
+# llama.cpp takes a model whose name holds this for Phi-3, and strips the spaces after each of its
+# special tokens but these. It fails to load one that lacks any of them, or </s>.
+PHI3_NAME = re.compile(r"(?i)(phi)-?(3)")
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def loadable_name(name: str, tokens: Collection[str] = ()) -> str:
+    """A `general.name` under which llama.cpp loads a model with these tokens.
+
+    >>> loadable_name("delphi-3b")
+    'delphi 3b'
+    """
+    if PHI3_NAME.search(name) and not {*PHI3_UNSTRIPPED, "</s>"} <= {*tokens}:
+        return PHI3_NAME.sub(r"\1 \2", name)
+    return name

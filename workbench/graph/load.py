@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.config import check_rope
+from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.safetensors import open_shards
 from workbench.checkpoints.settings import Settings
@@ -130,7 +132,7 @@ def _survey(source: Source, context: int | None) -> tuple[Config, Plan, dict[str
 
 def graph_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan]:
     if not checkpoint.is_gguf:
-        return hub_plan(checkpoint.config, checkpoint.tensors)
+        return hub_plan(checkpoint.config, {*map(unwrapped, checkpoint.tensors)})
     if (architecture := checkpoint.keys.get("general.architecture")) != "step35":
         raise InputError(
             f"GGUF architecture {architecture!r} is not implemented, only step35, llama, granitemoe"
@@ -139,6 +141,7 @@ def graph_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Pla
 
 
 def hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> tuple[Config, Plan]:
+    check_rope(config)
     settings = Settings(config)
     match config.get("model_type"):
         case "step3p5":

@@ -42,6 +42,10 @@ class Backend(ABC):
     def conversion(self) -> Conversion:
         """How the tensors of its checkpoint, if that is known, became its parameters."""
 
+    def as_stored(self, parameter: str, values: Tensor) -> Tensor:
+        """A whole parameter's values as its checkpoint has them."""
+        return values
+
     def module_with(self, changed: Mapping[str, Tensor]) -> Any:
         """A copy of the module with these parameters, which shares all others."""
         # deepcopy takes what its memo already holds, so this swaps tensors and keeps ties.

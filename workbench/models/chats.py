@@ -1,36 +1,56 @@
 """Conversations as a model's chat template writes them, and where the answers are in that."""
 
-import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.core.errors import InputError, first_line
+from workbench.core.errors import InputError, listed, naming, warn
+from workbench.models.messages import MARK, Chat, from_json, written
 from workbench.models.model import Model
 from workbench.models.texts import Text
 
-_MARK = "\ue000\ue001"  # private-use characters, which no template writes
+_MOST_CHECKED = 10_000  # conversations
+_OTHER_CALL = {"type": "function", "function": {"name": MARK, "arguments": {}}}
 
 
 def render(model: Model, text: Text, number: int, marked: int | None = None) -> str:
     """One conversation, with a mark in place of the words of its `marked` message."""
-    if not model.tokenizer.chat_template:
-        raise InputError(
-            f"{text.name}: holds chat messages, but {model.name} has no chat template; "
-            "give plain text, or the model's instruction-tuned version"
-        )
-    try:
-        messages = json.loads(text.conversations[number])
-        if marked is not None:
-            in_parts = isinstance(messages[marked]["content"], list)
-            messages[marked]["content"] = [{"type": "text", "text": _MARK}] if in_parts else _MARK
-        return str(model.tokenizer.apply_chat_template(messages, tokenize=False))
-    except Exception as error:  # a template may raise anything
-        raise InputError(
-            f"{text.name}: the chat template of {model.name} refuses conversation "
-            f"{number + 1:,}: {first_line(error)}"
-        ) from error
+    chat = from_json(text.conversations[number])
+    if marked is not None:
+        chat["messages"][marked]["content"] = MARK
+    with naming(f"{text.name}: holds chat messages; conversation {number + 1:,}, for {model.name}"):
+        return written(model.tokenizer, chat)
+
+
+def warn_if_unwritten(model: Model, text: Text) -> None:
+    """Name what the chats hold and the template passes over, by trying the first of each kind."""
+    tried, unwritten = set(), []
+    for number, chat in enumerate(map(from_json, text.conversations[:_MOST_CHECKED])):
+        for what, changed in _variations(chat):
+            if what not in tried:
+                tried.add(what)
+                whole = render(model, text, number)
+                with suppress(InputError):  # a template that misses a part has read it
+                    unwritten += [what] * (written(model.tokenizer, changed) == whole)
+    if unwritten:
+        warn(f"{text.name}: the chat template of {model.name} leaves out {listed(unwritten)}")
+
+
+def _variations(chat: Chat) -> Iterator[tuple[str, Chat]]:
+    """Each part of a chat, and the chat with that part changed."""
+    messages = chat["messages"]
+    if "tools" in chat:
+        yield "the list of tools", {"messages": messages}
+    for n, message in enumerate(messages):
+        changes: dict[str, Any] = {f"what {message['role']!r:.40} says": {"content": MARK}}
+        if "tool_calls" in message:
+            changes = {"the calls of tools": {"tool_calls": [_OTHER_CALL]}}
+        for what, change in changes.items():
+            yield what, chat | {"messages": [*messages[:n], message | change, *messages[n + 1 :]]}
 
 
 def answered(text: Text) -> list[int]:
@@ -41,7 +61,7 @@ def answered(text: Text) -> list[int]:
 
 
 def _answers(chat: str) -> list[int]:
-    messages = enumerate(json.loads(chat))
+    messages = enumerate(from_json(chat)["messages"])
     return [n for n, message in messages if message["role"] == "assistant" and message["content"]]
 
 
@@ -60,7 +80,7 @@ def answer_tokens(model: Model, text: Text, number: int) -> tuple[Tensor, Tensor
     starts, stops = torch.tensor(found["offset_mapping"]).reshape(-1, 2).T
     in_answer = torch.zeros(len(starts), dtype=torch.bool)
     for message in _answers(text.conversations[number]):
-        before, mark, after = render(model, text, number, message).partition(_MARK)
+        before, mark, after = render(model, text, number, message).partition(MARK)
         start = _shared(before, rendered)
         stop = len(rendered) - _shared(after[::-1], rendered[start:][::-1])
         if mark and (end := ending.match(rendered, stop)):

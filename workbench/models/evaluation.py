@@ -11,8 +11,11 @@ import torch
 from workbench.checkpoints.tensors import check_device
 from workbench.core import display
 from workbench.core.errors import InputError, check_count
+from workbench.core.hub import public_name
+from workbench.core.sizes import Size
+from workbench.models.comparable import check_comparable, reader
 from workbench.models.load import ModelSource, load_within
-from workbench.models.scorer import Protocol, Scorer, check_same_tokens, paired, summarize
+from workbench.models.scorer import Protocol, Scorer, paired, summarize
 from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import window_length
 
@@ -24,7 +27,8 @@ _SAME_LOSS = 1e-3  # nats; one model's loss differs a little from one device to 
 class Evaluation:
     """`scores` has one row per text, `protocols` says how each was made, `samples` is prose.
 
-    `per_token` has a table for each text, with a row for each scored token.
+    `per_token` has a table for each text, with a row for each scored token. `differences` are
+    those between the two models that the scores do not show, such as their start tokens.
     """
 
     model: str
@@ -33,6 +37,7 @@ class Evaluation:
     protocols: tuple[Protocol, ...]
     samples: pd.DataFrame
     per_token: tuple[pd.DataFrame, ...] = field(default=(), kw_only=True)
+    differences: tuple[str, ...] = field(default=(), kw_only=True)
 
     def minus(self, other: "Evaluation") -> pd.DataFrame:
         """Paired differences from another result on the same tokens, with their standard errors.
@@ -53,7 +58,8 @@ class Evaluation:
         for n, (first, second) in enumerate(zip(self.per_token, other.per_token, strict=True)):
             if not first[places].equals(second[places]):
                 raise InputError(
-                    f"{refusal}: their tokenizers or their windows differ: "
+                    f"{refusal}: their tokenizers or their windows differ (one reference for "
+                    "both gives them its tokens): "
                     f"{self.protocols[n]}, against {other.protocols[n]}"
                 )
             losses = [table["reference_loss"] for table in (first, second) if "kl" in table]
@@ -63,8 +69,9 @@ class Evaluation:
     def to_json(self) -> str:
         scores = json.loads(self.scores.to_json(orient="records", double_precision=15))
         record = {
-            "model": self.model,
-            "reference": self.reference,
+            "model": public_name(self.model),
+            "reference": self.reference and public_name(self.reference),
+            "differs_in": self.differences,
             "scores": [
                 {**score, "protocol": asdict(protocol)}
                 for score, protocol in zip(scores, self.protocols, strict=True)
@@ -75,7 +82,8 @@ class Evaluation:
 
     @property
     def _title(self) -> str:
-        return self.model + (f" against {self.reference}; KL in nats" if self.reference else "")
+        against = f" against {self.reference}; KL in nats" if self.reference else ""
+        return self.model + against + "".join(f". They differ in {d}" for d in self.differences)
 
     def __repr__(self) -> str:
         scores = self.scores.set_index("text").T.to_string(float_format=display.number)
@@ -108,13 +116,14 @@ def evaluate(
     stride: int | None = None,
     prompts: Sequence[str] = PROMPTS,
     sample_tokens: int = 24,
-    memory: int | None = None,
+    memory: Size | None = None,
     device: str | torch.device = "cpu",
     answers_only: bool = False,
 ) -> Evaluation:
     """Perplexity on each text; with a reference, also KL(reference || model) and top-1 agreement.
 
     Scores `windows` evenly spaced windows of each text, or all of it with `windows=None`.
+    Both models are given the reference's tokens.
     A window is 512 tokens unless `window` or the model's context says otherwise.
     Models that are not loaded yet are read as they run on `device`, within `memory` bytes.
     With `answers_only`, the texts are chats: `windows` counts conversations, each is read from its
@@ -130,9 +139,8 @@ def evaluate(
     reference = others[0] if others else None
     runners = {"model": model} if reference is None else {"reference": reference, "model": model}
     length = min(window_length(runner, window) for runner in runners.values())
-    scorers = [Scorer.on(model, [item], length, windows, stride) for item in texts]
-    if reference is not None:
-        check_same_tokens(model, reference, texts)
+    scorers = [Scorer.on(reader(model, reference, t), [t], length, windows, stride) for t in texts]
+    differences = () if reference is None else check_comparable(model, reference, texts)
     samples = [
         {"prompt": prompt} | {key: m.generate(prompt, sample_tokens) for key, m in runners.items()}
         for prompt in ([prompts] if isinstance(prompts, str) else prompts)
@@ -142,7 +150,8 @@ def evaluate(
         {"text": item.name, **summarize(table)}
         for item, table in zip(texts, per_token, strict=True)
     ]
-    protocols = tuple(scorer.protocols[0] for scorer in scorers)
+    dtype = str(model.module.dtype).removeprefix("torch.")
+    protocols = tuple(replace(scorer.protocols[0], dtype=dtype) for scorer in scorers)
     reference_name = None if reference is None else reference.name
     return Evaluation(
         model.name,
@@ -151,4 +160,5 @@ def evaluate(
         protocols,
         pd.DataFrame(samples),
         per_token=per_token,
+        differences=differences,
     )

@@ -33,6 +33,10 @@ class GraphBackend(Backend):
     def sample(self, ids: Tensor, count: int, seed: int) -> Tensor:
         return self.module.generate(ids, count, temperature=1.0, seed=seed)
 
+    def as_stored(self, parameter: str, values: Tensor) -> Tensor:
+        source = self.module.origin.sources.get(parameter)
+        return source.restore(values) if source else values
+
     def module_with(self, changed: Mapping[str, Tensor]) -> Step35:
         return self.module.replace(tensors=changed)
 

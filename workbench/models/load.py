@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.names import kind_of
+from workbench.checkpoints.config import embedding_and_head
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.safetensors import SafetensorsCheckpoint
 from workbench.checkpoints.shelf import Shelf
@@ -17,15 +17,16 @@ from workbench.checkpoints.wbk import WbkFile, restore
 from workbench.core import memory
 from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath
-from workbench.graph.architectures.families import check_foreign, unpacked
+from workbench.core.sizes import Size
+from workbench.graph.architectures.families import unpacked
 from workbench.graph.load import build, hub_plan, load
 from workbench.graph.step35 import Step35
+from workbench.models.foreign_gguf import load_foreign_gguf
 from workbench.models.model import Model
 from workbench.models.paging import running_bytes
 from workbench.models.texts import DEFAULT_WINDOW
 from workbench.models.transformers_loading import (
     NotCausalError,
-    load_foreign_gguf,
     load_module,
     skeleton,
 )
@@ -48,7 +49,6 @@ def load_model(source: ModelSource) -> Model:
     if checkpoint.is_step35:
         return on_graph(checkpoint)
     if checkpoint.is_gguf:
-        check_foreign(checkpoint)
         _check_fits(checkpoint)
         module, bits = load_foreign_gguf(checkpoint), checkpoint.bits_per_weight
         return _causal(Model(module, load_tokenizer(checkpoint), checkpoint.name, stored_bits=bits))
@@ -72,7 +72,7 @@ def _paged(checkpoint: Checkpoint, device: torch.device) -> Model:
 
 def load_within(
     sources: Sequence[ModelSource],
-    allowed: int | None,
+    allowed: Size | None,
     device: torch.device,
     window: int | None = None,
 ) -> list[Model]:
@@ -124,10 +124,10 @@ def implied_by(name: str, config: Mapping[str, Any]) -> Catalog:
     tensors = {
         key: TensorInfo(key, shape, "F32", 4 * math.prod(shape)) for key, shape in shapes.items()
     }
-    tables = sorted(
-        (key for key in shapes if kind_of(key) == "embedding"), key=lambda key: -tensors[key].nbytes
+    embedding = embedding_and_head(tensors)[0]
+    return Catalog(
+        name, tensors, config, {"lm_head.weight": embedding} if tied and embedding else {}
     )
-    return Catalog(name, tensors, config, {"lm_head.weight": tables[0]} if tied and tables else {})
 
 
 def _check_fits(catalog: Catalog) -> None:

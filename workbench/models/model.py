@@ -1,7 +1,7 @@
 """A causal language model that can run: one interface, over transformers or our own graph."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,12 +19,13 @@ from workbench.checkpoints.tensors import (
     check_finite,
 )
 from workbench.checkpoints.tokenizers import stop_ids
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path
 from workbench.graph.step35 import Step35
 from workbench.models import saving
 from workbench.models.backend import Backend
 from workbench.models.graph_backend import GraphBackend
+from workbench.models.messages import as_chat, written
 from workbench.models.name_map import Conversion, NameMap, WithOtherNames
 from workbench.models.paging import Pager
 from workbench.models.transformers_backend import TransformersBackend
@@ -107,7 +108,9 @@ class Model(TensorSource):
         parameters = self.backend.parameters
         if name in self.names.parameter_of or name not in self.tensors:
             tensor = parameters[self.names.parameter_of.get(name, name)].detach()
-            return (tensor if expert is None else tensor[expert]).to("cpu", copy=True)
+            tensor = (tensor if expert is None else tensor[expert]).to("cpu", copy=True)
+            own = self.names.parameter_of.get(name, name)
+            return tensor if own == name else self.backend.as_stored(own, tensor)
         shape = self.tensors[name].shape
         gathered = torch.empty(shape if expert is None else shape[1:])
         for info in self.matrices.values():
@@ -120,6 +123,8 @@ class Model(TensorSource):
 
     def tokenize(self, text: str) -> Tensor:
         """Token ids, with no special token added."""
+        if not isinstance(text, str):
+            raise InputError(f"need one string to tokenize; got {type(text).__name__}")
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if ids and max(ids) >= self.vocabulary:
             raise InputError(
@@ -135,17 +140,35 @@ class Model(TensorSource):
             first if first == [self.tokenizer.bos_token_id] else [], dtype=torch.long
         )
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
         """[time] token ids to [time, vocabulary] float32 logits."""
+        tokens = self._as_ids(tokens)
         with self.running():
             logits = self.backend.forward(tokens[None].to(self.device))[0].float().cpu()
         check_finite(logits, f"{self.name}: its output")
         return logits
 
-    def generate(self, prompt: str, tokens: int = 24) -> str:
-        """What follows `prompt` when the likeliest token is always taken."""
+    def _as_ids(self, tokens: Any) -> Tensor:
+        wanted = f"{self.name}: takes one row of token ids, as `tokenize` gives"
+        try:
+            ids = torch.as_tensor(tokens)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"{wanted}; got {type(tokens).__name__}") from None
+        if ids.ndim != 1 or not len(ids) or ids.is_floating_point():
+            raise InputError(f"{wanted}; got {ids.dtype} of shape {tuple(ids.shape)}")
+        if len(beyond := ids[(ids < 0) | (ids >= self.vocabulary)]):
+            raise InputError(f"{self.name}: has {self.vocabulary:,} tokens, so no id {beyond[0]}")
+        return ids.long()
+
+    def generate(self, prompt: str | Sequence[Mapping[str, Any]], tokens: int = 24) -> str:
+        """What follows a text or a list of messages, when the likeliest token is always taken."""
         check_count("tokens", tokens)
-        ids = torch.cat([self.start_tokens, self.tokenize(prompt)]).to(self.device)
+        if isinstance(prompt, str):
+            ids = torch.cat([self.start_tokens, self.tokenize(prompt)])
+        else:
+            with naming(self.name):
+                ids = self.tokenize(written(self.tokenizer, as_chat(prompt), open_ended=True))
+        ids = ids.to(self.device)
         if not len(ids) or (self.context and len(ids) + tokens > self.context):
             raise InputError(
                 f"the prompt has {len(ids)} tokens; it needs at least one, and room for {tokens} "
@@ -218,7 +241,7 @@ class Model(TensorSource):
         for buffer in module.buffers():
             buffer.data = buffer.to(device)
         other = self._with(module, self.name)
-        other._pager = pager
+        other._pager, other.reads_rows = pager, checkpoint.reads_rows
         return other
 
     def keep(self, room: int) -> None:

@@ -1,172 +1,131 @@
-"""One column of text or chats from a JSONL, CSV or Parquet file."""
+"""The rows of a data set as passages or chats."""
 
-import csv
-import json
-import re
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from workbench.core.errors import InputError, first_line, naming
-from workbench.core.files import MAX_TEXT_BYTES, read_text, reading
+import numpy as np
 
-_USUAL_NAMES = ("text", "messages")
-_PARQUET_ROWS_AT_ONCE = 256
+from workbench.core.errors import InputError
+from workbench.core.files import MAX_TEXT_BYTES
+from workbench.models.messages import Chat, as_chat, parsed, to_json
 
-# Each row's place in the file, the name of the column, and its value.
-Cells = Iterator[tuple[str, str, Any]]
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_ALPACA = ("instruction", "input", "output")
+BESIDE_CHATS = ("system", "tools", "history")
 
 
-def read_column(path: Path, column: str | None) -> tuple[str, list[str], list[str]]:
-    """The column's name, the words of each row and, if they are chats, each as JSON."""
-    name, passages, chats, size = "", [], [], 0
-    with naming(path):
-        for where, name, value in READERS[path.suffix.lower()](path, column):
-            if value is None or value == []:
+@dataclass(frozen=True)
+class Records:
+    """The `columns` that were read, the words of each row and, if they are chats, each as JSON."""
+
+    columns: Sequence[str]
+    passages: list[str]
+    chats: list[str]
+
+
+def check_size(nbytes: int) -> None:
+    if nbytes > MAX_TEXT_BYTES:
+        raise InputError(f"holds more than the limit of {MAX_TEXT_BYTES:,} bytes of text")
+
+
+def unpadded(value: Any) -> Any:
+    """Arrow gives each object of a list the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {k: unpadded(v) for k, v in value.items() if v is not None or k == "content"}
+    return list(map(unpadded, value)) if isinstance(value, list | np.ndarray) else value
+
+
+def of_rows(rows: Sequence[Any], columns: Sequence[str] = ()) -> Records:
+    """Each row is a string, a list of messages, or an object with columns."""
+    if len(rows) == 1 and isinstance(rows[0], dict) and not columns:
+        lists = [
+            v for v in rows[0].values() if isinstance(v, list) and v and isinstance(v[0], dict)
+        ]
+        if len(lists) == 1 and not any(map(_is_message, lists[0])) and not _usual(rows[0]):
+            rows = lists[0]  # such as {"data": [rows]}
+    if rows and not columns and all(map(_is_message, rows)):
+        rows = [rows]
+    holds_text: dict[str, bool] = {}
+    for row in (row for row in rows if isinstance(row, dict)):
+        for name, value in row.items():
+            holds_text[name] = holds_text.get(name, False) or isinstance(value, str | list | None)
+    return of_columns(rows, choose_columns(holds_text, columns) if holds_text else ())
+
+
+def _is_message(row: Any) -> bool:
+    return isinstance(row, dict) and ({"role", "content"} <= {*row} or {"from", "value"} <= {*row})
+
+
+def _usual(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.lower() in ("text", *_CHAT_COLUMNS)]
+
+
+def choose_columns(holds_text: Mapping[str, bool], columns: Sequence[str]) -> Sequence[str]:
+    names = f"{', '.join(map(repr, holds_text)):.300}"
+    if absent := [name for name in columns if name not in holds_text]:
+        raise InputError(f"has no column {absent[0]!r}, only {names}")
+    possible = [name for name, is_text in holds_text.items() if is_text]
+    if columns or len(_usual(possible) or possible) == 1:
+        return columns or _usual(possible) or possible
+    if not _usual(possible) and {"instruction", "output"} <= {*possible}:
+        return _ALPACA
+    raise InputError(
+        f"which column holds the text? Name one or more of {names} with --column, "
+        "or with Text.read(path, column=)"
+    )
+
+
+def of_columns(rows: Iterable[Any], columns: Sequence[str]) -> Records:
+    passages, chats, size = [], [], 0
+    for number, row in enumerate(rows, 1):
+        try:
+            if (value := _value(row, columns)) is None:
                 continue
-            if name == "messages" and isinstance(value, str) and value.startswith("["):
-                value = _parsed(value, where)
             if isinstance(value, str):
                 passages.append(value)
             else:
-                messages = _messages(value, where)
-                chats.append(json.dumps(messages, ensure_ascii=False, sort_keys=True, default=str))
-                passages.append("\n\n".join(map(_words, messages)))
+                chats.append(to_json(value))
+                passages.append("\n\n".join(message["content"] for message in value["messages"]))
             if 0 < len(chats) < len(passages):
-                raise InputError(f"{where}: the column mixes plain text and chat messages")
-            try:
-                size += len((chats or passages)[-1].encode())
-            except UnicodeEncodeError:
-                raise InputError(f"{where}: holds half of a surrogate pair") from None
-            if size > MAX_TEXT_BYTES:
-                raise InputError(f"holds more than the limit of {MAX_TEXT_BYTES:,} bytes of text")
-        if not chats and not any(passages):
-            raise InputError("has no row of text")
-    return name, passages, chats
+                raise InputError("the column mixes plain text and chat messages")
+            size += len((chats or passages)[-1].encode())
+        except (InputError, UnicodeEncodeError) as error:
+            raise InputError(f"row {number:,}: {error}") from None
+        check_size(size)
+    if not chats and not any(passages):
+        raise InputError("has no row of text")
+    return Records(columns, passages, chats)
 
 
-def _choose(holds_text: Mapping[str, bool], column: str | None) -> str:
-    if column is not None:
-        if column not in holds_text:
-            raise InputError(f"has no column {column!r}, only {_listed(holds_text)}")
-        return column
-    possible = [name for name, is_text in holds_text.items() if is_text]
-    usual = [name for name in possible if name.lower() in _USUAL_NAMES]
-    if len(usual or possible) != 1:
-        raise InputError(
-            f"which column holds the text? Name one of {_listed(holds_text)} with --column, "
-            "or with Text.read(path, column=)"
-        )
-    return (usual or possible)[0]
+def _value(row: Any, columns: Sequence[str]) -> str | Chat | None:
+    """The words of a row, or its chat. Several columns follow one another."""
+    if not isinstance(row, dict):
+        row, columns = {"": row}, [""]
+    if absent := [n for n in columns if n not in row and (columns is not _ALPACA or n != "input")]:
+        raise InputError(f"has no {absent[0]!r}")
+    cells = [cell for name in columns if (cell := _cell(row, name)) is not None]
+    if not cells:
+        return None
+    if columns is _ALPACA:
+        question = "\n\n".join(str(_cell(row, n)) for n in _ALPACA[:2] if _cell(row, n))
+        turns = [*(_cell(row, "history") or ()), (question, _cell(row, "output"))]
+        roles = ("user", "assistant")
+        cells = [
+            [{"role": r, "content": c} for turn in turns for r, c in zip(roles, turn, strict=False)]
+        ]
+    if all(isinstance(cell, str) for cell in cells):
+        return "\n\n".join(filter(None, cells))
+    messages = [message for cell in cells for message in as_chat(cell)["messages"]]
+    if (system := _cell(row, "system")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return as_chat(messages, _cell(row, "tools"))
 
 
-def _listed(names: Mapping[str, bool]) -> str:
-    return f"{', '.join(map(repr, names)):.300}"
-
-
-def _messages(value: Any, where: str) -> list[dict[str, Any]]:
-    if not isinstance(value, list) or not all(
-        isinstance(m, dict) and isinstance(m.get("role"), str) and "content" in m for m in value
-    ):
-        raise InputError(
-            f"{where}: {value!r:.60} is neither text nor a list of messages, "
-            'each with a "role" and a "content"'
-        )
-    # Parquet gives every message the fields of all, and a template asks only whether one is there.
-    return [
-        {key: _unix(part) for key, part in message.items() if part is not None or key == "content"}
-        for message in value
-    ]
-
-
-def _unix(value: Any) -> Any:
-    return value.replace("\r\n", "\n") if isinstance(value, str) else value
-
-
-def _words(message: dict[str, Any]) -> str:
-    return str(message["content"] or "")
-
-
-def _lines(text: str) -> Iterator[str]:
-    # Not splitlines, which holds them all at once, and also breaks at what a JSON string may hold.
-    return (line[0] for line in re.finditer(r".*\n|.+", text))
-
-
-def _parsed(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{where}: not valid JSON ({error}); a file named .txt is read as it is"
-        ) from None
-
-
-def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """A .json file may hold one list of rows. Otherwise each line is a row."""
-    text = read_text(path)
-    if path.suffix.lower() == ".json" and re.match(r"\s*\[", text):
-        yield from ((f"row {n:,}", row) for n, row in enumerate(_parsed(text, "its list"), 1))
-        return
-    for number, line in enumerate(_lines(text), 1):
-        if line.strip():
-            yield (where := f"line {number:,}"), _parsed(line.rstrip(), where)
-
-
-def _json_cells(path: Path, column: str | None) -> Cells:
-    name = None
-    for where, row in _json_rows(path):
-        if not isinstance(row, dict):
-            yield where, "", row
-            continue
-        if name is None:
-            name = _choose({k: isinstance(v, str | list | None) for k, v in row.items()}, column)
-        if name not in row:
-            raise InputError(f"{where}: has no {name!r}")
-        yield where, name, row[name]
-
-
-def _csv_cells(path: Path, column: str | None) -> Cells:
-    text = read_text(path).lstrip("\n")
-    # Spreadsheets in many countries write semicolons.
-    delimiter = max(",;\t", key=next(_lines(text), "").count)
-    is_tsv = path.suffix.lower() == ".tsv"
-    rows = csv.reader(_lines(text), delimiter="\t" if is_tsv else delimiter, strict=True)
-    csv.field_size_limit(MAX_TEXT_BYTES)
-    try:
-        header = [name.strip() for name in next(rows, [""])]
-        name = _choose(dict.fromkeys(header, True), column)
-        if header.count(name) > 1:
-            raise InputError(f"has two columns named {name!r}")
-        for row in (row for row in rows if any(map(str.strip, row))):
-            where = f"line {rows.line_num:,}"
-            if len(row) != len(header):
-                raise InputError(f"{where}: has {len(row)} cells, but the header {len(header)}")
-            yield where, name, row[header.index(name)]
-    except csv.Error as error:
-        raise InputError(f"line {rows.line_num:,}: not valid CSV: {error}") from None
-
-
-def _parquet_cells(path: Path, column: str | None) -> Cells:
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        with reading(path) as reader:
-            file = parquet.ParquetFile(reader.file)
-            kinds = {field.name: str(field.type) for field in file.schema_arrow}
-            name = _choose({name: "string" in kind for name, kind in kinds.items()}, column)
-            batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=[name])
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            yield from ((f"row {n:,}", name, value) for n, value in enumerate(values, 1))
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise InputError(f"cut short, corrupt or not Parquet: {first_line(error)}") from None
-
-
-READERS: dict[str, Callable[[Path, str | None], Cells]] = {
-    ".jsonl": _json_cells,
-    ".ndjson": _json_cells,
-    ".json": _json_cells,
-    ".csv": _csv_cells,
-    ".tsv": _csv_cells,
-    ".parquet": _parquet_cells,
-}
+def _cell(row: Mapping[str, Any], name: str) -> Any:
+    value = row.get(name)
+    if name.lower() in (*_CHAT_COLUMNS, "history") and isinstance(value, str) and value[:1] == "[":
+        value = parsed(value)
+    if isinstance(value, np.ndarray):  # pandas' view of an Arrow list
+        value = unpadded(value)
+    return None if value == [] or (isinstance(value, float) and np.isnan(value)) else value

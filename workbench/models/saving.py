@@ -1,6 +1,5 @@
 """A running model back to a checkpoint folder, in the names and layout that it came with."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,21 +18,18 @@ from workbench.models.backend import Backend
 _SHARD_BYTES = 2_000_000_000
 
 
-def save_like(
-    checkpoint: Checkpoint,
-    model: TensorSource,
-    folder: StrPath,
-    dtype: str,
-    restore: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor,
-) -> None:
+def save_like(checkpoint: Checkpoint, model: TensorSource, folder: StrPath, dtype: str) -> None:
     """What the model does not hold, such as a vision tower, is copied from its checkpoint."""
 
     def make(name: str, _: torch.dtype) -> Tensor:
-        is_held = name in model.tensors or name in model.aliases
-        return restore(name, model.tensor(name)) if is_held else checkpoint.tensor(name)
+        return (model if name in model.tensors or name in model.aliases else checkpoint).tensor(
+            name
+        )
 
     tensors = pending_tensors(checkpoint, check_dtype(dtype), make)
-    write_folder(folder, shards.split_by_size(tensors, _SHARD_BYTES), checkpoint, dtype)
+    write_folder(
+        folder, shards.split_by_size(tensors, _SHARD_BYTES), checkpoint.files_to_pack(), dtype
+    )
 
 
 def save_graph(graph: Step35, model: TensorSource, folder: StrPath, dtype: str) -> None:
@@ -42,8 +38,7 @@ def save_graph(graph: Step35, model: TensorSource, folder: StrPath, dtype: str) 
         raise InputError(f"{model.name}: a graph saves only if it came from a checkpoint folder")
     if graph.edits or graph.config != origin.config:
         raise InputError(f"{model.name}: only its weights can be saved, not its edits or config")
-    offsets = {source.name: source.offset for source in origin.sources.values()}
-    save_like(origin.checkpoint, model, folder, dtype, lambda n, t: t - offsets.get(n, 0))
+    save_like(origin.checkpoint, model, folder, dtype)
 
 
 def save_module(backend: Backend, tokenizer: Any, folder: StrPath, dtype: str) -> None:

@@ -10,14 +10,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.models.model import Model
 from workbench.models.texts import Text
 from workbench.models.windows import TokenWindow, cut_windows, window_length
 
 _ROWS_AT_ONCE = 64
-_PROBE_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
@@ -123,17 +121,6 @@ class Scorer:
         return float(torch.cat(gaps).mean())
 
 
-def check_same_tokens(model: Model, reference: Model, texts: Sequence[Text]) -> None:
-    probes = (text.content[:_PROBE_CHARACTERS].lstrip() for text in texts)
-    if model.vocabulary != reference.vocabulary or not all(
-        torch.equal(model.tokenize(probe), reference.tokenize(probe)) for probe in probes
-    ):
-        raise InputError(
-            f"{model.name} and {reference.name} have different tokenizers or vocabularies, "
-            "so their predictions cannot be compared"
-        )
-
-
 def score_passage(tokens: Tensor, after: Tensor, before: Tensor) -> tuple[pd.DataFrame, Tensor]:
     """From a passage's logits: `score_tokens`, and the next token's odds as [before, after]."""
     odds = torch.stack([before[-1], after[-1]]).softmax(-1)
@@ -150,6 +137,9 @@ def score_tokens(targets: Tensor, logits: Tensor, reference: Tensor | None) -> p
         if reference is not None:
             log_p = reference[rows].log_softmax(-1)
             columns["reference_loss"] = -log_p.gather(1, target)[:, 0]
+            if log_p.shape != log_q.shape:  # one vocabulary is padded
+                shared = min(log_p.shape[1], log_q.shape[1])
+                log_p, log_q = (each[:, :shared].log_softmax(-1) for each in (log_p, log_q))
             columns["kl"] = (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0)
             columns["agrees"] = log_p.argmax(-1) == log_q.argmax(-1)
         parts.append(pd.DataFrame({key: value.double().numpy() for key, value in columns.items()}))

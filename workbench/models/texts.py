@@ -9,13 +9,17 @@ import importlib
 import inspect
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from workbench.core.errors import InputError, check_choice, printable
-from workbench.core.files import StrPath, as_path, read_text
-from workbench.models.records import READERS, read_column
+import pandas as pd
+
+from workbench.core.errors import InputError, check_choice, naming, printable
+from workbench.core.files import StrPath, as_path
+from workbench.models.records import Records, of_rows
+from workbench.models.text_files import read_path
 
 DEFAULT_WINDOW = 512
 CODE_MODULES = {
@@ -42,6 +46,10 @@ class Text:
     answers_only: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.content, str):
+            raise InputError(
+                f"{self.name}: a Text holds one string; got {type(self.content).__name__}"
+            )
         clean = self.content.removeprefix("\ufeff").replace("\r\n", "\n")
         object.__setattr__(self, "content", clean)
         if self.answers_only and not self.conversations:
@@ -52,31 +60,30 @@ class Text:
 
     @classmethod
     def read(
-        cls, path: StrPath, column: str | None = None, *, answers_only: bool = False
+        cls, path: StrPath, column: str | Sequence[str] | None = None, *, answers_only: bool = False
     ) -> "Text":
-        """A UTF-8 file, or one `column` of a .jsonl, .json, .csv, .tsv or .parquet file.
+        """A UTF-8 file, the rows of a JSON, CSV, Parquet or Arrow file, or a folder of such files.
 
-        Rows are joined by blank lines. The column is by default the only one of text, or else the
-        one named "text" or "messages".
+        Rows and files are joined by blank lines. The `column` is by default the only one of text,
+        or one with a usual name such as "text" or "messages". Several are read one after another.
         """
-        file, name = as_path(path), printable(Path(path).name)
-        if file.suffix.lower() not in READERS:
-            return cls(
-                name, read_text(path), "file", path=file.absolute(), answers_only=answers_only
-            )
-        column, passages, chats = read_column(file, column)
-        origin = (
-            "file" + f", column {printable(column)}" * bool(column) + ", as chats" * bool(chats)
-        )
-        content = "\n\n".join(passages)
-        return cls(
+        file = as_path(path).absolute()
+        records = read_path(as_path(path), [column] if isinstance(column, str) else column or ())
+        name = printable(file.name if file.name != ".." else file.resolve().name)
+        return cls._of(
+            records,
             name,
-            content,
-            origin,
-            conversations=tuple(chats),
-            path=file.absolute(),
+            "folder" if file.is_dir() else "file",
+            path=file,
             answers_only=answers_only,
         )
+
+    @classmethod
+    def _of(cls, records: Records, name: str, origin: str, **options: Any) -> "Text":
+        origin += f", column {printable(' + '.join(records.columns))}" * bool(records.columns)
+        origin += ", as chats" * bool(records.chats)
+        content = "\n\n".join(records.passages)
+        return cls(name, content, origin, conversations=tuple(records.chats), **options)
 
     @property
     def sha256(self) -> str:
@@ -84,7 +91,8 @@ class Text:
 
 
 # A plain string is a file's path; wrap literal text in `Text`.
-Texts = Text | StrPath | Sequence[Text | StrPath]
+# Anything else is the rows of a data set: chats, or objects with columns.
+Texts = Text | StrPath | Iterable[Any]
 
 
 def default_texts(purpose: str = "evaluation") -> tuple[Text, Text]:
@@ -110,9 +118,21 @@ def default_texts(purpose: str = "evaluation") -> tuple[Text, Text]:
 def as_texts(texts: Texts | None, purpose: str) -> tuple[Text, ...]:
     if texts is None:
         return default_texts(purpose)
-    items = [texts] if isinstance(texts, Text | str | os.PathLike) else list(texts)
+    if isinstance(texts, pd.DataFrame):
+        texts = texts.to_dict("records")
+    is_one = isinstance(texts, Text | str | Mapping) or not isinstance(texts, Iterable)
+    items: list[Any] = [texts] if is_one else list(texts)  # type: ignore[arg-type]
     if not items:
         raise InputError("the list of texts is empty")
+    if not any(isinstance(item, Text | str | os.PathLike) for item in items):
+        with naming("text"):
+            return (Text._of(of_rows(items), "rows", "given by the user"),)
+    for item in items:
+        if isinstance(item, str) and " " in item and not os.path.exists(as_path(item)):  # noqa: PTH110
+            raise InputError(
+                f"{item!r:.60}: no such file or folder; to give the words themselves, "
+                "wrap them in models.Text(name, words)"
+            )
     return tuple(item if isinstance(item, Text) else Text.read(item) for item in items)
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.config import check_rope
+from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.tensors import Catalog, check_finite
 from workbench.checkpoints.tokenizers import transformers_errors
-from workbench.core.errors import InputError, warn
+from workbench.core.errors import InputError, naming, warn
 from workbench.models.name_map import Conversion, NameMap, RowNumbers
 
 MAX_LAYERS = 1000
@@ -23,7 +25,7 @@ _AUTO_CLASSES = {
     "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
 }
 _EXPERTS = "eager"  # one product per expert, which calibration can see
-_LOAD_OPTIONS: dict[str, Any] = {
+LOAD_OPTIONS: dict[str, Any] = {
     "dtype": torch.float32,
     "output_loading_info": True,
     "ignore_mismatched_sizes": True,  # reported by name instead
@@ -52,6 +54,8 @@ def skeleton(name: str, settings: Mapping[str, Any]) -> Any:
         raise InputError(
             f"{name}: the config implies {layers:,} layers; the limit is {MAX_LAYERS:,}"
         )
+    with naming(name):
+        check_rope(settings)
     with transformers_errors(f"{name}: config.json"):
         with tempfile.TemporaryDirectory() as folder:  # only a file goes through all its rules
             Path(folder, "config.json").write_text(json.dumps(dict(settings)))
@@ -92,7 +96,7 @@ def conversion_from(checkpoint: Catalog, module: Any) -> Conversion:
     for name in [*sorted(checkpoint.tensors, key=loading.dot_natural_key), *checkpoint.aliases]:
         for chosen in ((renamings, converters), ([], [])):
             target, pattern = loading.rename_source_key(
-                name, *chosen, module.base_model_prefix, parameters
+                unwrapped(name), *chosen, module.base_model_prefix, parameters
             )
             if target in parameters:
                 break
@@ -150,37 +154,21 @@ def load_module(checkpoint: Checkpoint, empty: Any, *, hollow: bool) -> tuple[An
             if name not in skipped
         }
         tensors |= {a: tensors[name] for a, name in checkpoint.aliases.items() if name in tensors}
+        tensors = {unwrapped(name): tensor for name, tensor in tensors.items()}
         zeros = {id(parameters[name]): _zeros(parameters[name].shape) for name in pageable}
         tensors |= {name: zeros[id(p)] for name, p in parameters.items() if id(p) in zeros}
         module, report = type(empty).from_pretrained(
-            None, config=empty.config, state_dict=tensors, **_LOAD_OPTIONS
+            None, config=empty.config, state_dict=tensors, **LOAD_OPTIONS
         )
-    return _checked(checkpoint, module, report), conversion
+    return checked(checkpoint, module, report), conversion
 
 
 def _zeros(shape: Any) -> torch.Tensor:
     return torch.zeros(()).expand(shape)
 
 
-def load_foreign_gguf(checkpoint: Checkpoint) -> Any:
-    """An architecture that we have no table for goes through transformers' own reader."""
-    import transformers
-
-    if len(checkpoint.files) > 1:
-        raise InputError(f"{checkpoint.name}: to run a split GGUF, join it with llama-gguf-split")
-    with transformers_errors(checkpoint.name):
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            gguf_file=checkpoint.files[0].name,
-            quantization_config=transformers.GgufConfig(dequantize=True),
-            trust_remote_code=False,
-            **_LOAD_OPTIONS,
-        )
-    return _checked(checkpoint, module, report)
-
-
-def _checked(checkpoint: Checkpoint, module: Any, report: Mapping[str, Any]) -> Any:
-    # transformers would fill the gaps with random numbers.
+def checked(checkpoint: Checkpoint, module: Any, report: Mapping[str, Any]) -> Any:
+    """The module, if loading left no gap: transformers would fill it with random numbers."""
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{checkpoint.name}: lacks {len(missing)} tensors, such as {missing[0]}")
     for name, stored, expected in sorted(report["mismatched_keys"]):

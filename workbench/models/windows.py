@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.core.errors import InputError, check_count
-from workbench.models.chats import answer_tokens, answered, render
+from workbench.models.chats import answer_tokens, answered, render, warn_if_unwritten
 from workbench.models.model import Model
 from workbench.models.texts import DEFAULT_WINDOW, Text, evenly, window_spans
 
@@ -61,7 +61,10 @@ def cut_windows(
         if stride > length:
             raise InputError(f"a stride of {stride} would skip text between windows of {length}")
     if text.answers_only:
-        return _answer_windows(model, text, length, count, stride)
+        windows = _answer_windows(model, text, length, count, stride)
+        warn_if_unwritten(model, text)
+        return windows
+    warn_if_unwritten(model, text)
     if count and len(text.content) > _LONG_TEXT:
         samples = [text_tokens(model, text, length, part, count) for part in range(count)]
         if min(map(len, samples)) == length:

@@ -6,9 +6,10 @@ from pathlib import Path
 from workbench.core import hub
 from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, atomic_file, read_bytes
+from workbench.core.side_files import TOKENIZER_FILES
 from workbench.tokenizer import levels
 from workbench.tokenizer.binary import MAX_BYTES, text_of
-from workbench.tokenizer.source import Files, TokenizerSource, read_files
+from workbench.tokenizer.source import Files, TokenizerSource, read_base, read_files
 from workbench.tokenizer.v1 import container
 from workbench.tokenizer.v1.container import Sections
 
@@ -40,10 +41,15 @@ def pack(
     the tokenizer but not its bytes or, with a hub name as `base`, nothing but that name.
     """
     files = read_files(source)
+    if files.linked:
+        raise InputError(
+            f"{files.name}: {files.linked[0]} is a link that leads out of the folder; put a copy "
+            "of the file in its place"
+        )
     if legacy:
         level = _original(files, base)
         return Capsule(level.data, level.sizes, files.nbytes, files.paths)
-    known = None if base is None else read_files(base)
+    known = None if base is None else read_base(base)
     data = container.write(files, known)
     with naming(files.name):
         sections = Sections.read(data)
@@ -80,7 +86,7 @@ def unpack(
     with naming(name):
         if data.startswith(container.MAGIC):
             sections = Sections.read(data)
-            return container.read(sections, read_files(base) if sections.pin and base else None)
+            return container.read(sections, read_base(base) if sections.pin and base else None)
         level = levels.inflate(levels.Level(6, {"capsule": data}))
         if level.number == 5:
             return _referred(text_of(level.data), base, fetch)
@@ -95,6 +101,6 @@ def _referred(hub_id: str, base: TokenizerSource | None, fetch: bool) -> Files:
             "download with --fetch"
         )
     # Straight to the hub: a name from a file must not pick out a folder on this machine.
-    files = read_files(hub.download(hub_id, hub.TOKENIZER_FILES) if base is None else base)
+    files = read_files(hub.download(hub_id, TOKENIZER_FILES) if base is None else base)
     warn(f"the capsule names {hub_id!r:.200} with no hash, so these files cannot be checked")
     return files

@@ -2,16 +2,19 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError, first_line, naming
 from workbench.core.files import StrPath, atomic_folder, decode_text, json_object, read_bytes
-from workbench.core.hub import TOKENIZER_FILES, display_name, locate, tokenizer_paths
+from workbench.core.hub import display_name, locate
+from workbench.core.side_files import TOKENIZER_FILES, files_in, leads_out
 from workbench.tokenizer.binary import MAX_BYTES, check_size, sized
 
 MAX_FILES = 1000
+# A delta capsule pins the hash of all that these find in its base, so they are part of the format.
+BASE_FILES = (*TOKENIZER_FILES, "chat_template.*", "tokenizer*.json")
 # No part may be empty, start with a dot or hold what some system reads as a path.
 _PART = r'[^.\\/:*?"<>|\x00-\x1f\x7f\ud800-\udfff][^\\/:*?"<>|\x00-\x1f\x7f\ud800-\udfff]{0,200}'
 
@@ -22,6 +25,7 @@ class Files(Mapping[str, bytes]):
     def __init__(self, contents: Mapping[str, bytes], name: str = "the tokenizer") -> None:
         self._contents, self.name = dict(sorted(contents.items())), name
         self.paths: frozenset[Path] = frozenset()  # the files and folder that it was read from
+        self.linked: list[str] = []  # those that a link took from outside that folder
         check_size(len(self), MAX_FILES, "files")
         check_size(self.nbytes)
         for file in self:
@@ -83,11 +87,19 @@ TokenizerSource = StrPath | Mapping[str, bytes]
 
 def read_files(source: TokenizerSource) -> Files:
     """The tokenizer files of a hub id or folder, or one file; vocab.json brings merges.txt."""
+    return _read(source, TOKENIZER_FILES)
+
+
+def read_base(source: TokenizerSource) -> Files:
+    return _read(source, BASE_FILES)
+
+
+def _read(source: TokenizerSource, patterns: Sequence[str]) -> Files:
     if isinstance(source, Mapping):
         return source if isinstance(source, Files) else Files(source)
-    path = locate(source, TOKENIZER_FILES)
+    path = locate(source, patterns)
     if path.is_dir():
-        folder, paths = path, tokenizer_paths(path)
+        folder, paths = path, files_in(path, patterns)
     else:
         folder, pair = path.parent, ("vocab.json", "merges.txt")
         paths = {folder / name for name in pair} if path.name in pair else {path}
@@ -99,4 +111,5 @@ def read_files(source: TokenizerSource) -> Files:
     with naming(name):
         files = Files(contents, name)
     files.paths = frozenset(p.absolute() for p in (*paths, path))
+    files.linked = sorted(p.name for p in paths - {path} if leads_out(p, folder))
     return files

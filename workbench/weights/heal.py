@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -20,15 +20,17 @@ from workbench.core import display
 from workbench.core.errors import InputError, check_count, warn
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
+from workbench.models.comparable import check_comparable
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
-from workbench.models.scorer import Scorer, check_same_tokens
+from workbench.models.scorer import Scorer
 from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import TokenWindow, window_length
 from workbench.weights import genesis
 from workbench.weights.calibration.hooks import Products
 from workbench.weights.quantize.steps import Rounder
 from workbench.weights.svd import factorize
+from workbench.weights.wbk import packed_files
 
 Adapter = tuple[Tensor, Tensor]  # [outputs, rank] and [inputs, rank]
 
@@ -94,7 +96,7 @@ def heal(
         student = load_model(stored).on(device)
         guide = None if teacher is None else load_model(teacher).on(device)
         if guide:
-            check_same_tokens(student, guide, texts)
+            check_comparable(student, guide, texts)
         length = window_length(student, None)
         windows = Scorer.on(student, texts, length, steps + _HELD_BACK).windows
         if len(windows) < 2:
@@ -157,10 +159,11 @@ def _train(
     schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: min((n + 1) / 10, 1 - n / steps))
     for step in progress(range(steps), "healing"):
         tokens = windows[step % len(windows)].tokens
-        wanted = guide.logits(tokens)[:-1].softmax(-1) if guide else tokens[1:]
+        shared = min(student.vocabulary, guide.vocabulary) if guide else None
+        wanted = guide.logits(tokens)[:-1, :shared].softmax(-1) if guide else tokens[1:]
         with student.running(), torch.enable_grad():
             with Products(student, student.names.live_matrices(names).values(), adapted):
-                logits = student.backend.forward(tokens[None].to(device))[0, :-1]
+                logits = student.backend.forward(tokens[None].to(device))[0, :-1, :shared]
             loss = functional.cross_entropy(logits, wanted.to(device))
         adam.zero_grad()
         loss.backward(inputs=[*lefts.values(), *rights.values()])
@@ -181,7 +184,8 @@ def _write_wbk(
             coded = [Rounder.data_free(side).encode(side, _FACTOR_COARSENESS) for side in sides]
             new = Piece((*old.parts, *coded), (*old.ranks, sides[0].shape[1]))
             pieces[info.tensor][info.expert or 0] = new
-    wbk.write(out, assemble(file.contents, pieces))
+    settings, capsule = packed_files(file, ())
+    wbk.write(out, assemble(replace(file.contents, settings=settings, tokenizer=capsule), pieces))
 
 
 def _write_genesis(

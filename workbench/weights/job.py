@@ -1,7 +1,6 @@
 """What every `compress` shares: its checks, memory, calibration and work in progress."""
 
 import hashlib
-import logging
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -18,11 +17,13 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.shelf import Shelf, resumable
 from workbench.checkpoints.tensors import Catalog, MatrixInfo, check_device
-from workbench.core import hub, memory
-from workbench.core.errors import InputError, check_count, naming
+from workbench.core import memory
+from workbench.core.errors import InputError, check_count, log, naming
 from workbench.core.files import StrPath, as_path, check_output, check_space
 from workbench.core.jobs import run_jobs, threads
 from workbench.core.progress import progress, whole_job
+from workbench.core.side_files import CONFIG_FILES, TOKENIZER_FILES, files_in
+from workbench.core.sizes import Size, parse_size
 from workbench.models.load import implied_by, load_paged
 from workbench.models.model import Model
 from workbench.models.stages import Stages
@@ -37,8 +38,6 @@ from workbench.weights.settings import DEFAULTS, Settings
 _THINNEST = 8  # a matrix with fewer rows or columns is kept exactly
 _ADVICE = "; --method data-free codes a .wbk without running the model"
 _MOST_IN_FLIGHT = 64
-
-log = logging.getLogger("workbench")
 
 
 def is_coded(info: MatrixInfo) -> bool:
@@ -59,7 +58,7 @@ class Job:
         calibration: Texts | Calibration | None = None,
         data_free: bool = False,
         device: str | torch.device | None = None,
-        memory: int | None = None,
+        memory: Size | None = None,
         seed: int = 0,
         settings: Settings = DEFAULTS,
     ) -> None:
@@ -70,7 +69,7 @@ class Job:
         if calibration is not None and not isinstance(calibration, Calibration):
             calibration = as_texts(calibration, "calibration")
         self.given, self.data_free, self.settings = calibration, data_free, settings
-        self.memory, self._seed = memory, seed
+        self.memory, self._seed = None if memory is None else parse_size(memory, "memory"), seed
         self._resuming: tuple[Path, ExitStack] | None = None
 
     @property
@@ -120,7 +119,7 @@ class Job:
         least = self._workload(catalog).least_bytes
         return memory.spare(catalog.name, least, self.memory, _ADVICE * (not self.data_free))
 
-    def plan(self, source: StrPath | Checkpoint, size: int | None, bits: float | None) -> Needs:
+    def plan(self, source: StrPath | Checkpoint, size: Size | None, bits: float | None) -> Needs:
         """What the job would take. Of a model on the hub, only the small files are fetched."""
 
         def check(name: str, config: Mapping[str, Any], download: int) -> None:
@@ -137,7 +136,7 @@ class Job:
         return Needs(
             memory=now + min(workload.useful_bytes(), workload.least_bytes + spare),
             least_memory=now + workload.least_bytes,
-            disk=workload.disk_bytes(size or int((bits or 4) * catalog.parameters / 8)),
+            disk=workload.disk_bytes(parse_size(size or (bits or 4) * catalog.parameters / 8)),
             download=download,
             seconds=sum(workload.seconds(spare).values()),
         )
@@ -215,7 +214,7 @@ class Job:
                 sums = [s for s in (stats.covariance.sum(0), stats.sensitivity) if s is not None]
                 digest.update(repr((name, stats.tokens, [s.tolist() for s in sums])).encode())
         code = sorted(Path(__file__).parents[1].rglob("*.py"))
-        settings = sorted(hub.tokenizer_paths(folder, ("*config.json", *hub.TOKENIZER_FILES)))
+        settings = sorted(files_in(folder, (*CONFIG_FILES, *TOKENIZER_FILES)))
         for path in progress([*self.checkpoint.files, *settings, *code], "identifying"):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -258,5 +257,5 @@ class Job:
             if not all(part.live.name in given.inputs for part in model.names.parts[name]):
                 given.key(name)
             gathered[name] = gather(model, name, given.inputs)
-        given.check_model(self.checkpoint, needed)
+        given.check_model(self.checkpoint, [info.name for info in held])
         return replace(given, inputs=ChainMap(gathered, given.inputs))  # type: ignore[arg-type]

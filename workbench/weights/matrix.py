@@ -23,7 +23,7 @@ Source = StrPath | TensorSource | torch.nn.Module
 
 
 class Matrix:
-    """`weight` is float32 [outputs, inputs]; treat it as read-only.
+    """`weight` is float32 [outputs, inputs].
 
     Codecs may fit to `inputs`. Output error is measured on `held_out` if there is one, else on
     `inputs`. `nbytes` is the size to beat; by default that of the values as given.

@@ -17,9 +17,10 @@ from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.checkpoints.tokenizers import has_tokenizer
 from workbench.checkpoints.wbk import WbkFile, read, restore, weight_count, write
 from workbench.checkpoints.wbk_layout import Contents, Entry, Listing, Piece
-from workbench.core.errors import InputError, check_count, naming, warn
+from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
+from workbench.core.sizes import Size, parse_size
 from workbench.models.texts import Text, Texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.job import Job, is_coded
@@ -53,7 +54,7 @@ class Encoder:
         data_free: bool = False,
         device: str | torch.device | None = None,
         settings: Settings = DEFAULTS,
-        memory: int | None = None,
+        memory: Size | None = None,
         seed: int = 0,
     ) -> None:
         self.job = Job(
@@ -80,7 +81,7 @@ class Encoder:
         self,
         path: StrPath,
         *,
-        size: int | None = None,
+        size: Size | None = None,
         bits: float | None = None,
         executor: Executor | None = None,
     ) -> WbkFile:
@@ -89,7 +90,7 @@ class Encoder:
         self._contents = replace(self._contents, calibrated=self._rounders.calibrated_weights)
         coded = self.fit(list(self._coded), budget, self._size, executor)
         written = write(path, self._chunks(coded))
-        if written.nbytes < 0.99 * (size or budget):
+        if written.nbytes < 0.99 * parse_size(size or budget):
             warn(f"{written.path.name}: only {written.nbytes:,} bytes; more would buy nothing")
         return written
 
@@ -119,7 +120,7 @@ class Encoder:
         piece = self._rounders.factors.get(name, Piece((b"",)))
         return replace(piece, parts=(self.job.shelf.read(key), *piece.parts[1:])) if key else piece
 
-    def _budget(self, size: int | None, bits: float | None) -> int:
+    def _budget(self, size: Size | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
         if size is None:
             bits = DEFAULT_BITS if bits is None else bits
@@ -128,7 +129,7 @@ class Encoder:
             size = math.floor(bits * weights / 8)
         elif bits is not None:
             raise InputError("give one of bits and size, not both")
-        check_count("size", size, 0)
+        size = parse_size(size)
         if size <= (fixed := self._size({})):
             raise InputError(
                 f"{self.checkpoint.name}: {size:,} bytes is too small: its tokenizer, config and "
@@ -165,14 +166,14 @@ def compress(
     source: StrPath | Checkpoint,
     path: StrPath,
     *,
-    size: int | None = None,
+    size: Size | None = None,
     bits: float | None = None,
     calibration: Texts | Calibration | None = None,
     data_free: bool = False,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
     settings: Settings = DEFAULTS,
-    memory: int | None = None,
+    memory: Size | None = None,
     seed: int = 0,
 ) -> WbkFile:
     """Store a whole model in `size` bytes or `bits` per weight, 4 by default, and never more.
@@ -205,12 +206,12 @@ def _contents(
     ]
     for entry in entries:
         wbk_layout.check_size(entry)
-    own = {text.path.resolve() for text in texts if text.path}  # the user's text stays at home
-    files = {
-        n: data
-        for n, data in checkpoint.side_files().items()
-        if (checkpoint.folder / n).resolve() not in own
-    }
+    return Contents(entries, checkpoint.aliases, *packed_files(checkpoint, texts))
+
+
+def packed_files(checkpoint: Checkpoint, texts: Sequence[Text]) -> tuple[dict[str, str], bytes]:
+    """The side files but the user's `texts`: some for the manifest, and a capsule of the rest."""
+    files = checkpoint.files_to_pack(text.path for text in texts)
     # A capsule must have a tokenizer at its heart. Without one, the manifest holds all the files.
     listed = [name for name in files if name in _SETTINGS or not has_tokenizer(checkpoint)]
     settings = {}
@@ -219,9 +220,7 @@ def _contents(
             settings[name] = files.pop(name).decode()
         except UnicodeDecodeError:
             warn(f"{checkpoint.name}: {name} is left out: it is not UTF-8")
-    return Contents(
-        entries, checkpoint.aliases, settings, tokenizer.pack(files).data if files else b""
-    )
+    return settings, tokenizer.pack(files).data if files else b""
 
 
 def _exact_piece(checkpoint: Checkpoint, name: str) -> Piece:

@@ -51,14 +51,6 @@ def unpacked(checkpoint: Checkpoint) -> Checkpoint:
         return Unpacked(checkpoint, model_type)
 
 
-def check_foreign(file: Checkpoint) -> None:
-    """transformers' own loader drops RoPE's factors in silence. For Gemma 4 it derives them."""
-    architecture = file.keys.get("general.architecture")
-    for name in file.tensors:
-        if name.startswith("rope_") and architecture != "gemma4":
-            raise InputError(f"{file.name}: {name} is not implemented for {architecture!r}")
-
-
 class Unpacked(Checkpoint):
     """A config for transformers and the original tensor names, over a GGUF file's values."""
 

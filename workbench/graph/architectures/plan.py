@@ -1,5 +1,6 @@
 """The map from a checkpoint's tensors to GGUF's names, which the graph uses too."""
 
+import difflib
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.tensors import TensorSource, check_finite
 from workbench.core.errors import InputError
@@ -51,22 +53,34 @@ class Plan:
             yield from ((one, source.stored_shape(self.shapes[name])) for one in source.names())
 
     def checked(self, checkpoint: TensorSource) -> "Plan":
-        """This plan with tied names resolved, if it accounts for every stored tensor."""
-        sources = {
-            name: replace(source, name=checkpoint.aliases.get(source.name, source.name))
-            for name, source in self.sources.items()
+        """This plan in the checkpoint's own names, if it accounts for every stored tensor."""
+        own = {
+            unwrapped(n): checkpoint.aliases.get(n, n)
+            for n in (*checkpoint.tensors, *checkpoint.aliases)
         }
-        plan, used = replace(self, sources=sources), set()
+
+        def resolved(source: Source) -> Source:
+            # AutoModel saves no "model." before its names.
+            first = next(source.names())
+            found = own.get(first) or own.get(first.removeprefix("model."), first)
+            if source.experts:
+                found = re.sub(r"(?<=experts\.)0(?=\.)", "{}", found)
+            return replace(source, name=found)
+
+        sources = {name: resolved(source) for name, source in self.sources.items()}
+        plan, used = replace(self, sources=sources), set[str]()
         for name, shape in plan.stored_shapes():
             if (info := checkpoint.tensors.get(name)) is None:
-                raise InputError(f"{name} is missing")
+                wanted = {source.name for source in sources.values()} | used
+                near = difflib.get_close_matches(name, checkpoint.tensors.keys() - wanted, 1, 0.5)
+                raise InputError(f"{name} is missing" + "".join(f"; it has {n}" for n in near))
             if info.shape != shape:
                 raise InputError(f"{name} has shape {info.shape}, but the config implies {shape}")
             if re.fullmatch(r"[IU]\d+|BOOL", info.dtype):
                 raise InputError(f"{name} has dtype {info.dtype}, which is not supported")
             used.add(name)
         for name in checkpoint.tensors:
-            if name not in used and not self.ignores(name):
+            if name not in used and not self.ignores(unwrapped(name)):
                 raise InputError(
                     f"tensor {name} is not implemented: the config has no place for it"
                 )
@@ -103,8 +117,7 @@ def ends(
 ) -> Table:
     """The embedding, the last norm, and the head unless it is the embedding again."""
     table = (settings.size("vocab_size"), width)
-    both = {f"{embedding}.weight", "lm_head.weight"} <= {*(stored or ())}
-    tied = settings.get("tie_word_embeddings", bool, stored is not None) and not both
+    tied = settings.get("tie_word_embeddings", bool, stored is not None)
     head: Table = {} if tied else {"output": ("lm_head", table)}
     return {"token_embd": (embedding, table), "output_norm": (norm, (width,)), **head}
 

@@ -1,11 +1,10 @@
 """Run a model on text and record what flows into each of its matrices."""
 
-import math
 import random
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from weakref import WeakSet
 
 import pandas as pd
 import torch
@@ -17,17 +16,25 @@ from workbench.checkpoints.tensors import TensorSource
 from workbench.core import display
 from workbench.core.errors import InputError, warn
 from workbench.core.files import StrPath, as_path, check_output
+from workbench.core.hub import public_name
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.name_map import WithOtherNames
 from workbench.models.texts import Text, Texts, as_texts
 from workbench.models.windows import cut_windows, window_length
 from workbench.weights.calibration import storage
+from workbench.weights.calibration.fingerprints import (
+    Fingerprint,
+    as_fingerprint,
+    fingerprints,
+    is_same,
+    vector_names,
+)
 from workbench.weights.calibration.layerwise import Layerwise, gather
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.settings import DEFAULTS
 
-_FINGERPRINT_ROWS, _PHRASE, _DRAWN_FROM = 16, 3, 4
+_PHRASE, _DRAWN_FROM = 3, 4
 
 Windows = list[tuple[str, Tensor]]
 
@@ -41,17 +48,23 @@ class Calibration:
     inputs: Mapping[str, InputStats]
     held_out: Mapping[str, InputStats]
     _: KW_ONLY
-    fingerprints: Mapping[str, int] = field(default_factory=dict)
+    fingerprints: Mapping[str, Fingerprint] = field(default_factory=dict)
     path: Path | None = None  # of the file that it was loaded from, which keeps only these:
     text_hashes: tuple[str, ...] = ()
+    _checked: WeakSet[TensorSource] = field(default_factory=WeakSet, init=False)
 
     def save(self, path: StrPath) -> None:
         """Write it as safetensors: 2·inputs² bytes for each distinct input."""
         check_output(path, self.path, *(text.path for text in self.texts))
         texts = [
-            [t.name, t.origin, digest] for t, digest in zip(self.texts, self._hashes, strict=True)
+            [public_name(t.name), t.origin, digest]
+            for t, digest in zip(self.texts, self._hashes, strict=True)
         ]
-        about = {"model": self.model, "texts": texts, "fingerprints": dict(self.fingerprints)}
+        about = {
+            "model": public_name(self.model),
+            "texts": texts,
+            "fingerprints": dict(self.fingerprints),
+        }
         storage.write(path, {"inputs": self.inputs, "held_out": self.held_out}, about)
 
     @classmethod
@@ -64,7 +77,7 @@ class Calibration:
                 tuple(Text(str(name), "", str(origin)) for name, origin, _ in about["texts"]),
                 groups["inputs"],
                 groups["held_out"],
-                fingerprints=dict(about["fingerprints"]),
+                fingerprints={n: as_fingerprint(f) for n, f in dict(about["fingerprints"]).items()},
                 path=file,
                 text_hashes=tuple(digest for *_, digest in about["texts"]),
             )
@@ -80,13 +93,16 @@ class Calibration:
 
     def check_model(self, source: TensorSource, names: Sequence[str]) -> None:
         """One in memory may be lent to a changed model on purpose; a file is easily mistaken."""
-        known = [name for name in names if self.path and name in self.fingerprints]
-        for name, found in fingerprints(source, known).items():
-            if found != self.fingerprints[name]:
+        if not self.path:
+            return
+        vectors = [] if source in self._checked else vector_names(source)
+        for name in (name for name in (*vectors, *names) if name in self.fingerprints):
+            if not is_same(source, name, self.fingerprints[name]):
                 raise InputError(
                     f"{self.path}: was made for {self.model}, but {name} of {source.name} has "
                     "other weights"
                 )
+        self._checked.add(source)
 
     def key(self, name: str) -> str:
         """The name itself, once it is known to be covered."""
@@ -152,17 +168,6 @@ def calibrate(
         _record(model, names, held_back, None) if unseen else {},
         fingerprints=fingerprints(model, names),
     )
-
-
-def fingerprints(source: TensorSource, names: Sequence[str]) -> dict[str, int]:
-    """A checksum of some rows of each matrix, in bfloat16 to outlast a scaling and its undoing."""
-
-    def of(name: str) -> int:
-        count = source.matrices[name].shape[0]
-        rows = source.rows(name, torch.arange(0, count, math.ceil(count / _FINGERPRINT_ROWS)))
-        return zlib.crc32(rows.bfloat16().contiguous().view(torch.int16).numpy().tobytes())
-
-    return {name: of(name) for name in names}
 
 
 def _check_unseen(hashes: Sequence[str], texts: Sequence[Text]) -> None:

@@ -1,10 +1,13 @@
-"""Input statistics in a safetensors file, version 1, read a matrix at a time.
+"""Input statistics in a safetensors file, read a matrix at a time.
 
 The metadata's `manifest` lists, by group and matrix: its inputs, its tokens, and the entries that
 hold its covariance (the lower triangle, row by row; matrices may share one) and its sensitivity.
+Version 2 adds the manifest's hash, and a last entry with the CRC-32 of each of the others.
 """
 
+import hashlib
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -21,7 +24,8 @@ from workbench.core.errors import InputError
 from workbench.core.files import StrPath, atomic_file, json_object
 from workbench.weights.calibration.stats import InputStats
 
-FORMAT, VERSION = "workbench-calibration", 1
+FORMAT, VERSIONS = "workbench-calibration", ("1", "2")  # the last is written
+_CHECKSUMS = "checksums"
 MAX_INPUTS = 2**17
 
 
@@ -42,9 +46,15 @@ def write(
     """Holds one matrix's statistics at a time, and so goes through them twice."""
     tensors: list[Pending] = []
     manifest: dict[str, dict[str, list[Any]]] = {}
+    checksums: list[int] = []
 
-    def entry(count: int, make: Any, *where: Any) -> str:
-        tensors.append(Pending(str(len(tensors)), (count,), torch.float32, partial(make, *where)))
+    def summed(make: Any, *where: Any) -> Tensor:
+        values: Tensor = make(*where).float().contiguous()
+        checksums.append(_checksum(values))
+        return values
+
+    def entry(count: int, *how: Any) -> str:
+        tensors.append(Pending(str(len(tensors)), (count,), torch.float32, partial(summed, *how)))
         return tensors[-1].name
 
     for group, inputs in groups.items():
@@ -57,8 +67,29 @@ def write(
             rows = None if weights is None else entry(len(weights), lambda values: values, weights)
             manifest[group][name] = [width, stats.tokens, shared if stats.tokens else None, rows]
     text = json.dumps({**about, "groups": manifest})
+    tensors.append(
+        Pending(_CHECKSUMS, (len(tensors),), torch.int32, lambda: torch.tensor(checksums))
+    )
+    metadata = {"format": FORMAT, "version": VERSIONS[-1], "manifest": text}
     with atomic_file(path) as file:
-        write_tensors(file, tensors, {"format": FORMAT, "version": str(VERSION), "manifest": text})
+        write_tensors(file, tensors, metadata | {"manifest_sha256": _digest(text)})
+
+
+def _checksum(values: Tensor) -> int:
+    """As a signed number, like the entry that holds it."""
+    return int(np.uint32(zlib.crc32(values.numpy().data)).view(np.int32))
+
+
+def _digest(manifest: str) -> str:
+    return hashlib.sha256(manifest.encode()).hexdigest()
+
+
+def _entry(file: Any, entry: str, what: str) -> Tensor:
+    values: Tensor = file.get_tensor(entry)
+    is_summed = file.metadata()["version"] != "1"
+    if is_summed and _checksum(values) != file.get_tensor(_CHECKSUMS)[int(entry)]:
+        raise InputError(f"{what} fails its checksum; calibrate again")
+    return values
 
 
 class StoredInputs(Mapping[str, InputStats]):
@@ -72,15 +103,16 @@ class StoredInputs(Mapping[str, InputStats]):
         path, (width, tokens, covariance, sensitivity) = self.places[name]
         if covariance is None:
             return InputStats.none(width)
+        what = f"{path}: corrupt: {name}"
         with _opened(path) as file:
             if self._last[0] != (path, covariance):
                 self._last = (None, torch.zeros(0))
-                matrix = from_triangle(file.get_tensor(covariance), width)
+                matrix = from_triangle(_entry(file, covariance, what), width)
                 check_finite(matrix, f"{path}: the covariance of {name}")
                 self._last = (path, covariance), matrix.add_(matrix.tril(-1).T)
-            rows = None if sensitivity is None else file.get_tensor(sensitivity).clone()
+            rows = None if sensitivity is None else _entry(file, sensitivity, what).clone()
         if rows is not None and not ((rows >= 0) & rows.isfinite()).all():
-            raise InputError(f"{path}: corrupt: {name} has an impossible sensitivity")
+            raise InputError(f"{what} has an impossible sensitivity")
         return InputStats(self._last[1], tokens, rows)
 
     def __contains__(self, name: object) -> bool:
@@ -108,12 +140,20 @@ def read(path: Path) -> tuple[dict[str, StoredInputs], dict[str, Any]]:
         shapes = {
             name: view.get_shape() for name, view in views.items() if view.get_dtype() == "F32"
         }
+        sums = views.get(_CHECKSUMS)
+        summed = sums and (sums.get_dtype(), sums.get_shape(), {*map(str, range(len(views) - 1))})
     if metadata.get("format") != FORMAT:
         raise InputError(f"{path}: not a calibration; make one with weights.calibrate(...).save")
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in VERSIONS:
         raise InputError(
-            f"{path}: calibration version {version!s:.20} is not supported, only {VERSION}"
+            f"{path}: calibration version {version!s:.20} is not supported, only 1 and 2"
         )
+    if (version != "1" or sums) and (
+        metadata.get("manifest_sha256") != _digest(metadata.get("manifest", ""))
+        or summed != ("I32", [len(shapes)], {*shapes})
+        or version == "1"
+    ):
+        raise InputError(f"{path}: corrupt: its header fails its checksum; calibrate again")
     about = json_object(metadata.get("manifest", ""), f"{path}: its manifest")
     try:
         groups = about.pop("groups")

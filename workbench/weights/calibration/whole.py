@@ -13,7 +13,8 @@ from workbench.models.stages import Stages
 from workbench.models.texts import DEFAULT_WINDOW, Text, default_texts
 from workbench.models.windows import window_length
 from workbench.weights.calibration import storage
-from workbench.weights.calibration.calibrate import Calibration, fingerprints, windows_of
+from workbench.weights.calibration.calibrate import Calibration, windows_of
+from workbench.weights.calibration.fingerprints import fingerprints
 from workbench.weights.calibration.layerwise import Layerwise, gather
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.settings import Settings

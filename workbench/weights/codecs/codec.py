@@ -1,5 +1,6 @@
 """The codec interface: a matrix to real bytes, and back."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -27,7 +28,10 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, matrix: Matrix) -> bytes:
-        """Read `matrix.weight`, [outputs, inputs], and if need be `matrix.inputs`."""
+        """Read `matrix.weight`, [outputs, inputs], and if need be `matrix.inputs`.
+
+        The matrix is a copy, which may be changed. Its `inputs` are None without a calibration.
+        """
 
     @abstractmethod
     def decode(self, data: bytes, shape: Shape) -> Tensor | NDArray[Any]:
@@ -49,6 +53,7 @@ class Codec(ABC):
 
     @property
     def uses_inputs(self) -> bool:
+        """Whether it cannot do without a calibration, so that one is asked for before any work."""
         return False
 
     def floor(self, matrix: Matrix) -> float:
@@ -58,15 +63,20 @@ class Codec(ABC):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RoundTrip:
-    """A matrix after a codec: the bytes `data`, and the weights `decoded` from them."""
+    """A matrix after a codec: the bytes `data`, and the weights `decoded` from them.
+
+    It is `calibrated` if the codec read the statistics of the inputs.
+    """
 
     matrix: Matrix
     codec: Codec
     data: bytes
     decoded: Tensor
+    calibrated: bool = False
 
     def row(self) -> dict[str, Any]:
-        return measure(self.matrix, self.codec, len(self.data), self.matrix.weight - self.decoded)
+        difference = self.matrix.weight - self.decoded
+        return measure(self.matrix, self.codec, len(self.data), difference, self.calibrated)
 
     def __repr__(self) -> str:
         return pd.Series(self.row()).to_string()
@@ -92,18 +102,41 @@ def check_codec(codec: object) -> None:
         raise InputError(f"need an instance of a Codec, such as Rounding(4); got {codec!r}")
 
 
+class _Copy(Matrix):
+    """What a user's codec gets, so that no edit in place spoils a later measurement."""
+
+    def __init__(self, original: Matrix) -> None:
+        super().__init__(original.weight, original.name, nbytes=original.nbytes)
+        self._original, self.beside = original, original.beside
+        del self.inputs, self.held_out
+
+    def __getattr__(self, name: str) -> Any:
+        """Statistics are large, so they are copied only when they are read."""
+        if name not in ("inputs", "held_out"):
+            raise AttributeError(name)
+        setattr(self, name, stats := copy.deepcopy(getattr(self._original, name)))
+        return stats
+
+
 def run_codec(matrix: Matrix, codec: Codec) -> RoundTrip:
     check_codec(codec)
-    # torch counts in-place edits, which would silently spoil every later measurement.
-    edits = matrix.weight._version
-    data = codec.encode(matrix)
-    if matrix.weight._version != edits:
-        raise InputError(f"{codec.method}.encode changed {matrix.name} in place; load it again")
+    is_ours = type(codec).__module__.startswith("workbench.")
+    given = matrix if is_ours else _Copy(matrix)
+    try:
+        data = codec.encode(given)
+    except AttributeError as error:
+        if error.obj is None and not is_ours and vars(given).get("inputs", True) is None:
+            raise InputError(
+                f"{codec.method}.encode reads the inputs of {matrix.name}, and it has none; pass "
+                "a calibration, and set uses_inputs = True in the class"
+            ) from error
+        raise
     if not isinstance(data, bytes):
         raise InputError(f"{codec.method}.encode must return bytes, not {type(data).__name__}")
     decoded = decode_checked(codec, data, matrix.shape)
     check_finite(decoded, f"{matrix.name} as {codec.label}")
-    return RoundTrip(matrix, codec, data, decoded)
+    read = not is_ours and vars(given).get("inputs") is not None
+    return RoundTrip(matrix, codec, data, decoded, codec.uses_inputs or read)
 
 
 def decode_checked(codec: Codec, data: bytes, shape: Shape) -> Tensor:
@@ -119,9 +152,11 @@ def check_length(codec: Codec, data: bytes, expected: int) -> None:
         raise InputError(f"{codec.label}: this shape takes {expected:,} bytes, not {len(data):,}")
 
 
-def measure(matrix: Matrix, codec: Codec, nbytes: int, difference: Tensor) -> dict[str, Any]:
+def measure(
+    matrix: Matrix, codec: Codec, nbytes: int, difference: Tensor, calibrated: bool = False
+) -> dict[str, Any]:
     """One row of every per-matrix table."""
-    idle = codec.uses_inputs and matrix.require_inputs().is_empty
+    idle = (calibrated or codec.uses_inputs) and matrix.require_inputs().is_empty
     rank = getattr(codec, "rank", None)
     return {
         "matrix": matrix.name,

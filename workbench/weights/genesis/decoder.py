@@ -59,7 +59,8 @@ def restore(
             "embeddings, norms, biases, config and tokenizer, which a .genesis file leaves out"
         )
     plan = _original_shards(tensors) if placeholders else shards.split_by_size(tensors, shard_bytes)
-    nbytes = write_folder(folder, plan, checkpoint, dtype, index=not placeholders)
+    beside = checkpoint.files_to_pack() if checkpoint else {}
+    nbytes = write_folder(folder, plan, beside, dtype, index=not placeholders)
     if placeholders:
         warn(
             f"{folder}: this model is dead: its embeddings and norms are zeros, so it guesses "

@@ -17,6 +17,7 @@ from workbench.checkpoints.tensors import MatrixInfo
 from workbench.core.errors import InputError, check_count, warn
 from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
+from workbench.core.sizes import Size, parse_size
 from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.calibration.stats import InputStats, warn_if_idle
@@ -43,7 +44,7 @@ def compress(
     rank: int | None = None,
     energy: float | Sequence[float] | None = None,
     bits: float | None = None,
-    size: int | None = None,
+    size: Size | None = None,
     residual_rank: int = 0,
     select: Patterns | None = None,
     calibration: Texts | Calibration | None = None,
@@ -61,6 +62,7 @@ def compress(
     rules = {"rank": rank, "energy": energy, "bits": bits, "size": size}
     if len(given := [name for name, value in rules.items() if value is not None]) > 1:
         raise InputError(f"give one of rank, energy, bits and size, not {' and '.join(given)}")
+    size = None if size is None else parse_size(size)
     check_count("residual_rank", residual_rank, 0)
     targets = None if energy is None else _energy_targets(energy)
     checkpoint = open_checkpoint(source)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from workbench.checkpoints.names import Patterns, without_expert
 from workbench.checkpoints.tensors import TensorSource
-from workbench.core.errors import InputError, check_count, warn
+from workbench.core.errors import InputError, warn
+from workbench.core.sizes import Size, parse_size
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.codecs.codec import Codec, check_codec
 from workbench.weights.codecs.ggml import SearchedGgml
@@ -33,7 +34,7 @@ def allocate(
     codecs: Codec | Iterable[Codec],
     calibration: Calibration,
     *,
-    size: int | None = None,
+    size: Size | None = None,
     bits: float | None = None,
     fixed: Lines = (),
     select: Patterns | None = None,
@@ -52,16 +53,14 @@ def allocate(
     return menu.within(budget)
 
 
-def budget_of(costs: Costs, size: int | None, bits: float | None) -> int:
+def budget_of(costs: Costs, size: Size | None, bits: float | None) -> int:
     if (size is None) == (bits is None):
         raise InputError("give one of size and bits")
     if bits is not None:
         if not 0 < bits < math.inf:
             raise InputError(f"bits must be above 0; got {bits}")
         return math.floor(bits * costs.weights / 8)
-    whole = int(size) if isinstance(size, float) and size.is_integer() else size  # such as 80e6
-    check_count("size", whole)
-    return int(whole or 0)
+    return parse_size(size or 0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -173,7 +173,7 @@ class _Trial:
         trip = run_codec(matrix, codec)
         change = matrix.weight - trip.decoded
         kl = kl_of(change, weights, self.covariance)
-        if codec.uses_inputs and self._tokens:
+        if trip.calibrated and self._tokens:
             # It hid its errors where these tokens do not reach, but other text reaches further.
             unseen = min(_FEW_TOKENS * matrix.shape[1] / self._tokens, 1.0)
             spread = float(change.square() @ self.covariance.diagonal() @ weights) / 2

@@ -9,9 +9,10 @@ import torch
 
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
+from workbench.models.comparable import check_comparable
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
-from workbench.models.scorer import Scorer, check_same_tokens
+from workbench.models.scorer import Scorer
 from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.lab.costs import Costs
@@ -46,7 +47,7 @@ def error_budget(
             groups.setdefault(group_of(name, info.tensor, by), []).append(name)
     if not groups:
         raise InputError(f"{model.name} and {reference.name} have the same matrices")
-    check_same_tokens(model, reference, texts)
+    check_comparable(model, reference, texts)
     predicted = calibration and _predicted(Costs(reference, calibration), model, groups)
     scorer = Scorer.on(reference, texts, window, windows).against(reference, keep=True)
 

@@ -85,7 +85,7 @@ class Bench:
         self.model, self._calibration = model, calibration
         load = partial(load_matrix, model, calibration=calibration)
         self._load = cache(load) if hold else load
-        self._coded: dict[tuple[str, Hashable], tuple[bytes, dict[str, Any]]] = {}
+        self._coded: dict[tuple[str, Hashable], tuple[bytes, dict[str, Any], bool]] = {}
 
     def check(self, codecs: Mapping[str, Codec]) -> None:
         for name, codec in codecs.items():
@@ -96,19 +96,24 @@ class Bench:
 
     def apply(self, codecs: Mapping[str, Codec], label: str) -> WhatIf:
         self.check(codecs)
-        decoded, rows = {}, []
+        decoded, rows, fitted = {}, [], set()
         for name, codec in progress(codecs.items(), "encoding"):
             if (key := (name, identity(codec))) in self._coded:
                 shape = self.model.matrices[name].shape
                 decoded[name] = decode_checked(codec, self._coded[key][0], shape)
             else:
                 trip = run_codec(self._load(name), codec)
-                decoded[name], self._coded[key] = trip.decoded, (trip.data, trip.row())
-            rows.append(self._coded[key][1])
-        warn_if_idle(idle := [row["matrix"] for row in rows if row["note"]])
+                decoded[name], self._coded[key] = (
+                    trip.decoded,
+                    (trip.data, trip.row(), trip.calibrated),
+                )
+            _, row, calibrated = self._coded[key]
+            rows.append(row)
+            if calibrated and not row["note"]:
+                fitted.add(name)
+        warn_if_idle([row["matrix"] for row in rows if row["note"]])
         changed = self.model.with_matrices(decoded, f"{self.model.name} with {label}")
         sizes = {name: matrix.numel() for name, matrix in decoded.items()}
-        fitted = {name for name, codec in codecs.items() if codec.uses_inputs}.difference(idle)
         table = pd.DataFrame(rows, columns=None if rows else _COLUMNS)
         return WhatIf(changed, table, sum(sizes.values()), sum(map(sizes.__getitem__, fitted)))
 

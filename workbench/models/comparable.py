@@ -1,0 +1,68 @@
+"""Whether two models' predictions can be compared, and how their tokenizers differ if so."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import torch
+
+from workbench.core.errors import InputError, warn
+from workbench.models.chats import render
+from workbench.models.model import Model
+from workbench.models.texts import Text
+
+_PROBE_CHARACTERS, _PROBE_CHATS = 100_000, 100
+
+
+def check_comparable(model: Model, reference: Model, texts: Sequence[Text]) -> tuple[str, ...]:
+    """Refuse models that cut ordinary words differently. Warn of, and return, what else differs."""
+    differences = tuple(dict.fromkeys(_differences(model, reference, texts)))
+    if differences:
+        warn(
+            f"{model.name} differs from {reference.name} in {'; in '.join(differences)}. "
+            "Both are given the same tokens, so the scores show only their weights"
+        )
+    return differences
+
+
+def reader(model: Model, reference: Model | None, text: Text) -> Model:
+    """Whose tokens both get: the reference's, so that its score is the same beside any model."""
+    if reference is None or (text.conversations and not reference.tokenizer.chat_template):
+        return model
+    return reference
+
+
+def _differences(model: Model, reference: Model, texts: Sequence[Text]) -> Iterator[str]:
+    def alike(words: str) -> bool:
+        ours, theirs = (m.tokenizer(words, add_special_tokens=False, verbose=False) for m in both)
+        return bool(ours["input_ids"] == theirs["input_ids"])
+
+    both = model, reference
+    added = {token for each in both for token in each.tokenizer.get_added_vocab()}
+    special = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+    for text in texts:
+        if not alike(probe := text.content[:_PROBE_CHARACTERS]):
+            plain = special.sub("", probe).lstrip()
+            if not alike(unicodedata.normalize("NFC", plain)):
+                raise InputError(
+                    f"{model.name} and {reference.name} have different tokenizers, so their "
+                    "predictions cannot be compared"
+                )
+            yield "special tokens, or the spaces beside them" if alike(plain) else "Unicode's NFC"
+        if text.conversations and _chats(model, text) != _chats(reference, text):
+            yield "the chat template"
+    if not torch.equal(model.start_tokens, reference.start_tokens):
+        ours, theirs = (each.tokenizer.decode(each.start_tokens) or "none" for each in both)
+        yield f"the start token: {ours} against {theirs}"
+    if model.vocabulary != reference.vocabulary:
+        yield (
+            f"the size of the vocabulary: {model.vocabulary:,} against {reference.vocabulary:,}, "
+            "of which KL takes the ids that both have"
+        )
+
+
+def _chats(model: Model, text: Text) -> list[str] | None:
+    with suppress(InputError):
+        return [render(model, text, n) for n in range(min(len(text.conversations), _PROBE_CHATS))]
+    return None
