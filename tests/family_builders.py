@@ -88,9 +88,8 @@ def byte_level(split=None, *, whole_words=False, bos=False, **changes):
             whole["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
         edit_json(folder / "tokenizer.json", **whole)
         if bos:
-            edit_json(
-                folder / "tokenizer_config.json", bos_token="<|endoftext|>", add_bos_token=True
-            )
+            start = {"bos_token": "<|endoftext|>", "add_bos_token": True}
+            transformers.AutoTokenizer.from_pretrained(folder, **start).save_pretrained(folder)
 
     return write
 

@@ -1,4 +1,6 @@
+import itertools
 import json
+import socket
 import threading
 
 import pytest
@@ -7,7 +9,8 @@ from huggingface_hub import constants, snapshot_download
 from mock_hub import REPO, MockHub
 
 from workbench import InputError, OfflineError, ggufio, models, tokenizer
-from workbench.core.hub import INDEX, locate, locate_model, small_files
+from workbench.core import progress
+from workbench.core.hub import INDEX, locate, locate_model
 
 SHARDS = {"part[1].safetensors": b"one", "part2.safetensors": b"second"}
 SHARDED = {
@@ -42,12 +45,11 @@ def test_small_files_come_and_weights_are_those_of_the_index(hub):
     small = ["LICENSE", "README.md", "additional_chat_templates/tools.jinja", "config.json"]
     small += ["preprocessor_config.json", "tekken.json", "tokenizer.json"]
     unwanted = ["model.fp16.safetensors", "pytorch_model.bin", "training_args.bin", "huge.csv"]
-    unwanted += ["onnx/config.json", "pytorch_model.bin.index.json", "state.pkl"]
+    unwanted += ["onnx/config.json", "pytorch_model.bin.index.json", "state.pkl", "train.log"]
     hub.revisions["main"] |= {name: name.encode() for name in small + unwanted}
     hub.claimed_sizes = {"huge.csv": 10**8, "tokenizer.json": 3 * 10**7}
-    folder = locate_model(REPO)
+    locate_model(REPO)
     assert sorted(hub.fetched) == sorted([".gitattributes", INDEX, *small, *SHARDS])
-    assert small_files(folder) == [folder / name for name in small]
 
 
 def test_a_single_file_is_preferred_to_shards_and_opens(hub):
@@ -145,3 +147,69 @@ def test_the_cache_is_never_edited(hub):
     with pytest.raises(InputError, match="in the hub's cache"):
         ggufio.set_key(path := locate(f"{REPO}/m.gguf"), "general.name", "mine")
     assert path.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        (f"https://huggingface.co/{REPO}", ""),
+        (f"https://huggingface.co/{REPO}/tree/main/?library=x", ""),
+        (f"huggingface.co/{REPO}/blob/main/config.json", ""),
+        (f"https://hf.co/{REPO}/resolve/main/q/m-Q4_K_M.gguf?download=true", "q/m-Q4_K_M.gguf"),
+        (f"hf.co/{REPO}:q4_k_m", "q/m-Q4_K_M.gguf"),
+        (f"{REPO}:F16", "m.F16.gguf"),
+    ],
+)
+def test_an_address_or_a_type_names_a_model(hub, name, file):
+    others = [
+        "q/m-Q4_K_M.gguf",
+        "q/m-UD-Q4_K_M.gguf",
+        "m.F16.gguf",
+        "m-BF16.gguf",
+        "mmproj-F16.gguf",
+    ]
+    hub.revisions["main"] |= dict.fromkeys(others, b"GGUF")
+    assert locate(name) == locate(REPO) / file
+    with pytest.raises(InputError, match=r"no GGUF of type Q2_K; name one of its files"):
+        locate(f"{REPO}:Q2_K")
+    with pytest.raises(InputError, match="ollama show --modelfile llama3:8b"):
+        locate("llama3:8b")
+
+
+@pytest.mark.parametrize(("changed", "download"), [("README.md", 0), ("part2.safetensors", 3)])
+def test_a_new_commit_costs_only_what_changed_and_leaves_the_cache_whole(
+    hub, changed, download, monkeypatch
+):
+    def dry_run(_, nbytes):
+        raise InputError(f"{nbytes} to download")
+
+    folder = locate(REPO)
+    hub.revisions["main"][changed] = b"new"
+    monkeypatch.setattr("mock_hub.commit_of", lambda _: "b" * 40)
+    with pytest.raises(InputError, match=f"^{download} to download"):
+        locate_model(REPO, dry_run)
+    for offline, commit in [(True, folder.name), (False, "b" * 40), (True, "b" * 40)]:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert locate(REPO).name == commit
+
+
+def test_a_hub_that_never_answers_is_given_up(hub, monkeypatch):
+    folder = locate(REPO)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+        (hang_up := threading.Timer(20, silent.close)).start()
+        assert locate(REPO) == folder
+        with pytest.raises(OfflineError, match="the hub does not answer"):
+            locate("someone/other")
+        hang_up.cancel()
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_download_leaves_no_bar_behind(hub, slow, monkeypatch):
+    lines = {}
+    monkeypatch.setattr(progress, "kernel", lambda: True)
+    monkeypatch.setattr(progress._NotebookLine, "show", lambda self, s: lines.update({self: s}))
+    monkeypatch.setattr("tqdm.std.time", itertools.count(step=slow).__next__)
+    locate(REPO)
+    assert bool(lines) == slow and not any(lines.values())

@@ -141,7 +141,7 @@ def test_a_readers_codec_works_in_sweeps_and_under_a_correction():
     ("method", "faulty", "message"),
     [
         ("encode", lambda matrix: matrix.weight, "must return bytes"),
-        ("encode", lambda matrix: matrix.weight.zero_().numpy().tobytes(), "in place"),
+        ("encode", lambda matrix: matrix.inputs.covariance, "pass a calibration"),
         ("decode", lambda data, shape: torch.ones(1, 3), r"gave shape \(1, 3\)"),
         ("decode", lambda data, shape: torch.ones(shape) / 0, "NaN or infinite"),
     ],
@@ -177,3 +177,23 @@ def test_impossible_settings_name_the_valid_ones(make, message):
 def test_cut_bytes_are_refused(codec):
     with pytest.raises(InputError, match="bytes, not"):
         codec.decode(codec.encode(Matrix(torch.randn(4, 32)))[:-1], (4, 32))
+
+
+class InPlace(Zipped):
+    """As GPTQ's own code does, it changes the weights and the covariance that it is given."""
+
+    def encode(self, matrix):
+        data = super().encode(matrix)
+        matrix.weight.numpy()[:] *= 9
+        matrix.inputs.covariance.numpy()[:] = 0
+        return data
+
+
+def test_a_codec_that_edits_in_place_spoils_nothing_and_counts_as_calibrated(model):
+    calibration = weights.calibrate(model, "layers.1", windows=1)
+    options = {"select": "layers.1", "calibration": calibration, "window": 64, "windows": 1}
+    alone = weights.compare(model, weights.Gptq(4), **options)
+    after = weights.compare(model, [InPlace(), weights.Gptq(4)], **options)
+    assert after.kl[2:].tolist() == alone.kl.tolist() and after.weight_error[0] < 1e-3
+    result = weights.what_if(model, InPlace(), "layers.1", calibration)
+    assert result.calibrated == result.weights

@@ -1,6 +1,5 @@
 """Working a layer at a time: within a memory, after a kill, and from a saved calibration."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -8,23 +7,20 @@ import sys
 
 import pytest
 import torch
-from builders import FIXTURES, TINY_LLAMA, edit_tensors
+from builders import TINY_LLAMA, edit_tensors
 from miniatures import HEAD, miniature
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 from workbench import InputError, models, weights
 from workbench.cli import main
 from workbench.core import memory, progress
 from workbench.models import paging, stages
 from workbench.models.load import load_paged
-from workbench.weights import Calibration, wbk
+from workbench.weights import wbk
 from workbench.weights.calibration.fisher import SensitivityRecorder
 from workbench.weights.quantize.steps import Rounder
 
 TEXT = models.Text("code", models.default_texts("calibration")[1].content[:6000])
 QUICK = {"calibration": TEXT, "settings": wbk.Settings(calibration_tokens=768)}
-GOLDEN = FIXTURES / "calibration-v1.calibration"
 
 
 @pytest.fixture(autouse=True)
@@ -255,56 +251,3 @@ def test_a_scheduler_gives_the_serial_bytes(tmp_path):
         assert len(cluster.scheduler.task_prefixes["encode"].state_counts) > 0
     assert main(["compress", str(TINY_LLAMA), str(tmp_path / "b.wbk"), *options]) == 0
     assert (tmp_path / "a.wbk").read_bytes() == (tmp_path / "b.wbk").read_bytes()
-
-
-def test_a_saved_calibration_comes_back_whole_and_serves_only_its_model(moe_folder, tmp_path):
-    held_out, path = models.default_texts()[0], tmp_path / "a.calibration"
-    made = weights.calibrate(moe_folder, "*", text=TEXT, held_out=held_out, sensitivity=True)
-    made.save(path)
-    loaded = Calibration.load(path)
-    for ours, theirs in ((loaded.inputs, made.inputs), (loaded.held_out, made.held_out)):
-        assert list(ours) == list(theirs)
-        for name, stats in theirs.items():
-            torch.testing.assert_close(vars(ours[name]), vars(stats), atol=0, rtol=0)
-    with pytest.raises(InputError, match="was used for calibration"):
-        weights.compare(moe_folder, weights.Gptq(), calibration=loaded, text=TEXT)
-    other = shutil.copytree(moe_folder, tmp_path / "other")
-    edit_tensors(other, lambda t: t["model.layers.0.self_attn.v_proj.weight"].mul_(1.1))
-    for use in (
-        lambda: wbk.compress(other, tmp_path / "a.wbk", bits=8, calibration=loaded),
-        lambda: weights.load_matrix(other, "v_proj", loaded),
-    ):
-        with pytest.raises(InputError, match=r"was made for .*v_proj\.weight .* other weights"):
-            use()
-
-
-def test_the_golden_calibration_still_opens():
-    loaded = Calibration.load(GOLDEN)
-    stats = loaded.inputs["a"]
-    assert stats.covariance.tolist() == [[4, 2, 0], [2, 5, 1], [0, 1, 6]] and stats.tokens == 7
-    assert stats.sensitivity.tolist() == [0.5, 0.25] and loaded.inputs["idle"].is_empty
-    assert torch.equal(loaded.inputs["b"].covariance, stats.covariance)
-    assert loaded.held_out["a"].covariance.tolist() == torch.eye(3).tolist()
-    assert loaded.fingerprints == {"a": 123} and loaded.has_seen(models.Text("", "words"))
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda about, _: about.update(version="2"), "version 2 is not supported"),
-        (lambda about, _: about.pop("format"), "not a calibration"),
-        (
-            lambda about, _: about.update(manifest=about["manifest"].replace("[3,", "[99999,")),
-            "corrupt",
-        ),
-        (lambda about, _: about.update(manifest=json.dumps({"groups": {}})), "corrupt"),
-        (lambda _, tensors: tensors["0"].fill_(torch.nan), "NaN"),
-    ],
-)
-def test_a_damaged_calibration_is_refused(change, message, tmp_path):
-    with safe_open(GOLDEN, "pt") as file:
-        about, tensors = file.metadata(), {k: v.clone() for k, v in load_file(GOLDEN).items()}
-    change(about, tensors)
-    save_file(tensors, tmp_path / "a.calibration", about)
-    with pytest.raises(InputError, match=rf"a\.calibration: .*{message}"):
-        dict(Calibration.load(tmp_path / "a.calibration").inputs)

@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from threading import get_ident
 
 import pandas as pd
@@ -13,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from workbench import InputError, WorkbenchWarning, convert, models, step35, tokenizer, weights
+from workbench.checkpoints import wbk_layout
 from workbench.models.sampling import sampled_text
 from workbench.weights import genesis, wbk
 from workbench.weights.quantize.steps import Rounder
@@ -247,3 +249,16 @@ def test_threads_write_and_restore_the_same_bytes(tmp_path, monkeypatch):
         found.append((file.path.read_bytes(), shard.read_bytes()))
         assert (len(set(used)) > 1) == (count > 1)
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"), [((1, 10**6), "too few bytes"), ((30_000, 30_000), "too large for the")]
+)
+def test_a_false_shape_is_refused_before_it_is_filled(shape, message, file, tmp_path, monkeypatch):
+    name = "model.layers.0.mlp.down_proj.weight"
+    entries = [replace(e, shape=shape) if e.name == name else e for e in file.contents.entries]
+    lie = wbk_layout.assemble(replace(file.contents, entries=entries), file.pieces())
+    (tmp_path / "lie.wbk").write_bytes(b"".join(lie))
+    monkeypatch.setattr("workbench.core.memory.free", lambda: 2 * 10**9)
+    with pytest.raises(InputError, match=message):
+        wbk.read(tmp_path / "lie.wbk").tensor(name)

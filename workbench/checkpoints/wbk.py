@@ -26,6 +26,7 @@ from workbench.tokenizer.source import Files
 
 # Per value of a matrix: its levels and their float32 values; and with the copies that are written.
 _DECODING_BYTES, _WORKING_BYTES = 6, 12
+_BYTES_PER_SCALE = 32  # of each row and column
 
 
 class WbkFile(Checkpoint):
@@ -79,7 +80,8 @@ class WbkFile(Checkpoint):
         entry, places = self.entries[name], self._places[name]
         with naming(f"{self.name}: {name}"):
             whole = entry.nbytes if expert is None or entry.coding == "exact" else 0
-            needed = whole + _DECODING_BYTES * math.prod(entry.shape[-2:])
+            sides = entry.shape[-2:]
+            needed = whole + _DECODING_BYTES * math.prod(sides) + _BYTES_PER_SCALE * sum(sides)
             if needed > memory.SLACK and needed > (free := memory.free()):
                 raise InputError(
                     f"its shape {entry.shape} is too large for the {memory.gigabytes(free)} of "

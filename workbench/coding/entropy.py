@@ -95,10 +95,11 @@ def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
         table, levels = next(unread), np.empty((1, length), np.int32 if is_version_1 else np.int16)
         odds = entropy_v1.model(table.tobytes()) if is_version_1 else _model(table[None], [True])
         stack.pop(levels, _ONE_CLASS, np.zeros(length, np.int32), np.ones(1, bool), odds)
-        return levels.ravel().astype(np.int32) >> 1
+        return np.right_shift(levels, 1, out=levels).ravel()
 
+    vectors = list(map(take, shape * 2))  # a false shape runs out of bytes before any is widened
     rows, columns, row_sizes, column_sizes = (
-        take(length) + centre for length, centre in zip(shape * 2, centres, strict=True)
+        vector.astype(np.int32) + centre for vector, centre in zip(vectors, centres, strict=True)
     )
     if not is_version_1:
         row_sizes, column_sizes = row_sizes - rows, column_sizes - columns

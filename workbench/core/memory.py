@@ -17,7 +17,7 @@ _GROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-_GROUP_ROOT = Path("/sys/fs/cgroup")
+_GROUP_ROOT, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _DEFAULT_SHARE = 0.8  # of what is free: other programs grow too
 SLACK = 100_000_000
 
@@ -59,8 +59,7 @@ def free() -> int:
 
 def _room_in_groups() -> Iterator[int]:
     """What each cgroup leaves, from this process's own up to the root. Cached files are free."""
-    listing = Path("/proc/self/cgroup")
-    lines = listing.read_text(errors="surrogateescape").splitlines() if listing.exists() else []
+    lines = _OWN_GROUPS.read_text(errors="replace").splitlines() if _OWN_GROUPS.exists() else []
     own = {name: path for _, name, path in (line.split(":", 2) for line in lines)}
     for controller, (limit, use, total) in _GROUP_FILES.items():
         group = Path(own.get(controller, "").lstrip("/"))

@@ -22,8 +22,8 @@ def render(model: Model, text: Text, number: int, marked: int | None = None) -> 
     chat = from_json(text.conversations[number])
     if marked is not None:
         chat["messages"][marked]["content"] = MARK
-    with naming(f"{text.name}: holds chat messages; conversation {number + 1:,}, for {model.name}"):
-        return written(model.tokenizer, chat)
+    with naming(f"{text.name}: holds chat messages for {model.name}"):
+        return written(model.tokenizer, chat, f"conversation {number + 1:,}")
 
 
 def warn_if_unwritten(model: Model, text: Text) -> None:

@@ -76,7 +76,7 @@ def _words(content: Any) -> str:
     return "" if content is None else str(content).replace("\r\n", "\n")
 
 
-def written(tokenizer: Any, chat: Chat, *, open_ended: bool = False) -> str:
+def written(tokenizer: Any, chat: Chat, what: str = "the chat", *, open_ended: bool = False) -> str:
     """The chat as the tokenizer's template writes it; if `open_ended`, up to the next answer."""
     if not tokenizer.chat_template:
         raise InputError("has no chat template; give plain text, or its instruction-tuned version")
@@ -99,7 +99,7 @@ def written(tokenizer: Any, chat: Chat, *, open_ended: bool = False) -> str:
             chat["messages"], in_parts, tools=chat.get("tools"), add_generation_prompt=open_ended
         )
     except Exception as error:  # a template may raise anything
-        raise InputError(f"its chat template refuses it: {first_line(error)}") from error
+        raise InputError(f"its chat template refuses {what}: {first_line(error)}") from error
 
 
 def to_json(chat: Chat) -> str:

@@ -49,7 +49,9 @@ def of_rows(rows: Sequence[Any], columns: Sequence[str] = ()) -> Records:
     holds_text: dict[str, bool] = {}
     for row in (row for row in rows if isinstance(row, dict)):
         for name, value in row.items():
-            holds_text[name] = holds_text.get(name, False) or isinstance(value, str | list | None)
+            holds_text[name] = holds_text.get(name, False) or isinstance(
+                value, str | list | np.ndarray | None
+            )
     return of_columns(rows, choose_columns(holds_text, columns) if holds_text else ())
 
 
