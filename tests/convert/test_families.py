@@ -21,7 +21,7 @@ from builders import (
     tokenizer_keys,
 )
 from builders import write_gguf as write_theirs
-from family_builders import MINIATURES, PROMPT, byte_level, edit_json, miniature, sample_text
+from family_builders import MINIATURES, PROMPT, YARN, byte_level, edit_json, miniature, sample_text
 
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models, step35
 from workbench.checkpoints.tokenizers import load_tokenizer, stop_ids
@@ -178,6 +178,7 @@ def test_another_architecture_runs_through_transformers_with_our_tokenizer(tmp_p
         "attention.head_count": 4,
         "attention.head_count_kv": 2,
         "attention.layer_norm_epsilon": 1e-5,
+        "rope.freq_base": 1e4,
     }
     keys = {"general.architecture": "starcoder2"} | {f"starcoder2.{k}": v for k, v in sizes.items()}
     model = models.load_model(write_theirs(out, keys | tokenizer_keys(pre="starcoder"), tensors))
@@ -203,7 +204,7 @@ def test_a_lone_tokenizer_model_cuts_as_sentencepiece_does(made):
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = False is not implemented"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3", {"rope_parameters": {"rope_type": "llama3"}}, "'llama3' is not implemented"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast"),
+        ("qwen2", {"rope_parameters": YARN | {"beta_fast": 8}}, "beta_fast"),
         ("llama3", {"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not implemented"),
         ("gpt2", {"activation_function": "relu"}, "'relu' is not implemented"),
         ("mixtral", {"num_local_experts": 10**9}, "but the config implies"),

@@ -216,7 +216,8 @@ def test_the_mask_token_is_copied_once_and_checked(path):
     assert ggufio.add_mask_token(path).paths[0].stat().st_ino == once
     with pytest.raises(InputError, match="already 2, which conflicts with 1"):
         ggufio.add_mask_token(path, 1)
-    ggufio.set_key(path, MASK, 2, "i32")
+    path.write_bytes(path.read_bytes().replace(MASK.encode() + b"\4", MASK.encode() + b"\5"))
+    assert ggufio.open_gguf(path).keys.type(MASK) == "i32"
     ggufio.set_key(path, "tokenizer.ggml.model", "none")
     with pytest.warns(WorkbenchWarning, match="no effect"):
         assert ggufio.add_mask_token(path).keys.type(MASK) == "u32"

@@ -270,7 +270,7 @@ def test_allocate_says_what_is_out_of_reach(model, calibration):
         ({"bits": 3}, "smallest recipe from these codecs takes .* 3.5"),
         ({"bits": 5, "fixed": {"mlp": None}}, "what is fixed"),
         ({}, "one of size and bits"),
-        ({"size": "80MB"}, "whole number"),
+        ({"size": "small"}, "size must be bytes"),
     ):
         with pytest.raises(InputError, match=message):
             allocate(model, BITS, calibration, **options)

@@ -8,7 +8,14 @@ from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint, write_side_files
 from workbench.checkpoints.gguf_tokenizer import from_keys, unknown_tokenizer
-from workbench.core.errors import InputError, WorkbenchError, first_line, naming, warn
+from workbench.core.errors import (
+    InputError,
+    WorkbenchError,
+    WorkbenchWarning,
+    first_line,
+    naming,
+    warn,
+)
 from workbench.core.files import json_object, read_text
 from workbench.core.side_files import VOCABULARY_FILES, files_in
 
@@ -132,7 +139,7 @@ def transformers_errors(name: str) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except (WorkbenchError, MemoryError):
+    except (WorkbenchError, WorkbenchWarning, MemoryError):
         raise
     except Exception as error:
         raise InputError(f"{name}: transformers cannot load it: {first_line(error)}") from error

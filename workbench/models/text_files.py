@@ -1,5 +1,6 @@
 """Files of text: plain, compressed, tables of rows, and folders of them."""
 
+import csv
 import io
 import os
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from workbench.models.records import (
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _ROWS_AT_ONCE = 256
+_MOST_NULS = 3  # at the start of a text; an export may leave a few
 _OF_A_SAVED_DATASET = ("dataset_info.json", "dataset_dict.json", "state.json")
 
 
@@ -84,7 +86,7 @@ def _text(path: Path) -> str:
         check_size(len(data))
     if data.startswith(MAGIC) and b"\0" in data[:8]:
         raise InputError("is GGUF, not text; for an imatrix, give the text that it was made from")
-    if b"\0" in data[:1000] and not data.startswith((b"\xff\xfe", b"\xfe\xff")):
+    if data[:1000].count(0) > _MOST_NULS and not data.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise InputError(
             "is binary, not UTF-8 text; tables are read as .parquet or .arrow, and compressed "
             f"files as {', '.join(_COMPRESSIONS)}"
@@ -108,7 +110,12 @@ def _csv_rows(text: str, ending: str) -> list[dict[str, str]]:
     separator = (
         "\t" if ending == ".tsv" else max(",;\t", key=text.lstrip().partition("\n")[0].count)
     )
-    table = pd.read_csv(io.StringIO(text), sep=separator, header=None, dtype=str, na_filter=False)
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    # The quicker engine would fill a short row in, and end a cell at a NUL.
+    options: dict[str, Any] = {"engine": "python", "header": None, "dtype": str, "na_filter": False}
+    table = pd.read_csv(io.StringIO(text), sep=separator, **options)
+    if (short := table.isna().any(axis=1)).any():
+        raise InputError(f"row {short.argmax():,}: has fewer cells than the header")
     header, *rows = table.to_numpy().tolist()
     names = [name.strip() for name in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
