@@ -98,12 +98,15 @@ def test_a_linked_tokenizer_runs_but_is_written_only_from_the_hubs_cache(folder,
 def test_no_output_holds_a_path_or_the_calibration_text(path, tmp_path):
     home = shutil.copytree(TINY_LLAMA, tmp_path / "someone" / "tuned")
     edit_config(home, _name_or_path=path, mask_token="/a/b")
-    (home / "README.md").write_text(f"A fine-tune of {path}.")
+    (home / "README.md").write_text(f"base_model: /home/someone/base2\nA fine-tune of {path}.")
     (home / "NOTICE.txt").write_text(TEXT.content)
     packed = wbk.compress(home, tmp_path / "a.wbk", calibration=home / "NOTICE.txt").side_files()
     config = json.loads(packed["config.json"])
     assert (config["_name_or_path"], config["mask_token"]) == ("base", "/a/b")
-    assert packed["README.md"] == b"A fine-tune of base." and "NOTICE.txt" not in packed
+    assert (
+        packed["README.md"] == b"base_model: base2\nA fine-tune of base."
+        and "NOTICE.txt" not in packed
+    )
     weights.calibrate(home, "layers.0", text=home / "NOTICE.txt").save(tmp_path / "a.calibration")
     file = convert.to_gguf(home, home / "a.gguf")
     scores = models.evaluate(home / "a.gguf", home, windows=1, window=32, prompts=())

@@ -163,3 +163,12 @@ def test_our_own_file_is_compared_where_llama_cpp_cuts_otherwise(write, odd, sai
     text = models.Text("odd", sample_text().replace("\n\n", odd))
     with pytest.warns(WorkbenchWarning, match=said):
         assert models.evaluate(file, tmp_path, text=text, **QUICK).scores.kl[0] < 1e-6
+
+
+def test_special_tokens_under_other_ids_are_not_compared(tmp_path):
+    (first,) = json.loads((TINY_LLAMA / "tokenizer.json").read_bytes())["added_tokens"]
+    for names in ("ab", "ba"):
+        added = [first | {"id": n, "content": f"<{x}>"} for n, x in enumerate(names, 1024)]
+        miniature(tmp_path / names, "llama", byte_level(added_tokens=[first, *added]), {})
+    with pytest.raises(InputError, match="different tokenizers"):
+        models.evaluate(tmp_path / "ab", tmp_path / "ba", **QUICK)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 
@@ -43,7 +44,9 @@ _OTHER_VOCABULARIES = ("tekken.json", "tokenizer.model.v[0-9]", "*.tiktoken")
 _DOCUMENTS = (
     r"(?i)(readme|model_card|use_policy|notice|copying|(model_)?licen[cs]e(-\w+)?)(\.md|\.txt)?"
 )
-_JSON_MEMBER = re.compile(rb'("(?:[^"\\]|\\.)*")\s*:\s*("(?:[^"\\]|\\.)*")')
+# Each string of a JSON file, and the string that is its value if it is a key.
+_JSON_STRINGS = re.compile(rb'("(?:[^"\\]|\\.)*")(?:\s*:\s*("(?:[^"\\]|\\.)*"))?')
+_BASE_MODEL = re.compile(rb"(?m)^base_model:[\s-]*['\"]?([^'\"\r\n]+)")
 _ABSOLUTE = re.compile(r"(/|~/|\\\\|[A-Za-z]:[\\/])[^\\/\n]+[\\/][^\n]+")
 
 
@@ -68,7 +71,7 @@ def leads_out(path: Path, folder: Path) -> bool:
 
 
 def without_paths(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Cut each absolute path in a config down to its last part, there and in the model card.
+    """Cut each absolute path in a config, or that the model card names as its base, to its end.
 
     transformers notes where a model was loaded from, and that tells a user's name.
 
@@ -76,18 +79,21 @@ def without_paths(files: Mapping[str, bytes]) -> dict[str, bytes]:
     {'config.json': b'{"_name_or_path": "run-3"}'}
     """
     cleaned = dict(files)
+    paths = [path.decode(errors="replace") for path in _BASE_MODEL.findall(files.get(CARD, b""))]
     for name in sorted(files.keys() & {*CONFIG_FILES, "tokenizer_config.json"}):
-        for key, quoted in _JSON_MEMBER.findall(files[name]):
-            if re.search(rb'(token|content|template)"', key):
-                continue
-            try:
-                path = json.loads(quoted)
-            except ValueError:  # whoever reads the file names the fault
-                continue
-            if _ABSOLUTE.fullmatch(path):
-                last = PureWindowsPath(path).name  # it knows both kinds of slash
-                cleaned[name] = cleaned[name].replace(quoted, json.dumps(last).encode())
-                if CARD in cleaned:
-                    old, new = (text.encode(errors="replace") for text in (path, last))
-                    cleaned[CARD] = cleaned[CARD].replace(old, new)
+        for key, quoted in _JSON_STRINGS.findall(files[name]):
+            with suppress(
+                ValueError
+            ):  # it has no string for a value, or its reader names the fault
+                is_token = re.search(rb'(token|content|template)"', key)
+                if not is_token and _ABSOLUTE.fullmatch(path := json.loads(quoted)):
+                    paths.append(path)
+                    cleaned[name] = cleaned[name].replace(quoted, json.dumps(_last(path)).encode())
+    for path in filter(_ABSOLUTE.fullmatch, paths if CARD in files else ()):
+        old, new = (text.encode(errors="replace") for text in (path, _last(path)))
+        cleaned[CARD] = cleaned[CARD].replace(old, new)
     return cleaned
+
+
+def _last(path: str) -> str:
+    return PureWindowsPath(path).name  # it knows both kinds of slash

@@ -12,7 +12,7 @@ from workbench.core.progress import Bar
 from workbench.ggufio import values
 from workbench.ggufio.file import GgufFile, open_gguf, part_paths
 from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC, GgufHeader, read_header
-from workbench.ggufio.key_types import wanted_type
+from workbench.ggufio.key_types import type_for
 from workbench.ggufio.pretokenizers import loadable_name
 
 MASK_KEY, DRAFT_MASK_KEY = "tokenizer.ggml.mask_token_id", "dflash.mask_token_id"
@@ -22,14 +22,15 @@ _CHUNK = 1 << 20
 def set_key(
     path: StrPath, key: str, value: Any, type: str | None = None, *, out: StrPath | None = None
 ) -> GgufFile:
-    """Set or add a key, in `out` or in place. Its `type` is by default that which llama.cpp
-    wants, or else the one that it has, or else inferred.
+    """Set or add a key, in `out` or in place.
+
+    Its `type` is by default that which llama.cpp wants, or else the one that it has, or inferred.
     """
     file, value = open_gguf(path), values.plain(value)
     with naming(path):
         if not key:
             raise InputError("a key needs a name")
-        record = values.encode_key(key, _type_for(file, key, value, type), value)
+        record = values.encode_key(key, type_for(file.keys, key, value, type), value)
         if key == "general.name" and isinstance(value, str):
             name = loadable_name(value, file.keys.get("tokenizer.ggml.tokens", ()))
             if name != value and "tokenizer.ggml.tokens" in file.keys:
@@ -41,37 +42,6 @@ def set_key(
         elif key.startswith("split."):
             _check_harmless(key, key == "split.count" and len(file.parts) == 1 and _is_one(value))
     return _edit(file, key, record, out)
-
-
-def usual_type(file: GgufFile, key: str) -> str | None:
-    """The type that llama.cpp wants for a key, or else the one that it has in this file."""
-    held = file.keys.type(key) if key in file.keys else None
-    wanted = wanted_type(key, str(file.keys.get("general.architecture")))
-    return wanted if wanted and not (held and _serves(held, wanted)) else held
-
-
-def _serves(kind: str, wanted: str) -> bool:
-    """Many keys take a value for each layer too, and llama.cpp reads those of any 32-bit sign."""
-    entries, wanted_entries = kind.strip("[]"), wanted.strip("[]")
-    if kind.startswith("[") and wanted_entries in ("u32", "i32", "bool"):
-        return entries in ("u32", "i32", "bool")
-    return entries == wanted_entries
-
-
-def _type_for(file: GgufFile, key: str, value: Any, given: str | None) -> str:
-    wanted = wanted_type(key, str(file.keys.get("general.architecture")))
-    if given:
-        kind = values.parse_type(given)
-        if wanted and not _serves(kind, wanted):
-            raise InputError(f"llama.cpp needs {key} as {wanted}, not {kind}")
-        return kind
-    kind = usual_type(file, key) or values.infer_type(value)
-    per_layer = wanted and isinstance(value, list) and kind in ("u32", "f32")
-    return (
-        f"[{kind}]"
-        if per_layer and key.startswith(f"{file.keys.get('general.architecture')}.")
-        else kind
-    )
 
 
 def remove_key(path: StrPath, key: str, *, out: StrPath | None = None) -> GgufFile:

@@ -7,15 +7,39 @@ from typing import Any
 
 import gguf
 
-from workbench.ggufio.values import VALUE_TYPES
+from workbench.core.errors import InputError
+from workbench.ggufio.file import Keys
+from workbench.ggufio.values import VALUE_TYPES, infer_type, parse_type
 
 # A value for each kind of argument. An enum's member is also a whole number.
 _SAMPLES = {"float": 1.0, "bool": True, "str": "a", "": gguf.PoolingType.MEAN}
 
 
-def wanted_type(key: str, architecture: str) -> str | None:
-    """That of its value, or of its array's entries; None for a key that `gguf` does not know."""
-    return _known_types().get(key.replace(f"{architecture}.", "{arch}.", 1))
+def usual_type(keys: Keys, key: str) -> str | None:
+    """The type that a key has, if that serves; else the one that llama.cpp wants, if known."""
+    held, accepted = keys.type(key) if key in keys else None, _accepted(keys, key)
+    return held if held in accepted or not accepted else accepted[0]
+
+
+def type_for(keys: Keys, key: str, value: Any, given: str | None) -> str:
+    accepted = _accepted(keys, key)
+    if given:
+        if (kind := parse_type(given)) not in accepted and accepted:
+            raise InputError(f"llama.cpp needs {key} as {accepted[0]}, not {kind}")
+        return kind
+    kind = usual_type(keys, key) or infer_type(value)
+    shaped = f"[{kind.strip('[]')}]" if isinstance(value, list) else kind.strip("[]")
+    return shaped if shaped in accepted else kind
+
+
+def _accepted(keys: Keys, key: str) -> list[str]:
+    """The usual one first. An architecture's numbers may come once, or for each layer."""
+    general = key.replace(f"{keys.get('general.architecture')}.", "{arch}.", 1)
+    if not (usual := _known_types().get(general)) or not general.startswith("{arch}"):
+        return [usual] if usual else []
+    if usual in ("u32", "[i32]"):
+        return [usual, "u32", "[u32]", "[i32]", "[bool]"]
+    return [usual, "f32", "[f32]"] if "f32" in usual else [usual]
 
 
 @cache

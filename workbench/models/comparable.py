@@ -39,18 +39,23 @@ def _differences(model: Model, reference: Model, texts: Sequence[Text]) -> Itera
         return bool(ours["input_ids"] == theirs["input_ids"])
 
     both = model, reference
-    added = {token for each in both for token in each.tokenizer.get_added_vocab()}
-    special = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+    refusal = InputError(
+        f"{model.name} and {reference.name} have different tokenizers, so their predictions "
+        "cannot be compared"
+    )
+    ours, theirs = (each.tokenizer.get_added_vocab() for each in both)
+    if any(theirs.get(token, number) != number for token, number in ours.items()):
+        raise refusal
+    added = sorted({*ours, *theirs}, key=len, reverse=True)
+    special = re.compile("|".join(map(re.escape, added)) or "(?!)")
     for text in texts:
-        if not alike(probe := text.content[:_PROBE_CHARACTERS]):
+        chats, others = _chats(reference, text), _chats(model, text)
+        if not alike(probe := (chats or text.content)[:_PROBE_CHARACTERS]):
             plain = special.sub("", probe).lstrip()
             if not alike(unicodedata.normalize("NFC", plain)):
-                raise InputError(
-                    f"{model.name} and {reference.name} have different tokenizers, so their "
-                    "predictions cannot be compared"
-                )
+                raise refusal
             yield "special tokens, or the spaces beside them" if alike(plain) else "Unicode's NFC"
-        if text.conversations and _chats(model, text) != _chats(reference, text):
+        if chats != others:
             yield "the chat template"
     if not torch.equal(model.start_tokens, reference.start_tokens):
         ours, theirs = (each.tokenizer.decode(each.start_tokens) or "none" for each in both)
@@ -62,7 +67,9 @@ def _differences(model: Model, reference: Model, texts: Sequence[Text]) -> Itera
         )
 
 
-def _chats(model: Model, text: Text) -> list[str] | None:
+def _chats(model: Model, text: Text) -> str:
+    """The first conversations as its template writes them; nothing if it cannot."""
+    numbers = range(min(len(text.conversations), _PROBE_CHATS))
     with suppress(InputError):
-        return [render(model, text, n) for n in range(min(len(text.conversations), _PROBE_CHATS))]
-    return None
+        return "".join(render(model, text, number) for number in numbers)
+    return ""

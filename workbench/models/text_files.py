@@ -61,6 +61,8 @@ def _read_file(path: Path, columns: Sequence[str]) -> Records:
     with naming(path):
         if ending in (".parquet", ".arrow"):
             return _arrow_records(path, columns)
+        if ending == ".calibration":
+            raise InputError("is no text; open it with weights.Calibration.load")
         text = _text(path)
         if ending not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
             return Records((), [text], [])
