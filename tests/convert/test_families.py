@@ -185,7 +185,7 @@ def test_another_architecture_runs_through_transformers_with_our_tokenizer(tmp_p
     tokens = model.tokenize(PROMPT)
     assert tokenizer_of(out).tokenize(" 1") == ["Ġ", "1"] != tokenizer_of(TINY_LLAMA).tokenize(" 1")
     torch.testing.assert_close(model.logits(tokens), module(tokens[None]).logits[0])
-    with pytest.warns(WorkbenchWarning, match="'martian' is not implemented"):
+    with pytest.raises(InputError, match="'martian' is not implemented"):
         tokenizer_of(write_theirs(out, keys | tokenizer_keys(pre="martian"), tensors))
     tensors["rope_freqs.weight"] = np.full(8, 2, "f4")
     with pytest.raises(InputError, match=r"rope_freqs\.weight is not implemented for 'starcoder2'"):

@@ -21,25 +21,21 @@ _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 
 
-def unknown_tokenizer(file_keys: Mapping[str, Any]) -> str | None:
-    """Why this tokenizer cannot be read, if it cannot."""
-    kind, pre = file_keys.get(f"{_PREFIX}model", "none"), file_keys.get(f"{_PREFIX}pre")
-    if kind == "llama" or (kind == "gpt2" and str(pre) in PRE_TOKENIZERS):
-        return None
-    return f"tokenizer {kind!r} with pre-tokenizer {pre!r} is not implemented"
-
-
 def from_keys(file_keys: Mapping[str, Any]) -> tuple[Any, list[int]]:
     """The tokenizer, and the ids that end generation."""
     import tokenizers
     import transformers
 
-    if reason := unknown_tokenizer(file_keys):
-        raise InputError(f"{reason}, only llama, and gpt2 with {', '.join(PRE_TOKENIZERS)}")
+    kind, pre = file_keys.get(f"{_PREFIX}model", "none"), file_keys.get(f"{_PREFIX}pre")
+    if kind != "llama" and not (kind == "gpt2" and str(pre) in PRE_TOKENIZERS):
+        raise InputError(
+            f"tokenizer {kind!r} with pre-tokenizer {pre!r} is not implemented, only llama, and "
+            f"gpt2 with {', '.join(PRE_TOKENIZERS)}"
+        )
     keys = Settings(
         {k.removeprefix(_PREFIX): file_keys[k] for k in file_keys if k.startswith(_PREFIX)}
     )
-    kind, tokens = keys.get("model", str), keys.get("tokens", list)
+    tokens = keys.get("tokens", list)
     ids = {token: number for number, token in enumerate(tokens)}
     backend, adds_bos = (_sentencepiece if kind == "llama" else _byte_level)(keys, ids)
     is_phi3 = bool(PHI3_NAME.search(str(file_keys.get("general.name"))))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint, write_side_files
-from workbench.checkpoints.gguf_tokenizer import from_keys, unknown_tokenizer
+from workbench.checkpoints.gguf_tokenizer import from_keys
 from workbench.core.errors import (
     InputError,
     WorkbenchError,
@@ -47,11 +47,7 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 def load_tokenizer(checkpoint: Checkpoint, files: Mapping[str, bytes] | None = None) -> Any:
     """From a GGUF file's keys, or from `files`, which are by default all its side files."""
     with naming(checkpoint.name), transformers_errors(checkpoint.name):
-        is_foreign = checkpoint.is_gguf and not checkpoint.is_step35  # transformers runs it
-        if is_foreign and (reason := unknown_tokenizer(checkpoint.keys)):
-            warn(f"{checkpoint.name}: {reason}; transformers' may cut text unlike llama.cpp")
-            tokenizer, stops = _from_transformers(checkpoint.files[0]), list[int]()
-        elif checkpoint.keys:
+        if checkpoint.keys:
             tokenizer, stops = from_keys(checkpoint.keys)
         elif has_tokenizer(checkpoint):
             with tempfile.TemporaryDirectory() as clean:
@@ -67,12 +63,6 @@ def stop_ids(tokenizer: Any) -> list[int]:
     """Every id that ends generation, as far as the files that it was loaded from tell."""
     ids = [tokenizer.eos_token_id, *vars(tokenizer).get("further_stops", ())]
     return [number for number in dict.fromkeys(ids) if number is not None]
-
-
-def _from_transformers(path: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
 
 
 def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:

@@ -29,28 +29,39 @@ _DEEPSEEK = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
+_QWEN2 = _GPT4.replace(r"\p{N}{1,3}", r"\p{N}")
+_QWEN35 = _QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+_BY_ASCII_CASE = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
+_BY_CASE = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT4O = {"end": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "digits": "{1,3}"}
 
 
-def _by_case(upper: str, lower: str) -> tuple[str]:
+def _by_case(upper: str, lower: str, end: str = "", digits: str = "") -> tuple[str]:
     start = r"[^\r\n\p{L}\p{N}]?"
-    rest = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return (f"{start}{upper}*{lower}+|{start}{upper}+{lower}*|{rest}",)
+    rest = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return (rf"{start}{upper}*{lower}+{end}|{start}{upper}+{lower}*{end}|\p{{N}}{digits}{rest}",)
 
 
 _ALIKE = {
     "gpt-2 phi-2 mpt olmo": PreTokenizer((GPT2_SPLIT,)),
     "smollm refact starcoder command-r exaone": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
     "deepseek-v3": PreTokenizer(_DEEPSEEK),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_GPT4,), whole_words=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(
+        (_GPT4,), whole_words=True, adds_bos=True
+    ),
     "dbrx smaug-bpe": PreTokenizer((_GPT4,)),
     "glm4": PreTokenizer((_GPT4,), whole_words=True),  # build 9222 still merges within them
-    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_GPT4.replace(r"\p{N}{1,3}", r"\p{N}"),)),
+    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer((_QWEN2,)),
+    "qwen35": PreTokenizer((_QWEN35,)),
     "tekken": PreTokenizer(
-        _by_case(r"[^\P{L}a-z]", r"[^\P{L}A-Z]"),
-        whole_words=True,
-        adds_bos=True,
-        stands_for=_by_case(r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"),
+        _by_case(*_BY_ASCII_CASE), whole_words=True, adds_bos=True, stands_for=_by_case(*_BY_CASE)
     ),
+    "gpt-4o minimax-m2": PreTokenizer(
+        _by_case(r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]", **_GPT4O),
+        stands_for=_by_case(*_BY_CASE, **_GPT4O),
+    ),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2_SPLIT, "[0-9]{3}")),
+    "bloom": PreTokenizer((" ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+",)),
 }
 PRE_TOKENIZERS = {name: pre for names, pre in _ALIKE.items() for name in names.split()}
 
