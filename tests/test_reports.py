@@ -32,6 +32,8 @@ def test_every_page_stands_alone_and_links_to_pages_that_exist(tmp_path):
         assert "data:image/png" in text and "<details>" in text and "sample_model" not in text
         assert not re.search(r"""<script|src=["'](?!data:)|url\(["']?http|<link""", text)
         assert links(page) - {"index.html"} and all((tmp_path / n).exists() for n in links(page))
+        prose = " ".join(part.get_text() for part in parsed(page).select(".jp-RenderedMarkdown"))
+        assert not re.search(r"\b(Try it|[Cc]lick|Drag|slider|Type (your|a)|Run All)\b", prose)
         folds = parsed(page).select(".jp-RenderedMarkdown details")
         assert len(folds) >= 2 and all(fold.select("p") for fold in folds)
     assert links(tmp_path / "index.html") == {page.name for page in pages}
@@ -47,6 +49,21 @@ def test_a_few_pages_link_only_to_each_other_and_share_an_index(tmp_path):
     assert len(titles) == 2 and titles[0] == "How small can a tokenizer get?"
     with pytest.raises(InputError, match="there is no notebook 77; they are 0 to"):
         reports.report(tmp_path, "77")
+
+
+def test_formulas_are_typeset_and_other_dollars_stay(tmp_path):
+    formulas = [
+        r"$\tfrac12 g \le \lVert \delta \rVert^2$",
+        r"$$\mathrm{KL} = \sum_t p_t \log \frac{p_t}{q_t}$$",
+        r"\begin{align} a &= b \\ c &= \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} \end{align}",
+    ]
+    prose = new_markdown_cell("\n\n".join([*formulas, r"\$5 and \$6, `$x$`, $\nonsense <b>$"]))
+    shown = nbformat.v4.new_output("display_data", {"text/latex": r"$\displaystyle x^2$"})
+    notebook = write(tmp_path / "a.ipynb", prose, new_code_cell(outputs=[shown]))
+    with pytest.warns(match="cannot be typeset.*nonsense"):
+        (page,) = reports.report(tmp_path, notebook, run=False)
+    assert [len(math.select("svg")) for math in parsed(page).select("[role=math]")] == [1, 1, 2, 1]
+    assert parsed(page).main.get_text().strip() == r"$5 and $6, $x$, \nonsense <b>"
 
 
 def test_someone_elses_index_is_left_alone(tmp_path):

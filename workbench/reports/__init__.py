@@ -31,7 +31,7 @@ def report(
 
     A notebook is a path, and runs in its own folder; or the number of a bundled one, which runs in
     a scratch folder. `model` replaces its `MODEL = ...` line. Without `run`, the outputs that it
-    was saved with are used.
+    was saved with are used. Cells with the tag `needs-kernel` are left out of the page.
     """
     if model is not None and not run:
         raise InputError("another model needs the notebooks to be run")

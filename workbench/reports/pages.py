@@ -10,9 +10,10 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from bs4 import BeautifulSoup
-from nbconvert import HTMLExporter
+from nbconvert.preprocessors import TagRemovePreprocessor
 
 from workbench.core.files import MAX_TEXT_BYTES, read_bytes
+from workbench.reports.formulas import FormulaExporter
 from workbench.reports.index import GENERATOR, INDEX
 from workbench.reports.running import make_still
 
@@ -24,7 +25,10 @@ _TEMPLATE = (
     "{% block data_png scoped %}"
     """{{ super() | replace('<img', '<img alt="' ~ (output.metadata.alt | escape) ~ '"') }}"""
     "{% endblock %}"
+    '{% block data_latex scoped %}<div class="jp-RenderedLatex jp-OutputArea-output">'
+    "{{ output.data['text/latex'] | markdown2html }}</div>{% endblock %}"
 )
+NEEDS_KERNEL = "needs-kernel"  # the tag of a cell that tells how to use controls
 _WORD = re.compile(r"[^\W\d_]{2}")
 
 
@@ -33,11 +37,12 @@ def render(
 ) -> str:
     """The page that goes in `folder`, among these `pages`. `note` stands at its top."""
     make_still(notebook)
+    TagRemovePreprocessor(remove_cell_tags=[NEEDS_KERNEL]).preprocess(notebook, {})
     _describe_pictures(notebook)
     if not code:
         _label_numbers(notebook)
     # Its `embed_images` would close each <details> before the answer that belongs inside.
-    exporter = HTMLExporter(
+    exporter = FormulaExporter(
         raw_template=_TEMPLATE,
         exclude_input=not code,
         exclude_input_prompt=True,
