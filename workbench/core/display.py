@@ -17,6 +17,8 @@ TINTS = (
     *("#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#DDDDDD"),
     *("#C9B6E4", "#FFCC99", "#FFF7CC", "#CC99AA", "#DDF0FF", "#BBE8D8", "#AAAA00", "#AAAAAA"),
 )
+_RIGHT_TO_LEFT = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]"
+_LEFT_TO_RIGHT_MARK = "\u200e"
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,8 +52,17 @@ def calibrated_share(calibrated: int | None, weights: int) -> str:
     )
 
 
+def in_order(text: str) -> str:
+    """Put invisible marks around Hebrew or Arabic words, so that what is near them keeps its order.
+
+    Without them, a browser or matplotlib draws the numbers and quotes that follow right to left.
+    """
+    words = f"{_RIGHT_TO_LEFT}+(?: {_RIGHT_TO_LEFT}+)*"
+    return re.sub(words, rf"{_LEFT_TO_RIGHT_MARK}\g<0>{_LEFT_TO_RIGHT_MARK}", text)
+
+
 def paragraph(text: str) -> str:
-    return f'<p class="{PLAIN}">{html.escape(text)}</p>'
+    return f'<p class="{PLAIN}">{html.escape(in_order(text))}</p>'
 
 
 def table(frame: pd.DataFrame) -> str:
@@ -114,7 +125,7 @@ def tinted(pieces: Iterable[str], numbers: Iterable[int | None]) -> Html:
         end = "\n" * ("\n" in piece)
         markup += (
             f'{space}<span style="background:{TINTS[n % len(TINTS)]};color:#000;margin-right:1px">'
-            f'{html.escape(word)}<sub style="font-size:60%">{n}</sub></span>{end}'
+            f'{html.escape(word)}<sub dir="ltr" style="font-size:60%">{n}</sub></span>{end}'
         )
         text += f"{space}{word}[{n}]{end}"
     style = "white-space:pre-wrap;font-family:monospace;line-height:1.9"

@@ -1,7 +1,5 @@
 """Gates and attention, by token, head and layer."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
@@ -9,12 +7,11 @@ from matplotlib.ticker import MaxNLocator
 
 from workbench.core.errors import InputError, check_choice
 from workbench.plots import style
+from workbench.plots.arguments import checked
+from workbench.step35 import Effect, Heads
 
-if TYPE_CHECKING:
-    from workbench.step35 import Effect, Heads
 
-
-def _gated_layers(heads: "Heads", layer: int | None) -> list[int]:
+def _gated_layers(heads: Heads, layer: int | None) -> list[int]:
     if not heads.gates:
         raise InputError("this model has no attention gates")
     if layer is not None:
@@ -22,7 +19,8 @@ def _gated_layers(heads: "Heads", layer: int | None) -> list[int]:
     return list(heads.gates) if layer is None else [layer]
 
 
-def gate_map(heads: "Heads", layer: int | None = None, *, ax: Axes | None = None) -> Axes:
+@checked
+def gate_map(heads: Heads, layer: int | None = None, *, ax: Axes | None = None) -> Axes:
     """Every gate on every token: a row per head, of one layer or of all."""
     layers = _gated_layers(heads, layer)
     rows = [heads.gates[number].T for number in layers]
@@ -41,7 +39,8 @@ def gate_map(heads: "Heads", layer: int | None = None, *, ax: Axes | None = None
     return ax
 
 
-def gate_distribution(heads: "Heads", *, ax: Axes | None = None) -> Axes:
+@checked
+def gate_distribution(heads: Heads, *, ax: Axes | None = None) -> Axes:
     """All of each layer's gate values, with each head's mean."""
     layers = _gated_layers(heads, None)
     ax = style.layer_axes(ax, (8.0, 4.0), "gate (0 shut, 1 open)")
@@ -59,7 +58,8 @@ def gate_distribution(heads: "Heads", *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def attention_map(heads: "Heads", layer: int, head: int, *, ax: Axes | None = None) -> Axes:
+@checked
+def attention_map(heads: Heads, layer: int, head: int, *, ax: Axes | None = None) -> Axes:
     """Where each token looks. Grey is hidden: the future, and what lies beyond the window."""
     window, count = heads.window(layer), len(heads.tokens)
     check_choice("head", head, range(len(heads.attention[layer])))
@@ -80,7 +80,8 @@ def attention_map(heads: "Heads", layer: int, head: int, *, ax: Axes | None = No
     return ax
 
 
-def first_token(heads: "Heads", *, ax: Axes | None = None) -> Axes:
+@checked
+def first_token(heads: Heads, *, ax: Axes | None = None) -> Axes:
     """Each head's attention on the first token, against what even attention would give."""
     table = heads.table()
     ax = style.layer_axes(ax, (8.0, 3.8), "attention on the first token (share)")
@@ -92,7 +93,8 @@ def first_token(heads: "Heads", *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def loss_change(effect: "Effect", *, ax: Axes | None = None) -> Axes:
+@checked
+def loss_change(effect: Effect, *, ax: Axes | None = None) -> Axes:
     """How much harder a change made each token to predict."""
     change = (effect.tokens["loss_after"] - effect.tokens["loss_before"]).to_numpy()
     ax = style.axes(ax, (9.0, 3.2))
@@ -107,7 +109,7 @@ def loss_change(effect: "Effect", *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def draw_effect(ax: Axes, effect: "Effect", *, changed: bool) -> None:
+def draw_effect(ax: Axes, effect: Effect, *, changed: bool) -> None:
     """Each token's loss, or its change, under the likeliest next tokens."""
     title = f"Next token: {effect.likeliest('before')}"
     if changed:
@@ -121,5 +123,5 @@ def draw_effect(ax: Axes, effect: "Effect", *, changed: bool) -> None:
     ax.set_title(style.literal(title), fontsize="small")
 
 
-def _predicted_axis(ax: Axes, effect: "Effect") -> None:
+def _predicted_axis(ax: Axes, effect: Effect) -> None:
     style.token_axis(ax.xaxis, [effect.first_token, *effect.tokens["token"]], "token predicted")

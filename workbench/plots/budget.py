@@ -7,14 +7,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.tradeoffs import draw_frontier
 
 _MOST_BARS = 20
 
 
+@checked
 def bits_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Bits per weight of each rounded tensor in a `.wbk` file's table, by layer and role."""
-    style.check_columns(table, ["role", "coding", "bits_per_weight"])
+    style.check_columns(table, ["layer", "role", "coding", "bits_per_weight"])
     ax = style.axes(ax, (8.0, 4.6))
     rounded = table[table["coding"] == "rounded"].fillna({"layer": -1})
     grid = rounded.pivot_table("bits_per_weight", "role", "layer", sort=False).sort_index(axis=1)
@@ -24,6 +26,7 @@ def bits_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@checked
 def error_budget(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The most harmful groups of a `weights.error_budget`, beside the whole model's KL."""
     style.check_columns(table, ["kl", "kl_alone", "kl_restored"])

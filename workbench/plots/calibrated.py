@@ -1,11 +1,18 @@
 """Calibrated GGUF files: the types chosen, and the KL beside llama-quantize's."""
 
+import math
+
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
+from workbench.checkpoints.names import layer_and_role
+from workbench.convert import CalibratedGguf
+from workbench.core.errors import InputError
+from workbench.ggufio import GgufFile
 from workbench.plots import style
+from workbench.plots.arguments import checked
 
 _FILES = {
     "llama-quantize": ("llama-quantize, with an imatrix", 1, "-"),
@@ -14,11 +21,22 @@ _FILES = {
 }
 
 
-def type_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """The type of each matrix in a calibrated GGUF's table, by layer and role."""
-    style.check_columns(table, ["role", "type", "bits_per_weight"])
+@checked
+def type_map(table: pd.DataFrame | GgufFile | CalibratedGguf, *, ax: Axes | None = None) -> Axes:
+    """The type of each matrix in a GGUF file, or in the table of one, by layer and role."""
+    if isinstance(table, CalibratedGguf):
+        table = table.tensors
+    elif isinstance(table, GgufFile):
+        table = table.tensor_table()
+    if {"name", "shape", "bytes"} <= set(table):
+        table = table.assign(
+            **pd.DataFrame(map(layer_and_role, table["name"]), table.index, ["layer", "role"]),
+            bits_per_weight=8 * table["bytes"].astype(float) / table["shape"].map(math.prod),
+        )
+    style.check_columns(table, ["layer", "role", "type", "bits_per_weight"])
+    if (rounded := table[table["type"] != "F32"].fillna({"layer": -1})).empty:
+        raise InputError("every tensor is F32, so there are no types to draw")
     ax = style.axes(ax, (8.0, 4.6))
-    rounded = table[table["type"] != "F32"].fillna({"layer": -1})
     bits = rounded.groupby("type")["bits_per_weight"].min().sort_values()
     numbered = rounded.assign(number=bits.index.get_indexer(pd.Index(rounded["type"])))
     grid = numbered.pivot_table("number", "role", "layer", sort=False).sort_index(axis=1)
@@ -30,6 +48,7 @@ def type_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@checked
 def file_frontier(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """KL against file size, for one text of a table from benchmarks/calibrated_gguf.py."""
     style.check_columns(table, ["method", "setting", "bytes", "kl", "kl_se"])

@@ -1,7 +1,6 @@
 """What compression changes inside a model."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from workbench.core import display
+from workbench.core.errors import InputError, check_count
 from workbench.plots import style
-
-if TYPE_CHECKING:
-    from workbench.step35 import Drift
+from workbench.plots.arguments import checked
+from workbench.step35 import Drift
 
 _MOST_MOVES = 2
 _DAMAGE = {
@@ -22,9 +21,10 @@ _DAMAGE = {
 }
 
 
+@checked
 def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
     """A column of `Drift.layers` tables, with a line for each of their `bits_per_weight`."""
-    style.check_columns(table, ["layer", "bits_per_weight", value])
+    style.check_columns(table, ["layer", "bits_per_weight"], value)
     ax, table = style.layer_axes(ax, (6.0, 3.8), value), table.dropna(subset=value)
     for number, (bits, rows) in enumerate(table.groupby("bits_per_weight")):
         ax.plot(rows["layer"], rows[value], **style.series(number), label=f"{bits:.2g} bits")
@@ -40,6 +40,7 @@ def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -
     return ax
 
 
+@checked
 def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """`Drift.row()`s by their `bits_per_weight`: the KL, and its parts from weights and routes."""
     style.check_columns(table, ["bits_per_weight", "kl"])
@@ -57,8 +58,14 @@ def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def flip_map(drift: "Drift", start: int = 0, count: int = 48, *, ax: Axes | None = None) -> Axes:
+@checked
+def flip_map(drift: Drift, start: int = 0, count: int = 48, *, ax: Axes | None = None) -> Axes:
     """How many experts each of `count` tokens changed, in each layer."""
+    if not drift.flips:
+        raise InputError("this model has no experts")
+    check_count("count", count)
+    if not 0 <= start < len(drift.tokens):
+        raise InputError(f"there is no token {start}; they are 0 to {len(drift.tokens) - 1}")
     flips = np.stack(list(drift.flips.values()))
     ax, most = style.axes(ax, (9.0, 3.4)), max(int(flips.max()), 2)
     shown = flips[:, start : start + count]

@@ -8,6 +8,7 @@ from matplotlib.ticker import EngFormatter
 
 from workbench.core.errors import check_choice
 from workbench.plots import style
+from workbench.plots.arguments import checked
 
 KINDS = dict(zip(("key", "tensor table", "tensor", "preamble"), style.COLORS, strict=False))
 KINDS["padding"] = "0.5"
@@ -15,6 +16,7 @@ _ALTERNATE_ALPHA = (1.0, 0.6)
 _BYTES_PER_LINE = 16
 
 
+@checked
 def byte_map(
     spans: pd.DataFrame, part: int = 1, *, mark: str | None = None, ax: Axes | None = None
 ) -> Axes:
@@ -57,6 +59,7 @@ def draw_bytes(ax: Axes, caption: str, data: bytes) -> None:
     ax.text(0, 1, dump, va="top", family="monospace", size=9.5, in_layout=False)
 
 
+@checked
 def indexer_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """An `indexer_table`: each shared layer is joined to the full layer whose pick it reuses."""
     style.check_columns(table, ["layer", "role", "uses"])

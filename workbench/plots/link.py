@@ -11,13 +11,16 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from workbench import link
+from workbench.core.errors import InputError
 from workbench.link.repair import Repair
 from workbench.plots import style
+from workbench.plots.arguments import checked
 
 _SPANS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "month": 2_629_800}
 _SPANS |= {"year": 31_557_600, "century": 3_155_760_000}
 
 
+@checked
 def recovery(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """A `recovery_table`: lines are theory, and points are simulation with 95 % intervals."""
     style.check_columns(table, ["code", "data", "total", "loss", "simulated", "low", "high"])
@@ -37,8 +40,11 @@ def recovery(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@checked
 def airtime(times: Mapping[str, link.Airtime], *, ax: Axes | None = None) -> Axes:
     """Named transfers' time on air, and their time with the duty cycle's silences."""
+    if not times:
+        raise InputError("there is no transfer to draw")
     ax = style.axes(ax, (9.0, 1.4 + 0.4 * len(times)))
     places = range(len(times))
     on_air, elapsed = zip(*((time.on_air, time.elapsed) for time in times.values()), strict=True)

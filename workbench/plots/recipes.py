@@ -8,6 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.core.errors import check_choice
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.weights.lab.predict import HARSH_KL
 from workbench.weights.lab.recipe import ORIGINAL
 
@@ -16,10 +17,11 @@ _VALUES = {"bits": "bits per weight", "kl": "predicted KL (nats per token)"}
 _FACTOR, _MOST_WRITTEN = 1.5, 13
 
 
+@checked
 def recipe_map(table: pd.DataFrame, value: str = "bits", *, ax: Axes | None = None) -> Axes:
     """The "bits" or "kl" of a `Prediction`'s table, by layer and role. Grey is unchanged."""
     check_choice("value", value, _VALUES)
-    style.check_columns(table, ["role", "codec", "bytes", "weights", "kl"])
+    style.check_columns(table, ["layer", "role", "codec", "bytes", "weights", "kl"])
     ax = style.axes(ax, (8.0, 4.6))
     rows = table.assign(layer=table["layer"].fillna(-1), changed=table["codec"] != ORIGINAL)
     cells = rows.groupby(["role", "layer"], sort=False)[["bytes", "weights", "kl", "changed"]].sum()
@@ -42,9 +44,10 @@ def recipe_map(table: pd.DataFrame, value: str = "bits", *, ax: Axes | None = No
     return ax
 
 
+@checked
 def prediction_check(table: pd.DataFrame, kl: str = "kl", *, ax: Axes | None = None) -> Axes:
     """`predicted_kl` against the measured column `kl`, with a series for each `model`."""
-    style.check_columns(table, ["predicted_kl", kl])
+    style.check_columns(table, ["predicted_kl"], kl)
     ax, values = style.axes(ax, (5.4, 5.0)), table[["predicted_kl", kl]].to_numpy()
     ends = np.array([values[values > 0].min() / 2, values.max() * 2])
     ax.fill_between(ends, ends / _FACTOR, ends * _FACTOR, color="0.92")

@@ -1,7 +1,5 @@
 """Which experts tokens go to, and how that compares with chance."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -10,15 +8,15 @@ from matplotlib.ticker import MaxNLocator
 
 from workbench.core import display
 from workbench.plots import style
-
-if TYPE_CHECKING:
-    from workbench.step35 import Routes
+from workbench.plots.arguments import checked
+from workbench.step35 import Routes
 
 _MOST_NUMBERED_CELLS = 600
 _RATIOS = {1 / 8: "1/8 or less", 1 / 2: "1/2", 1: "1: chance", 2: "2", 8: "8 or more"}
 
 
-def route_map(routes: "Routes", *, ax: Axes | None = None) -> Axes:
+@checked
+def route_map(routes: Routes, *, ax: Axes | None = None) -> Axes:
     """Each token's first expert in each layer. Neighbours of one tint share an expert."""
     first = np.stack([stages.choice[:, 0] for stages in routes.stages.values()])
     ax = style.axes(ax, (9.0, 1.6 + 0.25 * len(first)))
@@ -33,12 +31,13 @@ def route_map(routes: "Routes", *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def circle_route(ax: Axes, routes: "Routes", layer: int, token: int) -> None:
+def circle_route(ax: Axes, routes: Routes, layer: int, token: int) -> None:
     row = list(routes.stages).index(layer)
     ax.plot(token, row, "o", color="black", fillstyle="none", ms=17, mew=2)
 
 
-def decision(routes: "Routes", layer: int, token: int = -1, *, ax: Axes | None = None) -> Axes:
+@checked
+def decision(routes: Routes, layer: int, token: int = -1, *, ax: Axes | None = None) -> Axes:
     """One token's scores, what the bias made of them, and the weights of the chosen experts."""
     table = routes.decision(layer, token)
     chosen = table.dropna(subset="choice")
@@ -79,6 +78,7 @@ def _ratio_map(ax: Axes, ratios: pd.DataFrame, what: str, xlabel: str, ylabel: s
     return ax
 
 
+@checked
 def expert_load(experts: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """From `Routes.experts()`: each expert's share of its layer's picks, over an even share."""
     style.check_columns(experts, ["layer", "expert", "share", "share_chance"])
@@ -87,7 +87,8 @@ def expert_load(experts: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return _ratio_map(style.axes(ax, (8.0, 3.6)), grid, "load", "expert", "layer")
 
 
-def specialisation(routes: "Routes", layer: int, *, ax: Axes | None = None) -> Axes:
+@checked
+def specialisation(routes: Routes, layer: int, *, ax: Axes | None = None) -> Axes:
     """Each expert's load on each text, over an even share."""
     shares = routes.by_text(layer)
     ax = style.axes(ax, (8.0, 2.8))
@@ -95,16 +96,18 @@ def specialisation(routes: "Routes", layer: int, *, ax: Axes | None = None) -> A
     return _ratio_map(ax, shares * shares.shape[1], "load", "expert", "text")
 
 
-def coactivation(routes: "Routes", layer: int, *, ax: Axes | None = None) -> Axes:
+@checked
+def coactivation(routes: Routes, layer: int, *, ax: Axes | None = None) -> Axes:
     """How often two experts serve one token, over what their loads alone would give."""
     ax = style.axes(ax, (6.0, 4.6))
     ax.set_title(f"layer {layer}", fontsize="medium")
     return _ratio_map(ax, routes.coactivation(layer), "tokens in common", "expert", "expert")
 
 
+@checked
 def by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
     """A column of `Routes.table()`, with its chance level."""
-    style.check_columns(table, ["layer", value])
+    style.check_columns(table, ["layer"], value)
     ax = style.layer_axes(ax, (6.0, 3.6), value)
     ax.plot(table["layer"], table[value], **style.series(0), label="measured")
     if (chance := f"{value}_chance") in table:
@@ -114,6 +117,7 @@ def by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes
     return ax
 
 
+@checked
 def expert_health(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """From `Routes.table()`: the smallest and largest expert output norm, over the median."""
     style.check_columns(table, ["layer", "largest_norm", "smallest_norm"])

@@ -1,19 +1,17 @@
 """Singular values of one matrix, and their summary over a whole model."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from workbench.plots import style
+from workbench.plots.arguments import checked
+from workbench.weights import Spectrum
 
-if TYPE_CHECKING:
-    from workbench.weights import Spectrum
 
-
-def spectrum(spectrum: "Spectrum", *, ax: Axes | None = None) -> Axes:
+@checked
+def spectrum(spectrum: Spectrum, *, ax: Axes | None = None) -> Axes:
     """Singular values beside those of noise with the same shape and energy."""
     ax = style.axes(ax)
     numbers = np.arange(1, len(spectrum.values) + 1)
@@ -28,11 +26,12 @@ def spectrum(spectrum: "Spectrum", *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@checked
 def layer_map(
     table: pd.DataFrame, value: str = "error_at_break_even", *, ax: Axes | None = None
 ) -> Axes:
     """A column of a `spectrum_table` by layer and role. Experts of one stack are averaged."""
-    style.check_columns(table, ["layer", "role", value])
+    style.check_columns(table, ["layer", "role"], value)
     grid = table.pivot_table(value, "role", "layer", dropna=True)
     first, last = int(table["layer"].min()), int(table["layer"].max())
     grid = grid.reindex(columns=range(first, last + 1))

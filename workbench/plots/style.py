@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from numpy.typing import NDArray
 
 from workbench.core import display
-from workbench.core.errors import InputError, printable
+from workbench.core.errors import InputError, check_choice, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; markers say it again.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -91,7 +91,8 @@ def literal(text: object) -> str:
     if lines.isascii():
         return lines
     drawable = _glyphs(tuple(rcParams["font.family"]))
-    return "".join(c if c.isascii() or ord(c) in drawable else ascii(c)[1:-1] for c in lines)
+    spelled = (c if c.isascii() or ord(c) in drawable else ascii(c)[1:-1] for c in lines)
+    return display.in_order("".join(spelled))
 
 
 @cache
@@ -168,12 +169,16 @@ def legend(ax: Axes, **placement: Any) -> None:
     ax.legend(lines, labels, **{"fontsize": "small", **placement})
 
 
-def check_columns(table: pd.DataFrame, columns: Iterable[str]) -> None:
-    for column in columns:
+def check_columns(table: pd.DataFrame, columns: Iterable[str], *values: str) -> None:
+    """Refuse a table that lacks one of the columns, or whose `values` are not numbers."""
+    for column in (*columns, *values):
         if column not in table or table[column].isna().all():
             filled = ", ".join(map(str, table.dropna(axis=1, how="all").columns))
             hint = " (it needs a calibration)" if column == "output_error" else ""
             raise InputError(f"the table has no {column}{hint}; it has {filled}")
+    numbers = list(table.infer_objects().select_dtypes("number"))
+    for value in values:
+        check_choice("the column to draw", value, numbers)
 
 
 def label_layers_and_roles(ax: Axes, grid: pd.DataFrame) -> None:

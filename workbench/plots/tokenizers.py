@@ -6,12 +6,14 @@ from matplotlib.axes import Axes
 
 from workbench.core.errors import InputError
 from workbench.plots import style
+from workbench.plots.arguments import checked
 
 _COMPONENTS = ("settings", "vocabulary", "merges", "all again", "all in one")
 _HATCHES = ("", "//", "", "..", "..")
 _PAIR_BITS, _HEADING_ROWS = 48, 0.9
 
 
+@checked
 def waterfall(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Every level of a `level_table`, under the heading of its path, split by component."""
     style.check_columns(table, ["path", "level", "bytes"])
@@ -39,6 +41,7 @@ def waterfall(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@checked
 def merge_costs(
     table: pd.DataFrame, first: int = 0, count: int = 16, *, ax: Axes | None = None
 ) -> Axes:

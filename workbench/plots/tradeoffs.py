@@ -1,7 +1,6 @@
 """What is lost, against rank or against bytes."""
 
 import itertools
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,16 +8,16 @@ from matplotlib.axes import Axes
 
 from workbench.core.errors import InputError
 from workbench.plots import style
-
-if TYPE_CHECKING:
-    from workbench.weights import Spectrum
+from workbench.plots.arguments import checked
+from workbench.weights import Spectrum
 
 # A family of methods, known by how its name starts, looks the same in every plot.
 _FAMILIES = {".wbk": 0, "entropy-coded": 0, "llama.cpp": 1, "rounding": 2, "GPTQ": 3}
 _FAMILIES |= {"SVD": 4, "whitened SVD": 5}
 
 
-def rank_error(table: pd.DataFrame, spectrum: "Spectrum", *, ax: Axes | None = None) -> Axes:
+@checked
+def rank_error(table: pd.DataFrame, spectrum: Spectrum, *, ax: Axes | None = None) -> Axes:
     """A sweep's weight error by rank, over the least possible for that matrix and for noise."""
     style.check_columns(table, ["method", "rank", "weight_error"])
     ax = style.axes(ax)
@@ -39,6 +38,7 @@ def rank_error(table: pd.DataFrame, spectrum: "Spectrum", *, ax: Axes | None = N
     return ax
 
 
+@checked
 def frontier(
     table: pd.DataFrame,
     value: str = "weight_error",
@@ -54,7 +54,7 @@ def frontier(
     own_axes, ax = ax is None, style.axes(ax, (9.0, 4.6))
     draw_frontier(ax, table, value)
     if bound is not None:
-        style.check_columns(bound, ["bits_per_weight", value])
+        style.check_columns(bound, ["bits_per_weight"], value)
         ax.set(xlim=ax.get_xlim(), ylim=(ax.get_ylim()[0] / 2, ax.get_ylim()[1]))
         label = "best possible for Gaussian weights"
         ax.plot(bound["bits_per_weight"], bound[value], **style.BOUND, label=label)
@@ -68,7 +68,7 @@ def frontier(
 
 
 def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
-    style.check_columns(table, ["method", "setting", "bits_per_weight", value])
+    style.check_columns(table, ["method", "setting", "bits_per_weight"], value)
     if "text" in table and table["text"].nunique() > 1:
         raise InputError(
             "the table has several texts; draw one, as in table[table.text == 'prose']"
