@@ -1,4 +1,4 @@
-"""What a notebook needs to hold for any model: sentences from its results, and reasons to skip."""
+"""What a notebook needs to hold for any model: computed sentences, reasons to skip, free names."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,8 +11,9 @@ from workbench.core.errors import InputError, check_choice
 from workbench.core.files import StrPath
 from workbench.graph.config import Layer
 from workbench.graph.load import load_config
+from workbench.widgets.saving import new_path
 
-__all__ = ["has", "say", "skipping"]
+__all__ = ["has", "new_path", "say", "skipping"]
 
 SKIPPED = "Skipped: "
 _PARTS: dict[str, Callable[[Layer], bool]] = {

@@ -169,6 +169,8 @@ def test_tokens_stay_text_in_html(bundled):
 def test_explorers_show_the_what_if_that_their_controls_describe(bundled):
     gates = widgets.GateExplorer(bundled, NASTY, layer=1, head=5)
     gates.controls["layer"].value = 4
+    assert gates.controls["head"].value == 3  # the last of this layer's
+    gates.controls["at"].value = "layer 4, head 3"
     assert gates.changes == [step35.ForceGate(0.0, layer=4, head=3)]
     routes = widgets.RouteExplorer(bundled, NASTY, token=12, drop=3)
     routes.controls["passage"].value = ""

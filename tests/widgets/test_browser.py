@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import time
+import uuid
 
 import nbformat
 import numpy as np
@@ -55,7 +56,26 @@ explorer
 moe = step35.load()
 widgets.RecipeExplorer(moe, weights.calibrate(moe, "*", sensitivity=True, windows=1), windows=1)
 """,
+    "routes": "widgets.RouteExplorer(moe, layer=3)",
+    "gguf": f"widgets.GgufExplorer({str(STEP35 / 'flash-like.gguf')!r})",
+    "packets": "widgets.PacketExplorer()",
+    "types": f"""
+from workbench import convert
+tiny = {str(TINY_LLAMA)!r}
+brief = weights.calibrate(tiny, "*", sensitivity=True, window=32, windows=2)
+widgets.TypeExplorer(convert.Encoder(tiny, calibration=brief), path="chosen.gguf")
+""",
+    "budget": """
+encoder = weights.wbk.Encoder(tiny, data_free=True)
+widgets.BudgetExplorer(encoder, bits=4, path="chosen.wbk")
+""",
+    "busy": """
+import os
+while os.path.exists("busy"):
+    time.sleep(0.1)
+""",
 }
+EXPLORERS = list(CELLS)[1:-1]
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +112,8 @@ def lab(browser, home):
         while not (url := re.search(r"http://127.0.0.1:\S+token=\w+", (home / "log").read_text())):
             assert lab.poll() is None, (home / "log").read_text()
             time.sleep(0.5)
-        page = browser.new_page(viewport={"width": 1024, "height": 2600})
+        page = browser.new_page(viewport={"width": 1024, "height": 7000})
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         page.set_default_timeout(120_000)
         page.sent = []
         page.on("websocket", lambda socket: socket.on("framesent", lambda m: note(page.sent, m)))
@@ -159,6 +180,38 @@ def cell(page, name):
     return page.locator(".jp-CodeCell:visible").nth(list(CELLS).index(name))
 
 
+def sources(page):
+    return page.evaluate(f"{PANEL}.content.model.toJSON().cells.map(cell => cell.source)")
+
+
+def retype(box, text):
+    box.click()
+    box.page.keyboard.press("Control+a")
+    box.page.keyboard.type(text, delay=5)
+
+
+def paste(box, text):
+    box.click()
+    box.page.evaluate("text => navigator.clipboard.writeText(text)", text)
+    box.page.keyboard.press("Control+a")
+    box.page.keyboard.press("Control+v")
+
+
+def choose(menu, label):
+    """Go through a menu with the keyboard."""
+    menu.focus()
+    labels = [text.replace("\xa0", " ") for text in menu.locator("option").all_text_contents()]
+    steps = labels.index(label) - menu.evaluate("menu => menu.selectedIndex")
+    for _ in range(abs(steps)):
+        menu.page.keyboard.press("ArrowDown" if steps > 0 else "ArrowUp")
+    expect(menu.locator("option:checked")).to_have_text(label)
+
+
+def expect_dim(explorer, dim=True):
+    expect(explorer.locator(".wb-picture")).to_have_css("opacity", "0.35" if dim else "1")
+    expect(explorer.locator(".wb-stale")).to_have_count(int(dim))
+
+
 def reading(view):
     """The tooltip: its `place`, and its values by name."""
     place, *lines = view.locator(".wb-tip div").all_text_contents()
@@ -169,6 +222,10 @@ def read_cell(view, panel, row, column):
     """Walk there with the arrow keys, as a reader with no mouse would."""
     canvas = view.locator(".wb-panel canvas").nth(panel)
     canvas.focus()
+    above = None
+    while above is None or above != reading(view)["place"]:  # the grid remembers its last row
+        above = "" if above is None else reading(view)["place"]
+        view.page.keyboard.press("ArrowUp")
     keys = ["Home", *["ArrowRight"] * column] if column >= 0 else ["End"]
     for key in [*keys, *["ArrowDown"] * row]:
         view.page.keyboard.press(key)
@@ -190,8 +247,7 @@ def test_typing_pointing_and_picking_agree_with_the_model(lab, bundled):
     gates = cell(lab, "gates").locator(".wb-explorer")
     view, box = gates.locator(".wb-view"), gates.locator("textarea")
     expect(gates.locator(".wb-caption")).to_contain_text("unchanged model")
-    box.fill(UNUSUAL[:-7])
-    box.press_sequentially(UNUSUAL[-7:], delay=30)
+    retype(box, UNUSUAL)
     heads = step35.read_heads(bundled, UNUSUAL)
     expect(view.locator(".wb-token")).to_have_count(len(heads.tokens))
     expect(box).to_be_focused()
@@ -207,9 +263,9 @@ def test_typing_pointing_and_picking_agree_with_the_model(lab, bundled):
     assert float(read_cell(view, 1, 9, 4)["attention"]) == near(heads.attention[0][0, 9, 4], 4)
     assert not lab.sent
 
-    view.locator("[name=layer]").select_option("5")
-    view.locator("[name=head]").select_option("4")
-    gates.get_by_label("gate", exact=True).select_option("shut")
+    choose(view.locator("[name=layer]"), "5")
+    choose(view.locator("[name=head]"), "4")
+    choose(gates.get_by_label("gate", exact=True), "shut")
     effect = step35.what_if(bundled, UNUSUAL, step35.ForceGate(0, layer=5, head=4))
     expect(gates.locator(".wb-caption strong")).to_contain_text(
         f"{effect.row()['loss_change']:+.3f}"
@@ -223,11 +279,13 @@ def test_typing_pointing_and_picking_agree_with_the_model(lab, bundled):
 
 def test_a_passage_that_is_too_long_dims_the_picture_and_is_trimmed(lab, long_passage):
     gates = cell(lab, "gates").locator(".wb-explorer")
-    gates.locator("textarea").fill(f"{long_passage} and then some more")
+    paste(gates.locator("textarea"), f"{long_passage} and then some more")
     expect(gates).to_contain_text("The picture is not updated")
-    expect(gates.locator(".wb-stale")).to_have_css("opacity", "0.35")
+    expect_dim(gates)
     gates.get_by_text("Trim to 512").click()
     expect(gates.locator(".wb-token")).to_have_count(512)
+    lab.keyboard.type("xb")  # the button that had the focus is gone
+    assert sources(lab) == list(CELLS.values())
     expect(gates.locator(".wb-stale")).to_have_count(0)
     lab.sent.clear()
     assert "token 500" in read_token(gates.locator(".wb-view"), 500)["place"]
@@ -243,7 +301,7 @@ def test_long_work_shows_and_ends_by_the_button_an_interrupt_or_another_move(lab
     )
     slider.press("ArrowRight")
     expect(slow.get_by_text("dawdling")).to_be_visible()
-    expect(slow.locator(".wb-stale")).to_have_css("opacity", "0.35")
+    expect_dim(slow)
     assert lab.evaluate(status) == "busy"
     slow.get_by_text("Stop", exact=True).click()
     expect(slow).to_contain_text("Stopped. The picture is of an earlier setting.")
@@ -289,9 +347,166 @@ def test_a_recipe_is_made_measured_and_saved_by_hand(lab, home, bundled):
     view.locator(".wb-point").nth(1).click()
     expect(caption).to_contain_text(f"{expected.nbytes / 1e6:.4g} MB")
     explorer.get_by_text("Save recipe").click()
-    expect(explorer).to_contain_text("Recipe 1 is in recipe.json")
+    expect(explorer).to_contain_text("recipe.json holds recipe 1: ")
     saved = weights.Recipe.load(home / "mine/recipe.json")
+    expect(view.locator("[name=tried] option:checked")).to_have_text(saved.name)
     assert saved.codecs(bundled) == weights.Recipe(recipe).codecs(bundled)
+
+
+@pytest.mark.parametrize("name", EXPLORERS)
+def test_no_key_inside_an_explorer_reaches_the_notebook(lab, name):
+    explorer = cell(lab, name).locator(".wb-explorer")
+    kinds = ["select", ".noUi-handle", "[type=range]", ".wb-panel canvas", ".wb-cell", "button"]
+    for kind in [".wb-caption", *kinds]:
+        target = explorer.locator(f"{kind}:visible:not(:disabled, .wb-work *)").first
+        if kind == ".wb-caption":  # it takes no keys itself
+            target.click()
+        elif target.count():
+            target.focus()
+        else:
+            continue
+        for key in ["x", "d", "d", "b", "m", "ArrowDown", "ArrowUp", "ArrowRight", "ArrowLeft"]:
+            lab.keyboard.press(key)
+            assert sources(lab) == list(CELLS.values()), (kind, key)
+            focused = {".wb-caption": explorer, ".wb-cell": explorer.locator(".wb-cell:focus")}
+            expect(focused.get(kind, target)).to_be_focused()
+        assert lab.evaluate(f"{PANEL}.content.activeCellIndex") == list(CELLS).index(name)
+    expect_dim(explorer, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("gates", "textarea"),
+        ("gates", ".wb-panel canvas"),
+        ("recipes", ".wb-cell"),
+        ("recipes", "[type=text]"),
+        ("gguf", "[type=search]"),
+    ],
+)
+def test_ctrl_s_saves_and_keeps_the_focus(lab, home, name, part):
+    (target := cell(lab, name).locator(f".wb-explorer {part}").first).focus()
+    lab.evaluate(f"mark => {PANEL}.content.model.setMetadata('mark', mark)", name + part)
+    with lab.expect_response(lambda r: r.request.method == "PUT" and "views.ipynb" in r.url):
+        lab.keyboard.press("Control+s")
+    assert nbformat.read(home / "mine/views.ipynb", as_version=4).metadata.mark == name + part
+    expect(target).to_be_focused()
+
+
+@pytest.mark.parametrize("part", ["textarea", ".wb-panel canvas", ".noUi-handle"])
+def test_shift_enter_runs_the_cell(lab, part):
+    prompt = cell(lab, "routes").locator(".jp-InputPrompt")
+    before = prompt.inner_text()
+    cell(lab, "routes").locator(f".wb-explorer {part}:visible").first.focus()
+    lab.keyboard.press("Shift+Enter")
+    expect(prompt).not_to_have_text(before)
+    expect(prompt).not_to_contain_text("*")
+    assert lab.evaluate(f"{PANEL}.content.activeCellIndex") == list(CELLS).index("routes") + 1
+
+
+def test_the_search_box_takes_keys(lab):
+    view = cell(lab, "gguf").locator(".wb-explorer .wb-view")
+    retype(view.get_by_placeholder("search"), "blk.2.attn_q.w")
+    expect(view.locator("option")).to_have_count(1)
+    lab.keyboard.press("Enter")
+    expect(view.locator("pre")).to_contain_text("tensor blk.2.attn_q.weight")
+
+
+def test_a_change_stays_where_it_was_made_and_the_keyboard_where_it_was(lab):
+    routes = cell(lab, "routes").locator(".wb-explorer")
+    view, caption = routes.locator(".wb-view"), routes.locator(".wb-caption")
+    choose(view.locator("[name=layer]"), "3")
+    choose(routes.get_by_label("drop", exact=True), "expert 2")
+    expect(caption).to_contain_text("dropping expert 2 of layer 3")
+    expect_dim(routes, False)
+    place = read_cell(view, 0, 4, 6)["place"]
+    layer = re.match(r"layer (\d+)", place)[1]
+    assert int(layer) > 3
+    view.locator(".wb-panel canvas").first.focus()
+    lab.keyboard.press("Enter")
+    expect(view).to_contain_text(f"scores in layer {layer}")
+    assert reading(view)["place"] == place
+    lab.keyboard.press("Home")
+    assert reading(view)["place"].startswith(f"layer {layer} · token 0 ")
+
+    # A new scene comes only after the pick has been heard.
+    choose(routes.get_by_label("bias", exact=True), "zero")
+    view.locator(".wb-panel canvas").first.focus()
+    expect(caption).to_contain_text("dropping expert 2 of layer 3 and routing with no bias")
+    expect_dim(routes, False)
+    lab.keyboard.press("ArrowRight")
+    assert reading(view)["place"].startswith(f"layer {layer} · token 1 ")
+    choose(routes.get_by_label("at", exact=True), f"layer {layer}")
+    expect(caption).to_contain_text(f"dropping expert 2 of layer {layer}")
+
+
+def test_the_slider_of_types_ends_in_a_file_and_the_button_replaces_no_other(lab, home):
+    types, folder = cell(lab, "types").locator(".wb-explorer"), home / "mine"
+    note = types.locator(".widget-html p", has_text=re.compile("holds|Not kept"))
+    expect(note).to_contain_text("chosen.gguf holds")
+    first, said = (folder / "chosen.gguf").read_bytes(), note.inner_text()
+    types.locator("[name=size]").press("End")
+    expect(note).not_to_have_text(said)
+    tensors = ggufio.open_gguf(folder / "chosen.gguf").tensor_table()["bytes"].sum()
+    expect(types.locator(".wb-caption")).to_contain_text(f"with {tensors:,} bytes of tensors")
+    (folder / "mine.gguf").write_bytes(first)
+    for name, answer in {"views.ipynb": "must end in .gguf", "mine.gguf": "already exists"}.items():
+        retype(types.get_by_label("file"), name)
+        types.get_by_text("Keep this file").click()
+        expect(note).to_contain_text(answer)
+    assert (folder / "mine.gguf").read_bytes() == first
+    retype(types.get_by_label("file"), "kept.gguf")
+    types.get_by_text("Keep this file").click()
+    expect(note).to_contain_text("kept.gguf holds")
+    assert (folder / "kept.gguf").read_bytes() == (folder / "chosen.gguf").read_bytes() != first
+
+
+MOVES = {
+    "gates": lambda explorer: retype(explorer.locator("textarea"), uuid.uuid4().hex),
+    "slow": lambda explorer: explorer.locator(".noUi-handle").last.press("ArrowRight"),
+    "recipes": lambda explorer: explorer.locator(".wb-point").first.click(),
+    "routes": lambda explorer: explorer.get_by_label("drop", exact=True).press("ArrowDown"),
+    "packets": lambda explorer: explorer.get_by_text("20", exact=True).press("Space"),
+    "budget": lambda explorer: explorer.locator(".noUi-handle").press("ArrowRight"),
+}
+
+
+def test_a_moved_control_dims_the_picture_while_a_cell_runs(lab, home):
+    explorers = {name: cell(lab, name).locator(".wb-explorer") for name in MOVES}
+    for explorer in explorers.values():
+        expect_dim(explorer, False)
+    (home / "mine/busy").touch()
+    try:
+        cell(lab, "busy").locator(".cm-content").click()
+        lab.keyboard.press("Control+Enter")
+        lab.wait_for_function(f"{PANEL}.sessionContext.session.kernel.status === 'busy'")
+        for name, move in MOVES.items():
+            move(explorers[name])
+            expect_dim(explorers[name])
+        MOVES["packets"](explorers["packets"])  # and so back to what the picture shows
+        expect_dim(explorers["packets"], False)
+    finally:
+        (home / "mine/busy").unlink()
+    for explorer in explorers.values():
+        expect_dim(explorer, False)
+
+
+def test_after_a_restart_a_move_dims_and_run_all_keeps_the_files_chosen(lab, home):
+    files = {path: path.read_bytes() for path in (home / "mine").glob("chosen.*")}
+    assert len(files) == 2
+    lab.evaluate(f"{PANEL}.sessionContext.restartKernel()")
+    for name, move in MOVES.items():
+        expect_dim(explorer := cell(lab, name).locator(".wb-explorer"), False)
+        move(explorer)
+        expect_dim(explorer)
+    view = cell(lab, "routes").locator(".wb-explorer .wb-view")
+    choose(view.locator("[name=layer]"), "6")
+    expect(view).to_contain_text("scores in layer 6")
+    expect(view).not_to_contain_text("could not be drawn")
+
+    command(lab, "notebook:run-all-cells")
+    expect(cell(lab, "budget")).to_contain_text("chosen.wbk is left as it was")
+    assert {path: path.read_bytes() for path in files} == files
 
 
 def test_it_follows_the_dark_theme(lab):
@@ -307,10 +522,10 @@ def test_it_follows_the_dark_theme(lab):
 
 def test_it_still_answers_after_a_reload_and_after_reopening(lab, home, bundled):
     gates = cell(lab, "gates")
-    gates.locator("textarea").fill("We the people")
-    gates.get_by_label("gate", exact=True).select_option("as learnt")
-    gates.locator(".wb-explorer [name=layer]").select_option("1")
-    gates.locator(".wb-explorer [name=head]").select_option("2")
+    retype(gates.locator("textarea"), "We the people")
+    choose(gates.get_by_label("gate", exact=True), "as learnt")
+    choose(gates.locator(".wb-explorer [name=layer]"), "1")
+    choose(gates.locator(".wb-explorer [name=head]"), "2")
     heads = step35.read_heads(bundled, "We the people")
     copy = f"{PANEL}.content.model.toJSON().cells[1].outputs[1].data['text/html']"
     last = ["unchanged model", f"these {len(heads.tokens)} tokens", '{"layer": 1, "head": 2}']
@@ -318,7 +533,7 @@ def test_it_still_answers_after_a_reload_and_after_reopening(lab, home, bundled)
     command(lab, "docmanager:save")
     saved = nbformat.read(home / "mine/views.ipynb", as_version=4)
     assert [output.data for output in saved.cells[0].outputs] == [{"text/plain": ""}]
-    assert all("image/png" in each.outputs[-1].data for each in saved.cells[1:])
+    assert all("image/png" in each.outputs[-1].data for each in saved.cells[1:-1])
 
     # JupyterLab does not always get its widgets back; then the copy must answer.
     lab.reload()
@@ -333,8 +548,11 @@ def test_it_still_answers_after_a_reload_and_after_reopening(lab, home, bundled)
     open_notebook(lab)
     view = gates.locator(".wb-saved .wb-view")
     assert float(read_token(view, 2)["gate"]) == near(heads.gates[1][2, 2])
+    view.locator(".wb-token").first.click()
+    lab.keyboard.type("xddb")
+    assert sources(lab) == list(CELLS.values())
     expect(cell(lab, "slow").locator(".wb-saved img")).to_be_visible()
-    expect(lab.get_by_text("Run this cell")).to_have_count(len(CELLS) - 1)
+    expect(lab.get_by_text("Run this cell")).to_have_count(len(EXPLORERS))
     expect(lab.get_by_text("model not found")).to_have_count(0)
 
     saved.cells[0].source += "# edited elsewhere, so no script of it is trusted"
@@ -351,8 +569,8 @@ def test_a_report_of_512_tokens_holds_every_head_and_draws_every_column(
     view = alone(widgets.GateExplorer(bundled, long_passage, layer=0, gate="open"))
     changed = step35.ForceGate(1, layer=0, head=0).apply(bundled)
     heads = step35.read_heads(changed, long_passage)
-    view.locator("[name=layer]").select_option("4")
-    view.locator("[name=head]").select_option("3")
+    choose(view.locator("[name=layer]"), "4")
+    choose(view.locator("[name=head]"), "3")
     expect(view).to_contain_text("Attention of layer 4, head 3")
     assert float(read_token(view, 490)["gate"]) == near(heads.gates[4][490, 3])
     view.get_by_text("Show all 512 tokens").click()
@@ -366,6 +584,34 @@ def test_a_report_of_512_tokens_holds_every_head_and_draws_every_column(
         84,
     )
     assert np.corrcoef(reds, heads.gates[7][:, 5])[0, 1] > 0.98
+
+
+def test_the_text_follows_the_strip(alone, bundled, long_passage):
+    view = alone(widgets.RouteExplorer(bundled, long_passage))
+    box = view.locator(".wb-overview").bounding_box()
+    view.page.mouse.move(box["x"] + 100, box["y"] + 10)
+    view.page.mouse.down()
+    view.page.mouse.move(box["x"] + 0.8 * box["width"], box["y"] + 10, steps=4)
+    view.page.mouse.up()
+    first, last = map(int, re.findall(r"\d+", view.locator(".wb-hint").inner_text()))
+    assert first > 300
+    for token in (first, last):
+        expect(view.locator(".wb-token").nth(token)).to_be_in_viewport()
+    expect(view.locator(".wb-shown")).to_have_count(last - first + 1)
+
+
+def test_moves_read_from_left_to_right_beside_hebrew_and_arabic(alone, bundled):
+    changed = {"one": weights.what_if(bundled, weights.Rounding(2)).model}
+    passage = "שלום עולם مرحبا بالعالم"
+    view = alone(widgets.DriftExplorer(changed, reference=bundled, passage=passage))
+    lefts = view.locator("sub:not(:empty)").evaluate_all(
+        """moves => moves.map(({ firstChild: text }) => [...text.data].map((_, at) => {
+            const range = new Range();
+            range.setStart(text, at), range.setEnd(text, at + 1);
+            return range.getBoundingClientRect().left;
+        }))"""
+    )
+    assert len(lefts) > 3 and all(each == sorted(each) for each in lefts)
 
 
 def test_a_report_of_routes_names_the_experts_before_and_after(alone, bundled):
@@ -389,7 +635,7 @@ def test_a_report_of_drift_says_where_a_token_went_in_each_model(alone, bundled)
     changes = {name: step35.DropExpert(n, layer=7) for name, n in (("one", 0), ("other", 1))}
     changed = {name: change.apply(bundled) for name, change in changes.items()}
     view = alone(widgets.DriftExplorer(changed, reference=bundled, passage=UNUSUAL))
-    view.locator("[name=model]").select_option("other")
+    choose(view.locator("[name=model]"), "other")
     expect(view.page.locator(".wb-caption")).to_contain_text("at other")
     old, new = (step35.read_routes(m, UNUSUAL).at(7) for m in (bundled, changed["other"]))
     token = int(old.used[:, 1].argmax())
@@ -401,7 +647,7 @@ def test_a_report_of_drift_says_where_a_token_went_in_each_model(alone, bundled)
 def test_a_report_of_a_gguf_is_searched_and_pointed_at(alone):
     file = ggufio.open_gguf(STEP35 / "flash-like.gguf")
     view = alone(widgets.GgufExplorer(file))
-    view.get_by_placeholder("search").fill("ATTN_Q.weight blk.2")
+    retype(view.get_by_placeholder("search"), "ATTN_Q.weight blk.2")
     expect(view.locator("option")).to_have_count(1)
     view.get_by_placeholder("search").press("Enter")
     tensor = file.tensors["blk.2.attn_q.weight"]

@@ -1,5 +1,6 @@
 """What the explorers compute. test_browser.py checks what a reader then sees."""
 
+import asyncio
 import io
 import json
 import shutil
@@ -11,12 +12,16 @@ from builders import STEP35, TINY_LLAMA
 from matplotlib.figure import Figure
 from PIL import Image
 
-from workbench import InputError, plots, step35, tokenizer, weights, widgets
+from workbench import InputError, convert, models, plots, step35, tokenizer, weights, widgets
 from workbench.core.progress import progress
 from workbench.plots import style
 from workbench.widgets import gates
 
 UNUSUAL = "Café naïve 東京 😀 “so”"
+
+
+def pick(explorer, **picks):
+    explorer._live._handle_custom_msg({"picks": picks, "at": 1}, [])
 
 
 @pytest.mark.filterwarnings("error")  # as for a glyph that the font lacks
@@ -34,7 +39,7 @@ def test_looking_at_another_head_runs_no_model_and_sends_no_arrays(bundled, monk
     explorer, sent = widgets.GateExplorer(bundled, "We the people", gate="as learnt"), []
     explorer._live.observe(sent.append, "scene")
     monkeypatch.setattr(step35.Step35, "forward", None)
-    explorer._live.picked = {"picks": {"layer": 1, "head": 5}}
+    pick(explorer, layer=1, head=5)
     assert (explorer.status.value, sent) == ("", [])
     assert explorer.figure().axes[0].get_title() == "layer 1 (sliding), head 5"
 
@@ -47,7 +52,7 @@ def test_a_model_with_no_gates_and_too_many_heads_sends_those_near_the_pick(monk
         return json.loads(explorer._live.scene)["panels"][1]["fields"][0]["values"]
 
     assert "gate" not in explorer.controls and "0/0" in sent() and "3/1" not in sent()
-    explorer._live.picked = {"picks": {"layer": 3, "head": 1}}
+    pick(explorer, layer=3, head=1)
     assert "3/1" in sent() and "0/0" not in sent()
 
 
@@ -99,6 +104,70 @@ def test_the_size_chosen_is_kept_under_the_name_chosen(tmp_path, monkeypatch):
         explorer.keep(TINY_LLAMA / "model.safetensors")
 
 
+@pytest.fixture(scope="module", params=[".wbk", ".gguf"])
+def sizes(request):
+    """Opens an explorer of files, whose `path` is the name given and that format's ending."""
+    if request.param == ".wbk":
+        encoder = weights.wbk.Encoder(TINY_LLAMA, data_free=True)
+        return lambda name: widgets.BudgetExplorer(encoder, bits=4, path=f"{name}.wbk")
+    calibration = weights.calibrate(TINY_LLAMA, "*", sensitivity=True, window=32, windows=2)
+    encoder = convert.Encoder(TINY_LLAMA, calibration=calibration)
+    return lambda name: widgets.TypeExplorer(encoder, path=f"{name}.gguf")
+
+
+def test_the_file_follows_the_slider_and_a_second_run_keeps_it(sizes, tmp_path):
+    explorer = sizes(tmp_path / "a")
+    opening, slider = explorer.path.read_bytes(), explorer.controls["size"]
+    slider.index += 1
+    (path,) = tmp_path.iterdir()
+    weights_held = models.open_checkpoint(TINY_LLAMA).parameters
+    assert len(opening) < len(chosen := path.read_bytes()) <= slider.value * weights_held / 8
+    for _ in range(2):  # the third run finds its file there already
+        again = sizes(tmp_path / "a")
+        assert (again.path.stem, again.path.read_bytes()) == ("a-2", opening)
+    again.controls["size"].index += 1
+    assert again.path == path and path.read_bytes() == chosen and len([*tmp_path.iterdir()]) == 2
+
+
+def test_the_keep_button_replaces_no_other_file_and_a_kept_one_stays(sizes, tmp_path):
+    explorer = sizes(tmp_path / "a")
+    row, first = explorer._saving, explorer.path
+    row.button.click()
+    kept = first.read_bytes()
+    explorer.controls["size"].index += 1
+    assert first.read_bytes() == kept != explorer.path.read_bytes()
+    for name, answer in {"b.ipynb": "must end in", f"b{first.suffix}": "already exists"}.items():
+        (other := tmp_path / name).write_text("mine")
+        row.name.value = str(other)
+        row.button.click()
+        assert answer in row.note.value and other.read_text() == "mine"
+    with pytest.raises(InputError, match="must end in"):
+        explorer.keep(tmp_path / "b.ipynb")
+
+
+def test_what_code_reads_is_of_the_setting_that_it_has_just_made():
+    explorer = widgets.BudgetExplorer(weights.wbk.Encoder(TINY_LLAMA, data_free=True), bits=4)
+
+    async def cell():  # in a kernel there is an event loop, which waits for the cell
+        explorer.controls["size"].value = 5
+        assert explorer.table()["bits_per_weight"].max() == pytest.approx(5, abs=0.1)
+        explorer.controls["size"].value = 6
+        assert explorer.caption.figure == f"{explorer.table()['bytes'].max():,} bytes"
+
+    asyncio.run(cell())
+
+
+def test_a_forced_gate_stays_at_its_head_while_others_are_read(bundled):
+    explorer = widgets.GateExplorer(bundled, "We the people", gate="as learnt")
+    pick(explorer, layer=2, head=3)
+    explorer.controls["gate"].value = "shut"
+    pick(explorer, layer=6, head=1)
+    table = explorer.table()
+    assert not table.gate_2_3.any() and table.gate_6_1.all()
+    explorer.controls["at"].value = "layer 6, head 1"
+    assert not explorer.table().gate_6_1.any()
+
+
 def test_an_interrupt_leaves_a_dim_picture_and_a_way_on():
     interrupts = []
 
@@ -113,9 +182,9 @@ def test_an_interrupt_leaves_a_dim_picture_and_a_way_on():
     interrupts.append(KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         explorer.controls["bits"].value = 7
-    assert "Stopped" in explorer.status.value and "wb-stale" in explorer._picture._dom_classes
+    assert "Stopped" in explorer.status.value and explorer._live.shown is None
     explorer._work.children[0].click()
-    assert "7 bits" in explorer.caption.words and "wb-stale" not in explorer._picture._dom_classes
+    assert "7 bits" in explorer._heading.value and explorer._live.shown
 
 
 def test_packets_of_one_block_share_a_row():

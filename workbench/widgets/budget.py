@@ -1,8 +1,6 @@
 """Choose a file size, see where the bits go and what the model then writes, and keep the file."""
 
 import math
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +13,16 @@ from matplotlib.figure import Figure
 from workbench import models, plots
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.wbk import weight_count
-from workbench.core import display
-from workbench.core.errors import InputError, WorkbenchError, check_count
-from workbench.core.files import StrPath, atomic_file
+from workbench.core.errors import InputError, check_count
+from workbench.core.files import StrPath
 from workbench.models.evaluation import PROMPTS
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.budget import draw_sizes_tried, draw_texts
 from workbench.weights import wbk
-from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.explorer import Values
 from workbench.widgets.scene import Axis, Field, Panel, Scale, Scene
+from workbench.widgets.sizes import SizeExplorer
 from workbench.widgets.tensors import TensorGrid
 from workbench.widgets.view import Caption
 
@@ -37,13 +36,17 @@ class _Trial:
     model_writes: str
 
 
-class BudgetExplorer(Explorer):
+class BudgetExplorer(SizeExplorer):
     """Each new size really writes a `.wbk` file, decodes it and scores it, so it takes a while.
 
     It opens at `size` bytes, or else at `bits` per weight. No file is larger than its label says.
-    Given a `path`, the file of the size on show is always there; `keep` saves it anywhere.
+    Given a `path`, the file of the size on show is always at `.path`: there or, if another file
+    is, beside it under a number. `keep` saves it anywhere.
     """
 
+    _ending = ".wbk"
+
+    @checked
     def __init__(
         self,
         source: wbk.Encoder | StrPath | Checkpoint,
@@ -58,12 +61,9 @@ class BudgetExplorer(Explorer):
         if size is not None:
             check_count("size", size)
         self._encoder = source if isinstance(source, wbk.Encoder) else wbk.Encoder(source)
-        if path is not None:
-            self._encoder.job.check_output(path)
         self._original, self._prompt = models.load_model(self._encoder.checkpoint), prompt
         self._original_writes = self._original.generate(prompt)
         self._trials: dict[float, _Trial] = {}
-        self._scratch, self._path = tempfile.TemporaryDirectory(), path
         self._weights = weight_count(self._encoder.checkpoint)
         self._sizes = {each: _rounded_down(each * self._weights / 8) for each in (*_BITS, bits)}
         bits = bits if size is None else self._add_size(size)
@@ -73,17 +73,14 @@ class BudgetExplorer(Explorer):
         typed = ipywidgets.FloatText(None, description="or MB", layout={"width": "180px"})
         typed.value = self._sizes[bits] / 1e6
         typed.observe(self._typed, "value")
-        self._name = ipywidgets.Text(str(path or "model.wbk"), description="file")
-        button, self._kept = ipywidgets.Button(description="Keep this file"), ipywidgets.HTML()
-        button.on_click(self._keep_clicked)
         self._typed_size = typed
-        rest = ipywidgets.HBox([self._name, button, self._kept], layout={"flex_flow": "row wrap"})
-        beside = ipywidgets.HBox([typed, rest], layout={"display": "contents"})
-        super().__init__({"size": slider}, beside={"size": beside})
+        super().__init__(self._encoder.job, slider, path, beside=[typed])
 
     def table(self) -> pd.DataFrame:
         """The scores of every size tried so far, and then each tensor's bits per weight."""
-        trials = [self._trials[bits] for bits in sorted(self._trials)]
+        with self._lock:
+            self._trial(self.controls["size"].value)
+            trials = [self._trials[bits] for bits in sorted(self._trials)]
         bits = [_rounded(trial).set_index("name")["bits_per_weight"] for trial in trials]
         rows = [
             t.scores.join(b.to_frame().T, how="cross") for t, b in zip(trials, bits, strict=True)
@@ -92,22 +89,14 @@ class BudgetExplorer(Explorer):
 
     def keep(self, path: StrPath) -> wbk.WbkFile:
         """Save the file of the chosen size."""
-        self._encoder.job.check_output(path)
-        with self._lock:
-            bits = self.controls["size"].value
-            with self._trial(bits).file.path.open("rb") as made, atomic_file(path) as kept:
-                shutil.copyfileobj(made, kept)
-        file = wbk.read(path)
-        self._kept.value = display.paragraph(f"{file.path.name} holds {file.nbytes:,} bytes.")
-        return file
+        self._keep(path)
+        return wbk.read(path)
 
-    def _keep_clicked(self, _button: object) -> None:
-        try:
-            if self.controls["size"].value not in self._trials:
-                raise InputError("this size is not made yet")
-            self.keep(self._name.value)
-        except WorkbenchError as error:
-            self._kept.value = display.paragraph(f"Not kept: {error}")
+    def _made(self, bits: float) -> Path:
+        return self._trial(bits).file.path
+
+    def _inputs(self) -> list[Any]:
+        return [*super()._inputs(), self._typed_size]
 
     def _options(self) -> list[tuple[str, float]]:
         return [(f"{size / 1e6:.10g} MB", bits) for bits, size in sorted(self._sizes.items())]
@@ -141,11 +130,6 @@ class BudgetExplorer(Explorer):
             scores = result.scores.assign(bytes=file.nbytes, bits_per_weight=file.bits_per_weight)
             self._trials[bits] = _Trial(file, scores, model.generate(self._prompt))
         return self._trials[bits]
-
-    def _draw(self, values: Values) -> None:
-        super()._draw(values)
-        if self._path is not None and self._values() == values:
-            self.keep(self._path)
 
     def _caption(self, values: Values) -> Caption:
         trial, limit = self._trial(values["size"]), self._sizes[values["size"]]

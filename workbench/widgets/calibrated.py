@@ -1,7 +1,9 @@
-"""Choose a GGUF file's size, and see the type that each tensor gets."""
+"""Choose a GGUF file's size, see the type that each tensor gets, and keep the file."""
 
 import math
+import warnings
 from itertools import pairwise
+from pathlib import Path
 
 import ipywidgets
 import numpy as np
@@ -9,32 +11,64 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.wbk import weight_count
 from workbench.convert.calibrated import Encoder
+from workbench.core.errors import WorkbenchWarning
+from workbench.core.files import StrPath
+from workbench.ggufio import GgufFile, open_gguf
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.calibrated import draw_predicted, type_map
-from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.explorer import Values
 from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.widgets.sizes import SizeExplorer
 from workbench.widgets.tensors import TensorGrid
 from workbench.widgets.view import Caption
 
 _STEP, _SIZES = 0.5, 7
 
 
-class TypeExplorer(Explorer):
-    """Nothing is written: every size is planned from one pricing of the tensors."""
+class TypeExplorer(SizeExplorer):
+    """Every size is planned from one pricing of the tensors, so the picture follows at once.
 
-    def __init__(self, encoder: Encoder) -> None:
+    Given a `path`, the file of the size on show is always at `.path`: there or, if another file
+    is, beside it under a number. `keep` saves it anywhere.
+    """
+
+    _ending = ".gguf"
+
+    @checked
+    def __init__(
+        self, encoder: Encoder | StrPath | Checkpoint, *, path: StrPath | None = None
+    ) -> None:
+        self._encoder = encoder = encoder if isinstance(encoder, Encoder) else Encoder(encoder)
+        self._bits_made: float | None = None
         least = 8 * encoder.smallest / weight_count(encoder.checkpoint)
         sizes = [(math.ceil(least / _STEP) + step) * _STEP for step in range(_SIZES)]
         self._plans = {bits: encoder.plan(bits=bits) for bits in sizes}
         options = [(f"{bits:g} bits", bits) for bits in sizes]
         slider = ipywidgets.SelectionSlider(options=options, value=sizes[1])
-        super().__init__({"size": slider}, picks=["size"])
+        super().__init__(encoder.job, slider, path, picks=["size"])
 
     def table(self) -> pd.DataFrame:
         """Each tensor's type at the current size."""
         return self._plans[self.controls["size"].value]
+
+    def keep(self, path: StrPath) -> GgufFile:
+        """Save the file of the chosen size."""
+        self._keep(path)
+        return open_gguf(path)
+
+    def _made(self, bits: float) -> Path:
+        path = Path(self._scratch.name, "model.gguf")
+        if bits != self._bits_made:
+            self._bits_made = None
+            # It may warn that the file is below its size, which the note under the slider shows.
+            with warnings.catch_warnings(action="ignore", category=WorkbenchWarning):
+                self._encoder.write(path, bits=bits, score=False)
+            self._bits_made = bits
+        return path
 
     def _caption(self, values: Values) -> Caption:
         plan = self._plans[values["size"]]

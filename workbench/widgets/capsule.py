@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from workbench import plots, tokenizer
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.tokenizer.source import TokenizerSource
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption
@@ -16,6 +17,7 @@ _SHOWN = 16
 class CapsuleExplorer(Explorer):
     """The levels from a chosen one down, and what each merge from number `merge` on costs."""
 
+    @checked
     def __init__(self, source: TokenizerSource, *, merge: int = 0) -> None:
         files = tokenizer.read_files(source)
         self._levels = tokenizer.level_table(files)

@@ -16,6 +16,7 @@ from workbench.inside.changes import chosen_layers
 from workbench.inside.routes import listed
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.drift import draw_moves, draw_token_kl
 from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values
@@ -38,6 +39,7 @@ class DriftExplorer(Explorer):
     types the `passage`.
     """
 
+    @checked
     def __init__(
         self,
         drifts: Mapping[str, Drift] | Mapping[str, ModelSource],

@@ -3,7 +3,7 @@
 import base64
 import io
 import threading
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             row += [control, *([beside[name]] if beside and name in beside else [])]
         self.image = ipywidgets.Image(format="png", layout={"max_width": "100%", "width": "1000px"})
         self.status, self._heading = ipywidgets.HTML(), ipywidgets.HTML()
-        self.caption: Caption | None = None
+        self._shown_caption: Caption | None = None
+        self._answered = 0
         self._live, self._work = self._View(), Work(self.refresh)
         self._lock = threading.RLock()  # in a kernel, the work has a thread of its own
         self._shown: Values | None = None
@@ -64,15 +65,16 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self._copies: list[Any] = []
         self._fit_controls(self._values())
         self._draw(self._values())  # a wrong set-up should fail the cell, not hide in the status
+        self._live.shown = self._state()
         if self._live.scene:
             self.image.layout.display = "none"
-        self._picture = ipywidgets.VBox([self._heading, self._live, self.image])
+        picture = ipywidgets.VBox([self._heading, self._live, self.image]).add_class("wb-picture")
         top = ipywidgets.HBox(row, layout={"flex_flow": "row wrap"})
-        super().__init__([top, self._work, self.status, self._picture])
+        super().__init__([top, self._work, self.status, picture])
         self.add_class("wb-explorer")
         for control in controls.values():
             control.observe(self._moved, "value")
-        self._live.observe(self._picked, "picked")
+        self._live.on_msg(self._heard)
         self._retire_earlier_runs()
 
     def _fit_controls(self, values: Values) -> None:
@@ -100,6 +102,15 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _draw_marks(self, figure: Figure, values: Values) -> list[Artist]:
         """Add what changes with every move, and return it."""
         return []
+
+    def _write_files(self, values: Values) -> None:
+        """Bring files up to date, once the picture is."""
+
+    @property
+    def caption(self) -> Caption | None:
+        """The key figure of the current setting, and what it means."""
+        with self._lock:
+            return self._caption(self._values())
 
     def table(self) -> pd.DataFrame:
         """The numbers of the current setting."""
@@ -131,58 +142,80 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             try:
                 self._fit_controls(self._values())
                 with self._work.watching():
-                    if (values := self._values()) != self._shown:
-                        self._draw(values)
+                    state, values = self._state(), self._values()
+                    if values != self._shown:
+                        self._draw_anew(values)
+                    self._live.shown = state
+                    self._write_files(values)
             except Superseded:
-                self._shown = self._backdrop = None
+                pass
             except KeyboardInterrupt:
-                self._fail("Stopped. The picture is of an earlier setting.")
+                self._say("Stopped." + " The picture is of an earlier setting." * (not self._shown))
                 raise
             except Exception as error:  # raised from a callback, it would vanish into a log
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-                self._fail(f"The picture is not updated. {kind}{error}")
+                what = "No file is written" if self._shown else "The picture is not updated"
+                self._say(f"{what}. {kind}{error}")
             else:
                 self.status.value = ""
-                if self._values() == values:
-                    self._picture.remove_class("wb-stale")
                 if self._copies:
                     self._work.when_still(_SAVING_SECONDS, self._update_copies)
 
     def close(self) -> None:
         if self.comm:
             self._work.moves += 1
+            self._live.on_msg(self._heard, remove=True)
             _close_parts(self)
         super().close()
 
-    def _fail(self, message: str) -> None:
-        self._shown = self._backdrop = None
-        self._picture.add_class("wb-stale")
+    def _say(self, message: str) -> None:
         self.status.value = display.paragraph(message)
 
     def _values(self) -> Values:
         return {name: control.value for name, control in self.controls.items()}
 
-    def _picked(self, change: Any) -> None:
-        for name, value in change.new["picks"].items():
+    def _inputs(self) -> list[Any]:
+        """The widgets whose moves need the kernel."""
+        controls = (control for name, control in self.controls.items() if name not in self._picks)
+        return [leaf for control in controls for leaf in _leaves(control)]
+
+    def _state(self) -> dict[str, Any]:
+        traits = ((w, "index" if w.has_trait("index") else "value") for w in self._inputs())
+        controls = [[widget.model_id, trait, getattr(widget, trait)] for widget, trait in traits]
+        return {"controls": controls, "answered": self._answered}
+
+    def _heard(self, _view: View, message: Mapping[str, Any], _buffers: object) -> None:
+        self._picked(message)
+        self._answered = max(self._answered, message["at"])
+        self._work.start(_SETTLE_SECONDS)
+
+    def _picked(self, message: Mapping[str, Any]) -> None:
+        for name, value in message["picks"].items():
             if name in self._picks:
                 self.controls[name].value = value
                 self._fit_controls(self._values())
 
     def _moved(self, change: Any) -> None:
-        if self._sent != (self._view_key(self._values()),):
-            self._picture.add_class("wb-stale")
         typed = isinstance(change.owner, ipywidgets.Text | ipywidgets.Textarea)
         self._work.start(_TYPING_SECONDS if typed else _SETTLE_SECONDS)
 
+    def _draw_anew(self, values: Values) -> None:
+        try:
+            self._draw(values)
+        except BaseException:  # the picture may be half changed
+            self._shown = self._backdrop = self._live.shown = None
+            raise
+
     def _draw(self, values: Values) -> None:
-        self.caption = self._caption(values)
+        self._shown_caption = caption = self._caption(values)
         with self._live.hold_sync():
             if self._sent != (key := (self._view_key(values),)):
                 scene = self._view(values)
                 self._live.scene, self._sent = scene.to_json() if scene else "", key
-            if self._values() == values:  # or it would undo a pick made meanwhile
-                self._live.picks = {name: values[name] for name in self._picks}
-        self._heading.value = self.caption.html() if self.caption else ""
+            self._live.heard = self._answered
+            now = self._values()  # `values` would undo a pick made meanwhile
+            self._live.picks = {name: now[name] for name in self._picks}
+        self._heading.value = caption.html() if caption else ""
         self._draw_still(values)
         self._shown = values
 
@@ -216,11 +249,11 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _copy(self) -> dict[str, Any]:
         """What is shown, as an output that needs no kernel."""
         png = base64.b64encode(self.image.value).decode()
-        markup = saved_html(self._live, self.caption, png, self._alt())
+        markup = saved_html(self._live, self._shown_caption, png, self._alt())
         return {"text/html": markup, "image/png": png, "text/plain": self._alt()}
 
     def _alt(self) -> str:
-        return str(self.caption or f"The picture of a {type(self).__name__}")
+        return str(self._shown_caption or f"The picture of a {type(self).__name__}")
 
     def _update_copies(self) -> None:
         for output in self._copies:
@@ -240,6 +273,13 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: run this cell to get its controls>"
+
+
+def _leaves(widget: Any) -> Iterator[Any]:
+    if not hasattr(widget, "children"):
+        yield widget
+    for child in getattr(widget, "children", ()):
+        yield from _leaves(child)
 
 
 def _close_parts(widget: Any) -> None:

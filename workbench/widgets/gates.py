@@ -13,11 +13,12 @@ from workbench import plots, step35
 from workbench.core.errors import check_choice
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.attention import draw_effect
 from workbench.widgets.explorer import Values
 from workbench.widgets.passage import PASSAGE
 from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
-from workbench.widgets.what_if import Run, WhatIfExplorer
+from workbench.widgets.what_if import Run, WhatIfExplorer, add_place
 
 _GATE_SETTINGS = {"as learnt": None, "shut": 0.0, "open": 1.0}
 _MOST_WINDOW, _MOVED = 512, 0.02
@@ -29,9 +30,11 @@ _MOST_ATTENTION_VALUES = 2_000_000
 class GateExplorer(WhatIfExplorer[step35.Heads]):
     """Gates and attention; force the picked head's gate, or move the window.
 
+    A forced gate stays `at` its head while others are picked.
     `gate="as learnt"` opens on the unchanged model. A model with no gates shows its attention.
     """
 
+    @checked
     def __init__(
         self,
         model: ModelSource,
@@ -55,6 +58,12 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         }
         if gated:
             controls["gate"] = ipywidgets.Dropdown(options=list(_GATE_SETTINGS), value=gate)
+            self._places = {
+                f"layer {n}, head {h}": {"layer": n, "head": h}
+                for n, most in self._heads.items()
+                for h in range(most)
+            }
+            add_place(controls, "gate", "as learnt", self._places)
         if gated or any(part.sliding for part in config.layers):
             widest = max(config.window, min(config.context, _MOST_WINDOW))
             controls["window"] = ipywidgets.IntSlider(config.window, min=1, max=widest)
@@ -82,8 +91,9 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
 
     def _changes(self, values: Values) -> dict[str, step35.Change]:
         changes: dict[str, step35.Change] = {}
-        layer, head, window = values["layer"], values["head"], self._model.config.window
+        window = self._model.config.window
         if (gate := _GATE_SETTINGS[values.get("gate", "as learnt")]) is not None:
+            layer, head = self._places[values["at"]].values()
             words = f"holding head {head} of layer {layer} {values['gate']}"
             changes[words] = step35.ForceGate(gate, layer=layer, head=head)
         if values.get("window", window) != window:

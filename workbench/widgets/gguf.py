@@ -8,6 +8,7 @@ from workbench import ggufio, plots
 from workbench.core.errors import no_match, printable
 from workbench.core.files import StrPath, reading
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.gguf import KINDS, draw_bytes, hex_dump
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
@@ -24,6 +25,7 @@ class GgufExplorer(Explorer):
     It opens on the one called `name`, or else on the first key.
     """
 
+    @checked
     def __init__(self, path: StrPath | ggufio.GgufFile, name: str | None = None) -> None:
         self._file = ggufio.open_gguf(path)
         self._spans = self._file.byte_map()

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from workbench.core.errors import InputError, check_choice
 from workbench.models.load import ModelSource, load_model
 from workbench.plots import dashboard
+from workbench.plots.arguments import checked
 from workbench.weights import Codec, Corrected, LowRank, Matrix, Rounding, sweep
 from workbench.weights.codecs.codec import run_codec
 from workbench.weights.lab.what_if import Passage
@@ -47,6 +48,7 @@ class MatrixExplorer(Explorer):
     both or neither. `method`, `rank` and `bits` are where the controls start.
     """
 
+    @checked
     def __init__(
         self,
         matrices: Matrix | Iterable[Matrix],

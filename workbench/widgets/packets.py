@@ -14,6 +14,7 @@ from workbench import link
 from workbench.core.errors import InputError, check_choice
 from workbench.link import packet
 from workbench.link.repair import Repair
+from workbench.plots.arguments import checked
 from workbench.plots.link import draw_repair
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption
@@ -73,6 +74,7 @@ def _rings(rows: int, columns: int) -> bytes:
 class PacketExplorer(Explorer):
     """A small `payload`, by default a picture, its `lost` packets, and what the code repairs."""
 
+    @checked
     def __init__(
         self,
         payload: bytes | None = None,
@@ -97,7 +99,9 @@ class PacketExplorer(Explorer):
             "parity": ipywidgets.IntSlider(parity, max=_MOST_PARITY),
             "lost": _PacketGrid(data, lost),
         }
-        super().__init__(controls)
+        super().__init__(
+            controls, beside={"parity": ipywidgets.Label("Click a packet to lose it.")}
+        )
 
     def _transfer(self, values: Values) -> link.Transfer:
         options = {"code": values["code"], "parity": values["parity"]}
@@ -114,7 +118,7 @@ class PacketExplorer(Explorer):
         return Caption(
             f"{lost - missing} of {lost}",
             f"lost data packets are repaired. {blocks} can lose as many as it has parity packets "
-            "(P). Click a packet to lose it.",
+            "(P).",
         )
 
     def table(self) -> pd.DataFrame:

@@ -15,13 +15,13 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from workbench.checkpoints.names import Patterns
-from workbench.core import display
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import StrPath
 from workbench.models.load import ModelSource, load_model
 from workbench.models.scorer import Scorer
 from workbench.models.texts import Texts, as_texts
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.codecs.codec import Codec
@@ -33,6 +33,7 @@ from workbench.weights.lab.predict import HARSH_KL, Prediction, prediction
 from workbench.weights.lab.recipe import ORIGINAL, Lines, Recipe, label_of
 from workbench.weights.lab.what_if import Bench
 from workbench.widgets.explorer import Explorer, Values
+from workbench.widgets.saving import SaveRow
 from workbench.widgets.scene import Scene
 from workbench.widgets.view import Caption, View, static
 
@@ -41,7 +42,7 @@ _CODECS = tuple(Rounding(bits) for bits in (2, 3, 4, 5, 6, 8))
 
 class _RecipeView(View):
     script, style_sheet = static("grid.js", "recipes.js"), static("view.css", "recipes.css")
-    _esm, _css = script + "export default { render: renderWidget };\n", style_sheet
+    _esm, _css = script + static("keys.js", "widget.js"), style_sheet
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,13 @@ class RecipeExplorer(Explorer):
 
     Every codec is costed on every matrix first, so that each change is then a sum. It opens on the
     unchanged model, or on `recipe`; allocation keeps the `fixed` lines. Measuring scores `windows`
-    windows of each `text`. `give`, `allocate`, `measure` and `save` do what the buttons do.
+    windows of each `text`. `give`, `allocate`, `measure` and `save` do what the buttons do, and
+    return when that is done. A recipe's name starts with its number in the order tried.
     """
 
     _View = _RecipeView
 
+    @checked
     def __init__(
         self,
         model: ModelSource,
@@ -109,15 +112,14 @@ class RecipeExplorer(Explorer):
             readout_format=f".{digits}f",
             continuous_update=False,
         )
-        self._file = ipywidgets.Text("recipe.json", description="file", layout={"width": "220px"})
-        self._note = ipywidgets.HTML()
+        self._saving = SaveRow(
+            "Save recipe", "recipe.json", lambda name: self._attempt(self._save_recipe, name)
+        )
         buttons = [
-            self._button("Allocate", self.allocate),
-            self._button("Measure KL", self.measure),
-            self._file,
-            self._button("Save recipe", lambda: self._save_recipe(self._file.value)),
+            self._button("Allocate", lambda: self._show(self._allocated(None))),
+            self._button("Measure KL", self._ask_to_measure),
         ]
-        beside = ipywidgets.HBox([*buttons, self._note], layout={"display": "contents"})
+        beside = ipywidgets.HBox([*buttons, self._saving], layout={"display": "contents"})
         super().__init__({"MB": size}, beside={"MB": beside})
 
     @property
@@ -145,17 +147,19 @@ class RecipeExplorer(Explorer):
 
     def give(self, select: Patterns, codec: Codec | None) -> None:
         """Change the recipe on show by one more line."""
-        self._give(Recipe([(select, codec)]), select if isinstance(select, str) else "a selection")
+        what = select if isinstance(select, str) else "a selection"
+        self._show_now(self._given(Recipe([(select, codec)]), what))
 
     def allocate(self, size: int | None = None) -> None:
         """Show the best recipe within `size` bytes; by default, the slider's."""
-        size = round(self.controls["MB"].value * 1e6) if size is None else size
-        self._show(self._trial(self._menu.within(budget_of(self._costs, size, None))))
+        self._show_now(self._allocated(size))
 
     def measure(self) -> None:
         """Apply the recipe on show, and score the model."""
-        self._current.to_measure = True
-        self._show(self._current)
+        with self._lock:
+            self._score(trial := self._current)
+            trial.to_measure = True
+            self._show_now(trial)
 
     def save(self, path: StrPath) -> None:
         """Save the recipe on show as .json; or the figure or the table, as any explorer does."""
@@ -164,57 +168,70 @@ class RecipeExplorer(Explorer):
         else:
             super().save(path)
 
-    def _save_recipe(self, path: str) -> None:
-        self.recipe.save(path)
-        number = self._trials.index(self._current)
-        self._note.value = display.paragraph(f"Recipe {number} is in {Path(path).name}.")
+    def _save_recipe(self, name: str) -> None:
+        self.recipe.save(path := self._saving.target(name))
+        self._saving.wrote(path)
+        self._saving.say(f"{path.name} holds {self.recipe.name}.")
 
     def _button(self, title: str, action: Callable[[], None]) -> Any:
         button = ipywidgets.Button(description=title, layout={"width": "100px"})
         button.on_click(lambda _: self._attempt(action))
         return button
 
-    def _attempt(self, action: Callable[[], None]) -> None:
-        self._note.value = ""
+    def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
+        self._saving.say("")
         try:
-            action()
+            action(*arguments)
         except WorkbenchError as error:  # raised from a callback, it would vanish into a log
-            self._note.value = display.paragraph(f"Not done: {error}")
+            self._saving.say(f"Not done: {error}.")
 
-    def _picked(self, change: Any) -> None:
-        asked = change.new
-        if "trial" in asked:
-            self._attempt(lambda: self._show(self._trials[asked["trial"]]))
+    def _picked(self, message: Mapping[str, Any]) -> None:
+        if "trial" in message:
+            self._attempt(self._show, self._trials[message["trial"]])
             return
         places = list(self._cells)
-        rows = [row for cell in asked["cells"] for row in self._cells[places[cell]]]
+        rows = [row for cell in message["cells"] for row in self._cells[places[cell]]]
         names = self._current.predicted.table["matrix"][rows].tolist()
-        roles = list(dict.fromkeys(places[cell][0] for cell in asked["cells"]))
+        roles = list(dict.fromkeys(places[cell][0] for cell in message["cells"]))
         what = f"{len(names)} matrices{f' of {roles[0]}' * (len(roles) == 1)}"
-        self._attempt(
-            lambda: self._give(Recipe([(names, self._menu.codecs[asked["codec"]])]), what)
-        )
+        line = Recipe([(names, self._menu.codecs[message["codec"]])])
+        self._attempt(lambda: self._show(self._given(line, what)))
 
-    def _give(self, line: Recipe, what: str) -> None:
-        name = (
-            f"recipe {self._trials.index(self._current)}, with {what} as {label_of(*line.values())}"
-        )
-        self._show(self._trial(Recipe.of((self.recipe | line).codecs(self._model), name)))
+    def _given(self, line: Recipe, what: str) -> _Trial:
+        earlier = self._trials.index(self._current)
+        words = f"{what} as {label_of(*line.values())}, the rest as in recipe {earlier}"
+        return self._trial(Recipe.of((self.recipe | line).codecs(self._model), words))
+
+    def _allocated(self, size: int | None) -> _Trial:
+        size = round(self.controls["MB"].value * 1e6) if size is None else size
+        return self._trial(self._menu.within(budget_of(self._costs, size, None)))
+
+    def _ask_to_measure(self) -> None:
+        self._current.to_measure = True
+        self._show(self._current)
 
     def _trial(self, recipe: Recipe) -> _Trial:
         codecs = recipe.codecs(self._model)
         key = identity(codecs)
         if not (known := [trial for trial in self._trials if identity(trial.codecs) == key]):
-            known = [_Trial(recipe, codecs, prediction(self._costs, codecs, recipe.label))]
+            named = Recipe(recipe, f"recipe {len(self._trials)}: {recipe.label}")
+            known = [_Trial(named, codecs, prediction(self._costs, codecs, named.name))]
             self._trials += known
         return known[0]
 
-    def _show(self, trial: _Trial) -> None:
+    def _choose(self, trial: _Trial) -> None:
         if trial is not self._current:
             self._before, self._current = self._current, trial
+
+    def _show(self, trial: _Trial) -> None:
+        self._choose(trial)
         if self._values() != self._shown:
-            self._picture.add_class("wb-stale")
+            self._live.shown = None
             self._work.start(0)
+
+    def _show_now(self, trial: _Trial) -> None:
+        self._choose(trial)
+        self.refresh()
 
     def _values(self) -> Values:
         trial = self._current
@@ -228,9 +245,13 @@ class RecipeExplorer(Explorer):
         scorer = Scorer.on(self._model, self._texts, None, self._windows)
         return scorer.against(self._model, keep=True)
 
-    def _draw(self, values: Values) -> None:
-        if values["measure"] and (trial := values["trial"]).scores is None:
+    def _score(self, trial: _Trial) -> None:
+        if trial.scores is None:
             trial.scores = self._scorer.score(self._bench.apply(trial.codecs, "a recipe").model)
+
+    def _draw(self, values: Values) -> None:
+        if values["measure"]:
+            self._score(values["trial"])
         super()._draw(values)
 
     def _caption(self, values: Values) -> Caption:

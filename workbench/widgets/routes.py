@@ -15,17 +15,22 @@ from workbench.inside.changes import chosen_layers
 from workbench.inside.routes import Stages, listed
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
+from workbench.plots.arguments import checked
 from workbench.plots.attention import draw_effect
 from workbench.plots.routing import circle_route
 from workbench.widgets.explorer import Values
 from workbench.widgets.passage import PASSAGE, layer_rows
 from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
-from workbench.widgets.what_if import Run, WhatIfExplorer
+from workbench.widgets.what_if import Run, WhatIfExplorer, add_place
 
 
 class RouteExplorer(WhatIfExplorer[step35.Routes]):
-    """A passage's routes and one token's decision; drop an expert, the bias, or change top-k."""
+    """A passage's routes and one token's decision; drop an expert, the bias, or change top-k.
 
+    A dropped expert stays `at` its layer while others are picked.
+    """
+
+    @checked
     def __init__(
         self,
         model: ModelSource,
@@ -45,8 +50,10 @@ class RouteExplorer(WhatIfExplorer[step35.Routes]):
             "layer": ipywidgets.Dropdown(options=config.moe_layers, value=layer),
             "token": ipywidgets.IntSlider(token, max=config.context),
             "drop": ipywidgets.Dropdown(options=experts, value=-1 if drop is None else drop),
-            "top_k": ipywidgets.IntSlider(config.top_k, min=1, max=config.experts),
         }
+        self._places = {f"layer {n}": {"layer": n} for n in config.moe_layers}
+        add_place(controls, "drop", -1, self._places)
+        controls["top_k"] = ipywidgets.IntSlider(config.top_k, min=1, max=config.experts)
         if any(part.moe and part.router_bias for part in config.layers):
             controls["bias"] = ipywidgets.Dropdown(options=["as learnt", "zero"])
         super().__init__(graph, passage, controls, ("layer", "token"))
@@ -73,8 +80,9 @@ class RouteExplorer(WhatIfExplorer[step35.Routes]):
     def _changes(self, values: Values) -> dict[str, step35.Change]:
         changes: dict[str, step35.Change] = {}
         if (drop := values["drop"]) >= 0:
-            words = f"dropping expert {drop} of layer {values['layer']}"
-            changes[words] = step35.DropExpert(drop, layer=values["layer"])
+            layer = self._places[values["at"]]["layer"]
+            words = f"dropping expert {drop} of layer {layer}"
+            changes[words] = step35.DropExpert(drop, layer=layer)
         if (top_k := values["top_k"]) != self._model.config.top_k:
             changes[f"routing to the top {top_k}"] = step35.TopK(top_k)
         if values.get("bias") == "zero":

@@ -120,7 +120,8 @@ class Scene:
     notes: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        whole = {**vars(self), "labels": display.token_labels(self.tokens)}
+        notes = {name: display.in_order(text) for name, text in self.notes.items()}
+        whole = {**vars(self), "labels": display.token_labels(self.tokens), "notes": notes}
         return json.dumps(whole, default=_plain, separators=(",", ":"), allow_nan=False)
 
 

@@ -3,12 +3,12 @@
 import html
 import json
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anywidget
 import traitlets
 
-from workbench.core.display import PLAIN
+from workbench.core.display import PLAIN, in_order
 
 
 def static(*names: str) -> str:
@@ -26,23 +26,29 @@ class Caption(NamedTuple):
         return f"{self.figure} {self.words}"
 
     def html(self) -> str:
-        figure, words = map(html.escape, self)
+        figure, words = (html.escape(in_order(part)) for part in self)
         return f'<p class="wb-caption {PLAIN}"><strong>{figure}</strong> {words}</p>'
 
 
 class View(anywidget.AnyWidget):  # type: ignore[misc]
-    """`scene` and `picks` go to the browser. `picked` comes back on a click, never on pointing."""
+    """Draws a `scene` with its `picks`. It sends a message on a click, never on pointing.
+
+    Each message has a time, and `heard` is that of the last one which the `picks` take in.
+    `shown` is what the picture is of: the `controls`, each as its id, a trait and a value, and the
+    time of the last request that is `answered`. The browser dims it when that is out of date.
+    """
 
     script, style_sheet = static("grid.js", "view.js"), static("view.css")
-    _esm, _css = script + "export default { render: renderWidget };\n", style_sheet
+    _esm, _css = script + static("keys.js", "widget.js"), style_sheet
     scene = traitlets.Unicode().tag(sync=True)
     picks = traitlets.Dict().tag(sync=True)
-    picked = traitlets.Dict().tag(sync=True)
+    heard = traitlets.Int().tag(sync=True)
+    shown: Any = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
 
 def saved_html(view: View, caption: Caption | None, png: str, alt: str) -> str:
     """The still picture, which the view replaces wherever scripts may run."""
-    script = static("saved.js")
+    script = static("keys.js", "saved.js")
     if view.scene:
         data = f"{view.scene}, {json.dumps(view.picks)}".replace("<", r"\u003c")
         script += f"{view.script}renderSaved(saved, {data});"

@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Mapping
 from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import ipywidgets
 import pandas as pd
 
 from workbench import step35
@@ -21,6 +22,27 @@ class Run(NamedTuple, Generic[Inside]):
     effect: step35.Effect
     before: Inside
     after: Inside
+
+
+def add_place(
+    controls: dict[str, Any], change: str, off: object, places: Mapping[str, Values]
+) -> None:
+    """Add the menu `at`, which says where the menu `change` acts. `places` are picks, by label.
+
+    It takes the picked place as `change` leaves its value `off`, and is hidden until then. So
+    later picks only look at other places, and leave the change where it is.
+    """
+    controls["at"] = at = ipywidgets.Dropdown(options=list(places))
+    menu = controls[change]
+
+    def follow(before: object) -> None:
+        at.layout.display = None if menu.value != off else "none"
+        for label, picks in places.items():
+            if before == off and all(controls[name].value == picks[name] for name in picks):
+                at.value = label
+
+    follow(off)
+    menu.observe(lambda moved: follow(moved.old), "value")
 
 
 class WhatIfExplorer(Explorer, Generic[Inside]):

@@ -37,11 +37,13 @@ class _Worker:
         self._kernel, self._pool = kernel, ThreadPoolExecutor(1)
         self._thread: int | None = None
         self._cell_waits = False
+        self.due: set[Callable[[], None]] = set()  # jobs that wait for a still hand
         kernel.shell.events.register("pre_run_cell", self._finish)
 
     def submit(self, job: Callable[[], None]) -> None:
         if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as it is between cells
             signal.signal(signal.SIGINT, lambda *_: self.interrupt())
+        self.due.discard(job)
         self._pool.submit(self._run, job)
 
     def interrupt(self) -> None:
@@ -65,8 +67,11 @@ class _Worker:
         self.announce()
 
     def _finish(self, _cell: object) -> None:
-        """A cell may use the very model or encoder that the work does."""
-        self._cell_waits, last = True, self._pool.submit(lambda: None)
+        """A cell may use the very model or encoder that the work does, or the file it writes."""
+        self._cell_waits = True
+        for job in [*self.due]:
+            self.submit(job)
+        last = self._pool.submit(lambda: None)
         while not last.done():
             try:
                 last.result()
@@ -92,6 +97,8 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
 
     def start(self, seconds: float) -> None:
         self.moves += 1
+        if self._worker:
+            self._worker.due.add(self._job)
         self.when_still(seconds, self._submit)
 
     def when_still(self, seconds: float, action: Callable[[], None]) -> None:

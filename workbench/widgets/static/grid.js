@@ -69,8 +69,9 @@ function sizedContext(canvas, width, height) {
 }
 
 class Grid {
-  constructor(view, panel, parent) {
-    Object.assign(this, panel, { view, slices: [], cursor: null });
+  // `cursor` is the cell being read. `place` is the keyboard's, and outlives pointing and new scenes.
+  constructor(view, panel, parent, place) {
+    Object.assign(this, panel, { view, slices: [], cursor: null, place });
     this.node = element("div", "wb-panel", parent);
     const head = element("div", "wb-head", this.node);
     this.heading = element("span", "wb-title", head);
@@ -82,6 +83,7 @@ class Grid {
     this.frames = ["wb-picked", "wb-lit", "wb-lit"].map((name) => element("div", name, frame));
     this.canvas.onpointermove = (event) => this.point(this.cellAt(event), event.clientX);
     this.canvas.onpointerleave = this.canvas.onblur = () => this.point(null);
+    this.canvas.onfocus = () => this.place && this.canvas.matches(":focus-visible") && this.point(this.here());
     this.canvas.onclick = (event) => this.choose(this.cellAt(event));
     this.canvas.onkeydown = (event) => this.press(event);
   }
@@ -372,8 +374,15 @@ class Grid {
 
   choose(cell) {
     if (!cell) return;
+    this.place = cell;
     const token = !this.columns.labels && "token" in this.view.picks ? { token: cell.column } : {};
     this.view.pick({ ...this.rows.picks[cell.row], ...this.columns.picks[cell.column], ...token });
+  }
+
+  // The keyboard's cell: where it was left, or else the first on show.
+  here() {
+    const { row, column } = this.place ?? { row: this.range(this.rows)[0], column: this.range(this.columns)[0] };
+    return { row: Math.min(row, this.length(this.rows) - 1), column: Math.min(column, this.length(this.columns) - 1) };
   }
 
   press(event) {
@@ -383,16 +392,15 @@ class Grid {
       ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0],
       PageUp: [0, -page], PageDown: [0, page], Home: [0, -far], End: [0, far],
     }[event.key];
-    if (event.key === "Enter") this.choose(this.cursor);
-    else if (event.key === "Escape") this.point(null);
-    else if (step) {
-      const from = this.cursor ?? { row: this.range(this.rows)[0], column: this.range(this.columns)[0] };
-      const row = clamp(from.row + step[0], 0, this.length(this.rows) - 1);
-      const column = clamp(from.column + step[1], 0, far - 1);
-      if (!(step[0] ? this.rows : this.columns).labels) this.view.reveal(step[0] ? row : column);
-      this.point({ row, column });
+    if (event.key === "Escape") this.point(null);
+    else if (step || event.key === "Enter") {
+      const [from, [down, right]] = [this.here(), step ?? [0, 0]];
+      const row = clamp(from.row + down, 0, this.length(this.rows) - 1);
+      const column = clamp(from.column + right, 0, far - 1);
+      if (!(down ? this.rows : this.columns).labels) this.view.reveal(down ? row : column);
+      this.point((this.place = { row, column }));
+      if (!step) this.choose(this.place);
     } else return;
     event.preventDefault();
-    event.stopPropagation();
   }
 }

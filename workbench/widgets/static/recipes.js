@@ -19,7 +19,6 @@ class RecipeView {
   constructor(parent, send) {
     Object.assign(this, { send, chosen: new Set(), anchor: 0, byKl: false });
     this.node = element("div", "wb-view wb-recipes tex2jax_ignore mathjax_ignore", parent);
-    this.node.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
     this.sizes = new ResizeObserver(() => this.board && this.node.clientWidth !== this.width && this.drawPlot());
     this.sizes.observe(this.node);
   }
@@ -31,7 +30,7 @@ class RecipeView {
     this.drawCells();
     this.drawChoice();
     this.drawPlot();
-    this.menu.replaceChildren(...board.tried.map(({ recipe }, n) => new Option(`${n}: ${recipe}`)));
+    this.menu.replaceChildren(...board.tried.map(({ recipe }) => new Option(recipe)));
     this.menu.selectedIndex = board.current;
   }
 
@@ -241,7 +240,7 @@ class RecipeView {
     tried.forEach(({ recipe, bytes, predicted_kl: predicted, kl }, trial) => {
       const point = drawn("g", { class: "wb-point" }, plot);
       const [cx, cy] = [x(bytes), y(predicted)];
-      const lines = [`${trial}: ${recipe}`, `bytes: ${formatted(bytes, 0)}`, `predicted KL: ${short(predicted)}`];
+      const lines = [recipe, `bytes: ${formatted(bytes, 0)}`, `predicted KL: ${short(predicted)}`];
       if (kl !== null) {
         lines.push(`measured KL: ${short(kl)}`);
         drawn("line", { x1: cx, x2: cx, y1: cy, y2: y(kl), class: "wb-size" }, point);
@@ -256,11 +255,8 @@ class RecipeView {
   }
 }
 
-function renderWidget({ model, el }) {
-  const view = new RecipeView(el, (asked) => {
-    model.set("picked", { ...asked, at: Date.now() });
-    model.save_changes();
-  });
+function renderLive({ model, el, ask }) {
+  const view = new RecipeView(el, ask);
   const show = () => view.show(JSON.parse(model.get("scene")));
   model.on("change:scene", show);
   show();

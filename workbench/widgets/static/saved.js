@@ -5,6 +5,8 @@ const widget = saved
   .closest(".jp-OutputArea-child")
   ?.previousElementSibling?.querySelector(".jp-OutputArea-output");
 
+keepKeys(saved);
+
 function explainDeadWidget() {
   if (!widget.textContent.startsWith("Error displaying widget: model")) return;
   widget.textContent = "Run this cell to get its controls. Below is what it last showed.";

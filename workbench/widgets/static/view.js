@@ -5,7 +5,6 @@ class SceneView {
   constructor(parent, onPick) {
     Object.assign(this, { onPick, picks: {}, grids: [], start: 0, whole: false, queue: Promise.resolve() });
     this.node = element("div", "wb-view tex2jax_ignore mathjax_ignore", parent);
-    this.node.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
     this.sizes = new ResizeObserver(() => this.node.clientWidth !== this.width && this.later(() => this.draw()));
     this.sizes.observe(this.node);
     const follow = () => getComputedStyle(this.node).color !== this.ink && this.later(() => this.draw());
@@ -29,26 +28,28 @@ class SceneView {
     return this.queue;
   }
 
+  // Without `picks`, the reader's own stand.
   show(scene, picks) {
-    return this.later(async () => {
+    if (picks) {
       if (picks.start !== undefined && picks.start !== this.picks.start) this.start = picks.start;
       this.picks = { ...picks };
+    }
+    return this.later(async () => {
       if (scene !== this.scene) await this.build(scene);
       await this.load();
     });
   }
 
+  // Noted at once, or a menu would spring back under the next key.
   pick(picks) {
     if (!Object.keys(picks).length) return;
-    this.later(async () => {
-      Object.assign(this.picks, picks);
-      for (const menu of this.scene.picks) {
-        const offered = this.offered(menu);
-        if (!offered.includes(this.picks[menu.name])) picks[menu.name] = this.picks[menu.name] = offered.at(-1);
-      }
-      this.onPick?.(picks);
-      await this.load();
-    });
+    Object.assign(this.picks, picks);
+    for (const menu of this.scene.picks) {
+      const offered = this.offered(menu);
+      if (!offered.includes(this.picks[menu.name])) picks[menu.name] = this.picks[menu.name] = offered.at(-1);
+    }
+    this.onPick?.(picks);
+    this.later(() => this.load());
   }
 
   async load() {
@@ -63,7 +64,6 @@ class SceneView {
   }
 
   async build(scene) {
-    const focused = this.focusable().indexOf(document.activeElement);
     const parts = new DocumentFragment();
     const bar = element("div", "wb-bar", parts);
     this.scene = scene;
@@ -73,7 +73,8 @@ class SceneView {
     });
     this.spans = [];
     if (scene.tokens.length) this.addText(bar, parts);
-    this.grids = scene.panels.map((panel) => new Grid(this, panel, parts));
+    const places = this.grids.map(({ place }) => place);
+    this.grids = scene.panels.map((panel, n) => new Grid(this, panel, parts, places[n]));
     for (const [name, text] of Object.entries(scene.notes)) {
       const note = element("div", "wb-note", parts);
       note.append(element("b", "", null, `${name}: `), text);
@@ -82,7 +83,11 @@ class SceneView {
     this.tip.setAttribute("role", "status");
     this.tip.hidden = true;
     await Promise.all(this.grids.map((grid) => grid.load()));
+    const focused = this.focusable().indexOf(document.activeElement);
     this.node.replaceChildren(parts);
+    this.menus.forEach((update) => update());
+    this.draw();
+    if (this.window && this.spans.length) this.scrollText();
     this.focusable()[focused]?.focus({ preventScroll: true });
   }
 
@@ -134,7 +139,9 @@ class SceneView {
     };
     filter();
     input.oninput = () => (filter(), update());
-    input.onkeydown = ({ key }) => key === "Enter" && list.length && this.pick({ [name]: values[list[0].value] });
+    input.onkeydown = ({ key }) => {
+      if (key === "Enter" && list.length) this.pick({ [name]: values[list[0].value] });
+    };
     list.onchange = () => this.pick({ [name]: values[list.value] });
     return update;
   }
@@ -145,6 +152,7 @@ class SceneView {
     this.zoom.onclick = () => {
       this.whole = !this.whole;
       this.draw();
+      this.scrollText();
     };
     this.place = element("span", "wb-hint", bar);
     this.passage = element("div", "wb-text", parent);
@@ -169,7 +177,13 @@ class SceneView {
       const share = (event.offsetX - LEFT) / (this.width - LEFT);
       this.start = Math.round(share * tokens.length - this.window[1] / 2);
       this.draw();
+      this.scrollText();
     };
+  }
+
+  // Bring the tokens that the grids show to the top of the text.
+  scrollText() {
+    this.passage.scrollTop = this.spans[this.window[0]].offsetTop - 4;
   }
 
   draw() {
@@ -192,8 +206,9 @@ class SceneView {
     const [[first, count], total, [grid]] = [this.window, this.spans.length, this.grids];
     this.zoom.hidden = !long;
     this.zoom.textContent = this.whole ? "Zoom in" : `Show all ${total} tokens`;
-    this.place.textContent = `${count < total ? `Tokens ${first} to ${first + count - 1}. ` : ""}Point at a token or a cell.`;
+    this.place.textContent = `${count < total ? `Tokens ${first} to ${first + count - 1}, under a line in the text. ` : ""}Point at a token or a cell.`;
     this.tinted = undefined;
+    this.spans.forEach((span, n) => span.classList.toggle("wb-shown", count < total && n >= first && n < first + count));
     this.overview.hidden = count === total;
     if (count === total) return;
     const context = sizedContext(this.overview, this.width, 30);
@@ -258,15 +273,13 @@ class SceneView {
   }
 }
 
-function renderWidget({ model, el }) {
-  const view = new SceneView(el, (picks) => {
-    model.set("picked", { picks, at: Date.now() });
-    model.save_changes();
-  });
-  let text, scene;
+function renderLive({ model, el, send }) {
+  let text, scene, picked = 0;
+  const view = new SceneView(el, (picks) => (picked = send({ picks })));
   const show = () => {
     if (text !== model.get("scene")) scene = (text = model.get("scene")) && JSON.parse(text);
-    if (scene) view.show(scene, model.get("picks"));
+    // Picks from before the reader's last one would undo it.
+    if (scene) view.show(scene, model.get("heard") >= picked && model.get("picks"));
   };
   model.on("change:scene", show);
   model.on("change:picks", show);

@@ -1,0 +1,63 @@
+"""Saving from an explorer, without replacing a file that it did not write."""
+
+import os
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+
+import ipywidgets
+
+from workbench.core import display
+from workbench.core.errors import InputError
+from workbench.core.files import StrPath, as_path
+
+
+def numbered(path: StrPath) -> Iterator[Path]:
+    """The path, and then the same with -2, -3 and so on before its ending."""
+    yield (first := as_path(path))
+    yield from (first.with_stem(f"{first.stem}-{number}") for number in count(2))
+
+
+def new_path(path: StrPath) -> Path:
+    """The path if nothing is there yet; otherwise the first free one of NAME-2, NAME-3 and on."""
+    return next(each for each in numbered(path) if not os.path.lexists(each))
+
+
+def check_ending(path: StrPath, ending: str) -> None:
+    if Path(path).suffix.lower() != ending:
+        raise InputError(f"the file's name must end in {ending}; got {os.fspath(path)!r}")
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """Identify a file as it is now: the result changes if it is edited or replaced."""
+    try:
+        found = path.stat()
+    except (OSError, ValueError):
+        return None
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+
+
+class SaveRow(ipywidgets.HBox):  # type: ignore[misc]
+    """A box for a file's `name`, a `button`, and a `note` of what happened."""
+
+    def __init__(self, title: str, path: StrPath, clicked: Callable[[str], None]) -> None:
+        self._ending, self._written = Path(path).suffix.lower(), set[object]()
+        self.name = ipywidgets.Text(str(new_path(path)), description="file")
+        self.button = ipywidgets.Button(description=title, layout={"width": "auto"})
+        self.button.on_click(lambda _: clicked(self.name.value.strip()))
+        self.note = ipywidgets.HTML()
+        super().__init__([self.name, self.button, self.note], layout={"flex_flow": "row wrap"})
+
+    def target(self, name: str) -> Path:
+        """The path for a typed name, unless it has the wrong ending or is someone else's file."""
+        check_ending(name, self._ending)
+        if os.path.lexists(path := as_path(name)) and stamp(path) not in self._written:
+            raise InputError(f"{name} already exists; {new_path(path).name} is free")
+        return path
+
+    def wrote(self, path: Path) -> None:
+        """Let the button replace this file, for as long as nothing else changes it."""
+        self._written.add(stamp(path) or path)
+
+    def say(self, text: str) -> None:
+        self.note.value = display.paragraph(text)
