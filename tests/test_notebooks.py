@@ -4,7 +4,7 @@ import re
 
 import nbformat
 import pytest
-from builders import ROOT
+from builders import ROOT, TINY_LLAMA
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -87,8 +87,33 @@ def test_it_is_committed_executed_and_clean(path):
     assert counts == list(range(1, len(counts) + 1))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum(bool(output.get("data", {}).pop("image/png", "")) for output in outputs) >= 3
-    unwanted = r"widget-view|cannot be reached|site-packages|/tmp/|/home/|stderr"
+    unwanted = r"widget-view|cannot be reached|site-packages|/tmp/|/home/|stderr|%\||Download"
     assert not re.search(unwanted, json.dumps(outputs))
+
+
+def test_what_notebook_09_stores_is_what_a_run_gives(tmp_path):
+    """Its explorer reads 18 tokens, on which any difference in the weights shows."""
+
+    def sentences(notebook):
+        outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+        texts = (output.get("data", {}).get("text/plain", "") for output in outputs)
+        return [text for text in texts if "of picks go" in text or "share of the harm" in text]
+
+    stored = sentences(notebook := nbformat.read(NOTEBOOKS[9], as_version=4))
+    run(notebook, tmp_path)
+    assert stored and sentences(notebook) == stored
+
+
+def test_a_cell_waits_for_the_file_of_a_slider_that_has_just_moved(tmp_path):
+    cells = [
+        "from workbench import weights, widgets\n"
+        f"encoder = weights.wbk.Encoder({str(TINY_LLAMA)!r}, data_free=True)\n"
+        "explorer = widgets.BudgetExplorer(encoder, bits=4, path='a.wbk')",
+        # Longer than any pause between two cells.
+        "widgets.explorer._SETTLE_SECONDS = 3600\nexplorer.controls['size'].value = 6",
+        "assert weights.wbk.read('a.wbk').bits_per_weight > 5",
+    ]
+    run(nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)]), tmp_path)
 
 
 def test_rerunning_a_cell_closes_its_earlier_explorers():

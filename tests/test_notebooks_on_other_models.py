@@ -4,10 +4,10 @@ import re
 
 import matplotlib.pyplot as plt
 import pytest
-from builders import STEP35
+from builders import STEP35, TINY_LLAMA
 from family_builders import MINIATURES, miniature
 
-from workbench import ggufio, notebook
+from workbench import ggufio, notebook, widgets
 from workbench.reports import find_notebooks
 from workbench.reports.running import point_at, read_notebook
 
@@ -52,7 +52,7 @@ def run(tmp_path, monkeypatch):
         (9, "gpt2", {GRAPH}, set()),
         (9, "llama3", {EXPERTS}, set()),
         (9, "granitemoe", set(), set()),
-        (10, "granitemoe", set(), {"fixed.gguf", "chosen.gguf"}),
+        (10, "granitemoe", set(), {"fixed.gguf", "chosen.gguf", "my-model.gguf"}),
     ],
     ids=lambda value: "" if isinstance(value, set) else None,
 )
@@ -78,3 +78,24 @@ def test_the_readers_draft_is_mended_with_its_own_id_and_copied_once(run, tmp_pa
     (copy,) = set(tmp_path.rglob("*.gguf")) - {mine}
     assert ggufio.open_gguf(copy).keys["tokenizer.ggml.mask_token_id"] == 42
     assert mine.read_bytes() == before
+    _, said = run(8, copy)
+    assert "mended-mine.gguf does not have this fault, so here is a toy that does." in said
+    assert not [*tmp_path.rglob("mended-mended*")]
+
+
+@pytest.mark.parametrize("number", [0, 1, 6, 8])
+def test_a_second_run_replaces_no_file_of_the_first(run, tmp_path, number):
+    run(number, TINY_LLAMA)
+    for path in (made := [*tmp_path.rglob("*.*")]):
+        path.write_text("mine")
+    run(number, TINY_LLAMA)
+    assert made and all(path.read_bytes() == b"mine" for path in made)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_any_model_gets_a_menu_of_its_matrices(run, monkeypatch, number):
+    opened, explorer = [], widgets.MatrixExplorer
+    monkeypatch.setattr(widgets, "MatrixExplorer", lambda *a, **k: opened.append(explorer(*a, **k)))
+    run(number, TINY_LLAMA)
+    roles = {name.split(".")[-2] for name, _ in opened[0].controls["matrix"].options}
+    assert roles == {f"{role}_proj" for role in ("q", "k", "v", "o", "gate", "up", "down")}
