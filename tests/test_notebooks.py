@@ -27,9 +27,9 @@ for explorer in explorers:
     sliders = [control for control in explorer.controls.values() if hasattr(control, "min")]
     moves += [(slider, "value", slider.min + (slider.value == slider.min)) for slider in sliders]
     moves += [
-        (control, "index", (control.index + step) % len(control.options))
+        (control, "index", None)
         for control in explorer.controls.values() if hasattr(control, "options")
-        for step in range(1, min(len(control.options), 4 if control is method else 2))
+        for _ in range(1, min(len(control.options), 4 if control is method else 2))
     ]
     if lost := explorer.controls.get("lost"):
         moves.append((lost, "value", (0, 1)))
@@ -38,6 +38,8 @@ for explorer in explorers:
     for control, trait, value in moves:
         explorer.refresh()
         before = explorer.image.value
+        if trait == "index":  # from where it is by now: `at` follows the pick
+            value = (control.index + 1) % len(control.options)
         setattr(control, trait, value)
         explorer.refresh()
         assert explorer.status.value == "", explorer.status.value

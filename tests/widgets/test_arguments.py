@@ -1,6 +1,7 @@
 """Whatever a newcomer passes to a plot or an explorer, it works or raises InputError."""
 
 import inspect
+import shutil
 import warnings
 
 import numpy as np
@@ -131,6 +132,8 @@ def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
             attempt(explorer, usual | {first: each}, faults)
     for key in rest:
         for each in [*PLAIN[1:], things["model"], [weights.Rounding]]:
+            if key == "path" and str(each) == str(GGUF):  # it would write among the fixtures
+                each = shutil.copy(GGUF, tmp_path)
             attempt(explorer, usual | {key: each}, faults)
     assert not faults, "\n".join(faults)
 

@@ -499,6 +499,7 @@ def test_after_a_restart_a_move_dims_and_run_all_keeps_the_files_chosen(lab, hom
         expect_dim(explorer := cell(lab, name).locator(".wb-explorer"), False)
         move(explorer)
         expect_dim(explorer)
+        assert "kernel is gone" in explorer.evaluate("e => getComputedStyle(e, '::before').content")
     view = cell(lab, "routes").locator(".wb-explorer .wb-view")
     choose(view.locator("[name=layer]"), "6")
     expect(view).to_contain_text("scores in layer 6")
