@@ -114,6 +114,7 @@ def test_the_model_is_a_parameter_and_explorers_become_pictures(tmp_path, monkey
     text = (tmp_path / "mine.html").read_text(encoding="utf-8")
     assert "LLAMA" in text and "open_checkpoint" in text and 'src="data:image/png' in text
     assert notebook.read_bytes() == saved
+    assert TINY_LLAMA.name in text and str(TINY_LLAMA.parent) not in text
 
 
 def test_a_failing_or_foreign_notebook_is_named_and_writes_nothing(tmp_path):

@@ -1,8 +1,9 @@
 """What a tensor's name says about it, and choosing names by pattern."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from workbench.core.errors import InputError, no_match
 
@@ -64,16 +65,24 @@ def fits(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
+def listed_patterns(patterns: Patterns, source: str) -> list[str]:
+    is_one = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    found: list[Any] = [patterns] if is_one else list(patterns)
+    if not found or found == [""]:
+        raise InputError(f"{source}: the selection is empty")
+    if wrong := [type(each).__name__ for each in found if not isinstance(each, str)]:
+        raise InputError(f'{source}: select matrices by name, such as "layers.1"; got {wrong[0]}')
+    return found
+
+
 def match(names: Sequence[str], patterns: Patterns, source: str) -> list[str]:
     """The names that hold any pattern as a run of whole dotted parts. Wildcards are the shell's.
 
     >>> match(["h.1.mlp.weight", "h.10.mlp.weight", "h.1.attn.weight"], "h.1", "a model")
     ['h.1.mlp.weight', 'h.1.attn.weight']
     """
-    if not patterns:
-        raise InputError(f"{source}: the selection is empty")
     chosen: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in listed_patterns(patterns, source):
         found = [name for name in names if fits(name, pattern)]
         if not found:
             raise no_match(names, pattern, source)

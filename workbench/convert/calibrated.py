@@ -18,7 +18,7 @@ from workbench.convert.calibrated_recipe import TensorRecipe, check_types, encod
 from workbench.convert.calibrated_result import CalibratedGguf, held_out_scores
 from workbench.convert.contents import Rows
 from workbench.convert.converting import file_plan, gguf_contents
-from workbench.core.errors import InputError, check_choice, naming, warn
+from workbench.core.errors import InputError, check_choice, check_positive, naming, warn
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
@@ -180,9 +180,8 @@ class Encoder:
     def _budget(self, size: Size | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
         if size is None:
-            if bits is None or not 0 < bits < math.inf:
-                raise InputError(f"bits must be above 0; got {bits}")
-            size = math.floor(bits * weights / 8)
+            check_positive("bits", bits)
+            size = math.floor((bits or 0) * weights / 8)
         size = parse_size(size)
         if size < (least := self.smallest):
             raise InputError(
@@ -202,7 +201,7 @@ class Encoder:
         return cheapest(options, budget - self.smallest + least)
 
     def _fixed(self, type: str) -> dict[str, str]:
-        check_choice("type", type := type.upper(), FORMATS)
+        check_choice("type", type := str(type).upper(), FORMATS)
         wanted, tensors = FORMATS[type], self._contents.tensors
         unfit = [name for name in self._choices if tensors[name].shape[-1] % wanted.block]
         instead = next(kind for kind in _CHOICES[32] if FORMATS[kind].bits >= wanted.bits)

@@ -51,7 +51,7 @@ def to_gguf(
     a `template`: an unquantized GGUF of the same model.
     """
     if type is not None:
-        check_choice("type", type := type.lower(), TYPES)
+        check_choice("type", type := str(type).lower(), TYPES)
     if isinstance(source, Model | torch.nn.Module):
         with naming((live := as_graph(source)).origin.name):
             if template or architecture not in (None, "step35"):

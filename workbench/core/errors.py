@@ -2,10 +2,11 @@
 
 import difflib
 import logging
+import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Real
 
 log = logging.getLogger("workbench")  # notes that the command line prints
 
@@ -71,6 +72,11 @@ def no_match(names: Sequence[str], wanted: str, source: str) -> InputError:
 def check_choice(what: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise InputError(f"{what} must be one of {', '.join(map(str, choices))}; got {value!r}")
+
+
+def check_positive(what: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{what} must be above 0; got {value!r}")
 
 
 def check_count(what: str, value: object, least: int = 1) -> None:

@@ -23,6 +23,8 @@ def encode(graph: Step35, passage: Passage, least: int = 1) -> tuple[Tensor, Spe
     """A passage as [1, time] token ids."""
     if isinstance(passage, str | Text):
         ids, speller = token_ids(graph, passage), Speller(graph.tokenizer)
+    elif isinstance(passage, list | tuple) and any(isinstance(n, str | dict) for n in passage):
+        raise InputError(f"need one passage, as a string or as token ids; got {passage!r:.60}")
     else:
         ids, speller = torch.atleast_1d(torch.as_tensor(passage).squeeze(0)).cpu(), Speller()
     if ids.ndim != 1 or not least <= len(ids) <= graph.config.context:

@@ -5,6 +5,7 @@ from typing import overload
 
 import numpy as np
 
+from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.link import packet, planning
 from workbench.link.codes import CODES
@@ -55,7 +56,12 @@ def split(
     parity: int | None = None,
 ) -> Transfer:
     """Cut a payload into packets, with as much parity as `plan` gives for these settings."""
-    payload = memoryview(payload).tobytes() if not isinstance(payload, bytes) else payload
+    try:
+        payload = payload if isinstance(payload, bytes) else memoryview(payload).tobytes()
+    except TypeError:
+        raise InputError(
+            f"need bytes, such as a capsule's .data; got {type(payload).__name__}"
+        ) from None
     plan = planning.plan(
         len(payload), code=code, loss=loss, target=target, packet_size=packet_size, parity=parity
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.names import Patterns, fits
+from workbench.checkpoints.names import Patterns, fits, listed_patterns
 from workbench.checkpoints.tensors import (
     MatrixInfo,
     TensorSource,
@@ -75,10 +75,10 @@ class Model(TensorSource):
         return self.backend.vocabulary
 
     def select(self, patterns: Patterns | None = None) -> list[str]:
-        if not patterns:
+        if patterns is None:
             return super().select(patterns)
         chosen = set()
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        for pattern in listed_patterns(patterns, self.name):
             try:
                 chosen.update(super().select(pattern))
             except InputError:
@@ -93,7 +93,7 @@ class Model(TensorSource):
     def find(self, name: str) -> MatrixInfo:
         if name in self.names.matrices:
             return self.matrices[name]
-        own, found = self._own_names(name), self.select(name)
+        found, own = self.select(name), self._own_names(name)
         if len(found) == 1 and (len(own) != 1 or len(self.names.parts[found[0]]) == 1):
             return self.matrices[found[0]]
         # Where the module fused or split matrices, its own name is the only one.
@@ -192,8 +192,8 @@ class Model(TensorSource):
     def with_matrices(self, matrices: Mapping[str, Tensor], name: str | None = None) -> Self:
         """A copy with these [outputs, inputs] matrices. It shares every other tensor with this."""
         changed: dict[str, Tensor] = {}
-        for key, matrix in matrices.items():
-            info = self.find(key)
+        for key, values in matrices.items():
+            info, matrix = self.find(key), torch.as_tensor(values)
             if tuple(matrix.shape) != info.shape:
                 raise InputError(f"{info.name} has shape {info.shape}, not {tuple(matrix.shape)}")
             check_finite(matrix, f"the new {info.name}")

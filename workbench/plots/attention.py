@@ -5,9 +5,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_choice
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.step35 import Effect, Heads
 
 

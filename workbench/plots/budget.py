@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.axes import Axes
 
+from workbench.core.arguments import checked
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.tradeoffs import draw_frontier
 
 _MOST_BARS = 20

@@ -9,10 +9,10 @@ from matplotlib.colors import ListedColormap
 
 from workbench.checkpoints.names import layer_and_role
 from workbench.convert import CalibratedGguf
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.ggufio import GgufFile
 from workbench.plots import style
-from workbench.plots.arguments import checked
 
 _FILES = {
     "llama-quantize": ("llama-quantize, with an imatrix", 1, "-"),

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from workbench.core import display
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_count
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.step35 import Drift
 
 _MOST_MOVES = 2

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
+from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.plots import style
-from workbench.plots.arguments import checked
 
 KINDS = dict(zip(("key", "tensor table", "tensor", "preamble"), style.COLORS, strict=False))
 KINDS["padding"] = "0.5"

@@ -11,10 +11,10 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from workbench import link
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.link.repair import Repair
 from workbench.plots import style
-from workbench.plots.arguments import checked
 
 _SPANS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "month": 2_629_800}
 _SPANS |= {"year": 31_557_600, "century": 3_155_760_000}

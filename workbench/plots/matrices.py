@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 from numpy.typing import NDArray
 
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.weights import Matrix
 
 _MOST_NUMBERED = 64

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.weights.lab.predict import HARSH_KL
 from workbench.weights.lab.recipe import ORIGINAL
 

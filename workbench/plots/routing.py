@@ -7,8 +7,8 @@ from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.ticker import MaxNLocator
 
 from workbench.core import display
+from workbench.core.arguments import checked
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.step35 import Routes
 
 _MOST_NUMBERED_CELLS = 600

@@ -5,8 +5,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from workbench.core.arguments import checked
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.weights import Spectrum
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.plots import style
-from workbench.plots.arguments import checked
 
 _COMPONENTS = ("settings", "vocabulary", "merges", "all again", "all in one")
 _HATCHES = ("", "//", "", "..", "..")

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.weights import Spectrum
 
 # A family of methods, known by how its name starts, looks the same in every plot.

@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath, as_path, atomic_file, bundled, check_output
-from workbench.core.hub import display_name
+from workbench.core.hub import display_name, public_name
 from workbench.core.progress import progress
 from workbench.reports.index import is_page, write_index
 from workbench.reports.pages import render
-from workbench.reports.running import execute, point_at, read_notebook
+from workbench.reports.running import execute, point_at, read_notebook, without_path
 
 __all__ = ["report"]
 
@@ -51,11 +51,13 @@ def report(
             if run:
                 with TemporaryDirectory() as scratch:
                     execute(loaded[path], path, path.parent if _is_given(path, listed) else scratch)
+            if model is not None:
+                loaded[path] = without_path(loaded[path], model)
             done.append(path)
     finally:  # a late failure keeps the earlier pages, and they must not link to the missing ones
         names = {pages[path].name for path in done}
         names |= {page.name for page in folder.glob("*.html") if is_page(page)}
-        about = "" if model is None else f"Run on {display_name(model)}"
+        about = "" if model is None else f"Run on {public_name(display_name(model))}"
         for path in done:
             markup = render(loaded[path], path, folder, names, code=code, note=about)
             with atomic_file(pages[path]) as file:

@@ -1,5 +1,7 @@
 """Read a notebook, point it at a model, and run it."""
 
+import html
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -27,9 +29,25 @@ def read_notebook(path: Path) -> Any:
     return notebook
 
 
+def _from_anywhere(model: StrPath) -> str:
+    """The notebook runs in another folder, so a relative path would point elsewhere."""
+    return str(model if hub.hub_name(model) else hub.locate(model).absolute())
+
+
+def without_path(notebook: Any, model: StrPath) -> Any:
+    """A copy to publish, whose code and text call the model by its name alone."""
+    text, path = nbformat.writes(notebook), _from_anywhere(model)
+    for spell in (str, html.escape, lambda name: repr(name)[1:-1]):
+        old, new = (
+            json.dumps(spell(n), ensure_ascii=False)[1:-1] for n in (path, hub.public_name(path))
+        )
+        # Not within a longer path, a closing tag or a picture's base64.
+        text = new.join(re.split(rf"(?:(?<=\\n)|(?<![\w/+<])){re.escape(old)}(?![\w+-])", text))
+    return nbformat.reads(text, as_version=4)
+
+
 def point_at(notebook: Any, model: StrPath, path: Path) -> None:
-    # The notebook runs in another folder, so a relative path would point elsewhere.
-    line = f"MODEL = {model if hub.hub_name(model) else str(hub.locate(model).absolute())!r}"
+    line = f"MODEL = {_from_anywhere(model)!r}"
     for cell in notebook.cells:
         if cell.cell_type == "code" and _MODEL_LINE.search(cell.source):
             cell.source = _MODEL_LINE.sub(lambda _: line, cell.source, count=1)

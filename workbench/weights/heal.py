@@ -71,7 +71,7 @@ def heal(
     """
     check_count("rank", rank)
     check_count("steps", steps)
-    texts, is_genesis = as_texts(text, "calibration"), Path(path).suffix.lower() == ".genesis"
+    texts, is_genesis = as_texts(text, "calibration"), as_path(path).suffix.lower() == ".genesis"
     if Path(out).suffix.lower() != Path(path).suffix.lower():
         raise InputError(f"{out}: must end in {Path(path).suffix}, like the file that it heals")
     named = [source for source in (teacher, base) if isinstance(source, str | os.PathLike)]

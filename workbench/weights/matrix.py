@@ -15,7 +15,7 @@ from workbench.core.errors import InputError
 from workbench.core.files import StrPath
 from workbench.models.load import load_model
 from workbench.weights import svd
-from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.calibrate import Calibration, check_calibration
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.svd import Factors
 
@@ -38,7 +38,12 @@ class Matrix:
         held_out: InputStats | None = None,
         nbytes: int | None = None,
     ) -> None:
-        given = torch.as_tensor(weight).detach()
+        try:
+            given = torch.as_tensor(weight).detach()
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"need an array of weights, or use load_matrix; got {weight!r:.60}"
+            ) from None
         if given.ndim != 2 or not given.numel():
             raise InputError(f"{name}: need a matrix, got shape {tuple(given.shape)}")
         self.weight = given.to("cpu", torch.float32, copy=True).contiguous()
@@ -118,6 +123,11 @@ class Matrix:
         return _energy(self.weight, self.scoring_covariance)
 
 
+def check_matrix(matrix: object) -> None:
+    if not isinstance(matrix, Matrix):
+        raise InputError(f"need a Matrix(weight), or load_matrix's; got {type(matrix).__name__}")
+
+
 def _energy(values: Tensor, covariance: Tensor | None = None) -> float:
     # Row by row, then in float64: one float32 norm of a large matrix drifts by 0.1 %.
     if covariance is None:
@@ -141,6 +151,7 @@ def load_matrix(source: Source, name: str, calibration: Calibration | None = Non
     info = source.find(name)
     inputs = held_out = None
     if calibration:
+        check_calibration(calibration)
         calibration.check_model(source, [info.name])
         inputs = calibration.inputs[calibration.key(info.name)]
         held_out = calibration.held_out.get(info.name)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.tensors import check_finite
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_count
 from workbench.weights.calibration.stats import InputStats
 
@@ -32,6 +33,7 @@ class Factors:
         return self.left[:rank].T @ self.right[:rank]
 
 
+@checked
 def factorize(
     weight: Tensor, rank: int | None = None, *, inputs: InputStats | None = None, fast: bool = False
 ) -> Factors:

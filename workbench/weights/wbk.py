@@ -17,6 +17,7 @@ from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.checkpoints.tokenizers import has_tokenizer
 from workbench.checkpoints.wbk import WbkFile, read, restore, weight_count, write
 from workbench.checkpoints.wbk_layout import Contents, Entry, Listing, Piece
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
@@ -162,6 +163,7 @@ class Encoder:
                 yield from self._piece(name, coded[name].key).parts
 
 
+@checked
 def compress(
     source: StrPath | Checkpoint,
     path: StrPath,

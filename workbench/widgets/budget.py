@@ -13,11 +13,12 @@ from matplotlib.figure import Figure
 from workbench import models, plots
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.wbk import weight_count
-from workbench.core.errors import InputError, check_count
+from workbench.core.arguments import checked
+from workbench.core.errors import check_positive
 from workbench.core.files import StrPath
+from workbench.core.sizes import Size, parse_size
 from workbench.models.evaluation import PROMPTS
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.budget import draw_sizes_tried, draw_texts
 from workbench.weights import wbk
 from workbench.widgets.explorer import Values
@@ -53,13 +54,11 @@ class BudgetExplorer(SizeExplorer):
         *,
         bits: float = 3,
         prompt: str = PROMPTS[0],
-        size: int | None = None,
+        size: Size | None = None,
         path: StrPath | None = None,
     ) -> None:
-        if not bits > 0:
-            raise InputError(f"bits must be above 0; got {bits}")
-        if size is not None:
-            check_count("size", size)
+        check_positive("bits", bits)
+        size = None if size is None else parse_size(size)
         self._encoder = source if isinstance(source, wbk.Encoder) else wbk.Encoder(source)
         self._original, self._prompt = models.load_model(self._encoder.checkpoint), prompt
         self._original_writes = self._original.generate(prompt)

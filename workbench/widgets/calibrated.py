@@ -14,11 +14,11 @@ from matplotlib.figure import Figure
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.wbk import weight_count
 from workbench.convert.calibrated import Encoder
+from workbench.core.arguments import checked
 from workbench.core.errors import WorkbenchWarning
 from workbench.core.files import StrPath
 from workbench.ggufio import GgufFile, open_gguf
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.calibrated import draw_predicted, type_map
 from workbench.widgets.explorer import Values
 from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene

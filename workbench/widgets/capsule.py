@@ -5,8 +5,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import plots, tokenizer
+from workbench.core.arguments import checked
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.tokenizer.source import TokenizerSource
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption

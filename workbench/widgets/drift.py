@@ -10,13 +10,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import plots, step35
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.inside.changes import chosen_layers
 from workbench.inside.routes import listed
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.drift import draw_moves, draw_token_kl
 from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values

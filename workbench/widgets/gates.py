@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from workbench import plots, step35
+from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.attention import draw_effect
 from workbench.widgets.explorer import Values
 from workbench.widgets.passage import PASSAGE

@@ -5,10 +5,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from workbench import ggufio, plots
+from workbench.core.arguments import checked
 from workbench.core.errors import no_match, printable
 from workbench.core.files import StrPath, reading
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.gguf import KINDS, draw_bytes, hex_dump
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene

@@ -10,10 +10,10 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_choice
 from workbench.models.load import ModelSource, load_model
 from workbench.plots import dashboard
-from workbench.plots.arguments import checked
 from workbench.weights import Codec, Corrected, LowRank, Matrix, Rounding, sweep
 from workbench.weights.codecs.codec import run_codec
 from workbench.weights.lab.what_if import Passage

@@ -11,10 +11,10 @@ import traitlets
 from matplotlib.figure import Figure
 
 from workbench import link
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_choice
 from workbench.link import packet
 from workbench.link.repair import Repair
-from workbench.plots.arguments import checked
 from workbench.plots.link import draw_repair
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption

@@ -15,13 +15,14 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from workbench.checkpoints.names import Patterns
+from workbench.core.arguments import checked
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import StrPath
+from workbench.core.sizes import Size
 from workbench.models.load import ModelSource, load_model
 from workbench.models.scorer import Scorer
 from workbench.models.texts import Texts, as_texts
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.codecs.codec import Codec
@@ -150,7 +151,7 @@ class RecipeExplorer(Explorer):
         what = select if isinstance(select, str) else "a selection"
         self._show_now(self._given(Recipe([(select, codec)]), what))
 
-    def allocate(self, size: int | None = None) -> None:
+    def allocate(self, size: Size | None = None) -> None:
         """Show the best recipe within `size` bytes; by default, the slider's."""
         self._show_now(self._allocated(size))
 
@@ -202,7 +203,7 @@ class RecipeExplorer(Explorer):
         words = f"{what} as {label_of(*line.values())}, the rest as in recipe {earlier}"
         return self._trial(Recipe.of((self.recipe | line).codecs(self._model), words))
 
-    def _allocated(self, size: int | None) -> _Trial:
+    def _allocated(self, size: Size | None) -> _Trial:
         size = round(self.controls["MB"].value * 1e6) if size is None else size
         return self._trial(self._menu.within(budget_of(self._costs, size, None)))
 

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from workbench import plots, step35
 from workbench.core import display
+from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.inside.changes import chosen_layers
 from workbench.inside.routes import Stages, listed
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
-from workbench.plots.arguments import checked
 from workbench.plots.attention import draw_effect
 from workbench.plots.routing import circle_route
 from workbench.widgets.explorer import Values

@@ -134,6 +134,11 @@ class Calibration:
         )
 
 
+def check_calibration(given: object) -> None:
+    if not isinstance(given, Calibration | None):
+        raise InputError(f"need the result of calibrate or Calibration.load; got {given!r:.60}")
+
+
 def calibrate(
     model: ModelSource,
     select: Patterns | None = None,

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.checkpoints.tensors import check_finite
 from workbench.core import display
 from workbench.core.errors import InputError, warn
-from workbench.weights.matrix import Matrix
+from workbench.weights.matrix import Matrix, check_matrix
 
 Shape = tuple[int, int]
 
@@ -120,6 +120,7 @@ class _Copy(Matrix):
 
 def run_codec(matrix: Matrix, codec: Codec) -> RoundTrip:
     check_codec(codec)
+    check_matrix(matrix)
     is_ours = type(codec).__module__.startswith("workbench.")
     given = matrix if is_ours else _Copy(matrix)
     try:

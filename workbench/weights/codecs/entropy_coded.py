@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.coding import entropy
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, naming
 from workbench.weights.codecs.codec import Codec, Shape
 from workbench.weights.matrix import Matrix
@@ -64,6 +65,7 @@ class EntropyCoded(Codec):
         return entropy.unpack(data, shape).values()
 
 
+@checked
 def rate_distortion(matrix: Matrix) -> pd.DataFrame:
     """The least output error at each rate, were the weights Gaussian noise of the same size.
 

@@ -14,7 +14,7 @@ from workbench.checkpoints.genesis import Block, GenesisFile, Header, Record
 from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import MatrixInfo
-from workbench.core.errors import InputError, check_count, warn
+from workbench.core.errors import InputError, check_count, check_positive, warn
 from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
@@ -73,8 +73,7 @@ def compress(
     check_output(path, *checkpoint.files, checkpoint.folder, *(text.path for text in seen))
     infos = _choose(checkpoint, select)
     if bits is not None:
-        if not 0 < bits < math.inf:
-            raise InputError(f"bits must be a positive number; got {bits}")
+        check_positive("bits", bits)
         size = math.floor(bits * sum(math.prod(info.shape) for info in infos) / 8)
     ranks = _fixed_ranks(infos, rank) if size is None else _ranks_within(infos, size, residual_rank)
     if calibration is not None and not isinstance(calibration, Calibration):

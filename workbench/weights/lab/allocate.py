@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from workbench.checkpoints.names import Patterns, without_expert
 from workbench.checkpoints.tensors import TensorSource
-from workbench.core.errors import InputError, warn
+from workbench.core.errors import InputError, check_positive, warn
 from workbench.core.sizes import Size, parse_size
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.codecs.codec import Codec, check_codec
@@ -57,8 +57,7 @@ def budget_of(costs: Costs, size: Size | None, bits: float | None) -> int:
     if (size is None) == (bits is None):
         raise InputError("give one of size and bits")
     if bits is not None:
-        if not 0 < bits < math.inf:
-            raise InputError(f"bits must be above 0; got {bits}")
+        check_positive("bits", bits)
         return math.floor(bits * costs.weights / 8)
     return parse_size(size or 0)
 

@@ -38,7 +38,8 @@ class Recipe(Mapping[Selection, Codec | None]):
     """
 
     def __init__(self, lines: Lines = (), name: str = "") -> None:
-        if isinstance(lines, str) or not isinstance(lines, Iterable):
+        has_bare = isinstance(lines, list | tuple) and any(isinstance(x, Codec) for x in lines)
+        if isinstance(lines, str) or not isinstance(lines, Iterable) or has_bare:
             raise InputError(
                 'a recipe is made from lines, as in Recipe({"mlp": Rounding(4)}), or read with '
                 f"Recipe.load; got {lines!r}"

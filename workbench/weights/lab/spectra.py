@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from workbench.checkpoints.names import Patterns, layer_and_role
 from workbench.core import display
+from workbench.core.arguments import checked
 from workbench.core.progress import progress
 from workbench.weights import svd
 from workbench.weights.matrix import Matrix, Source, load_matrix, open_source
@@ -82,6 +83,7 @@ def _marchenko_pastur(short: int, long: int) -> Array:
     return quantiles
 
 
+@checked
 def spectrum(matrix: Matrix) -> Spectrum:
     return Spectrum(matrix.name, matrix.shape, matrix.singular_values.numpy().copy())
 

@@ -14,6 +14,7 @@ import pandas as pd
 
 from workbench.checkpoints.names import match
 from workbench.checkpoints.tensors import check_finite
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_count
 from workbench.core.files import (
     StrPath,
@@ -28,7 +29,7 @@ from workbench.core.progress import progress
 from workbench.weights.codecs.codec import Codec, measure, run_codec
 from workbench.weights.codecs.low_rank import LowRank
 from workbench.weights.lab.recipe import Recipe, Treatment, as_treatments
-from workbench.weights.matrix import Matrix
+from workbench.weights.matrix import Matrix, check_matrix
 
 Row = dict[str, Any]
 
@@ -48,7 +49,7 @@ def sweep(
     with a journal one per row.
     """
     listed = as_treatments(codecs)
-    each = [matrices] if isinstance(matrices, Matrix) else matrices
+    each = matrices if isinstance(matrices, Iterable) else [matrices]
     if any(isinstance(treatment, Recipe) for treatment in listed):
         each, chosen = _resolved(each, listed)
     else:
@@ -58,6 +59,7 @@ def sweep(
 
     def jobs() -> Iterator[tuple[Matrix, dict[int, Codec], Path | None]]:
         for number, matrix in enumerate(each):
+            check_matrix(matrix)
             own = (
                 found.get(matrix.name) if isinstance(treatment, Recipe) else treatment
                 for treatment, found in zip(listed, chosen, strict=True)
@@ -139,6 +141,7 @@ def _fingerprint(matrix: Matrix) -> str:
     return digest.hexdigest()[:32]
 
 
+@checked
 def rank_sweep(
     matrix: Matrix,
     ranks: Iterable[int] | None = None,

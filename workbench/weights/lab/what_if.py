@@ -19,7 +19,7 @@ from workbench.models.model import Model
 from workbench.models.scorer import Scorer, score_passage
 from workbench.models.spelling import Speller
 from workbench.models.texts import Texts, as_texts
-from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.calibrate import Calibration, check_calibration
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import (
     Codec,
@@ -82,6 +82,7 @@ class Bench:
     def __init__(
         self, model: Model, calibration: Calibration | None = None, *, hold: bool = False
     ) -> None:
+        check_calibration(calibration)
         self.model, self._calibration = model, calibration
         load = partial(load_matrix, model, calibration=calibration)
         self._load = cache(load) if hold else load
@@ -158,6 +159,7 @@ def compare(
     factors and the original's logits throughout, so that each is computed once.
     """
     listed, texts = as_treatments(codecs), as_texts(text, "evaluation")
+    check_calibration(calibration)
     if calibration:
         calibration.check_unseen(texts)
     model = load_model(model)

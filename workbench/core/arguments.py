@@ -1,4 +1,4 @@
-"""Check the arguments of a plot or an explorer against its annotations."""
+"""Check the arguments of a public function against its annotations."""
 
 import functools
 import inspect
@@ -21,6 +21,7 @@ _WORDS = {
     "float": "a number",
     "str": "text",
     "bytes": "bytes",
+    "Tensor": "a torch tensor",
     "PathLike": "a path",
     "DataFrame": "a table",
     "Module": "a torch module",
