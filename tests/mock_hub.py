@@ -22,7 +22,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.revisions, self.fetched, self.fault = {"main": {}}, [], None
-        self.claimed_sizes = {}
+        self.claimed_sizes, self.claimed_commit = {}, None
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -59,7 +59,10 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self.answer(200, json.dumps(listed).encode())
         if action != "resolve":
-            return self.answer(200, json.dumps({"id": REPO, "sha": commit_of(revision)}).encode())
+            commit = hub.claimed_commit or commit_of(revision)
+            return self.answer(200, json.dumps({"id": REPO, "sha": commit}).encode())
+        if name not in files:
+            return self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
         if self.command == "GET":
             hub.fetched.append(name)
         about = {

@@ -6,7 +6,7 @@ import threading
 import pytest
 from builders import STEP35, TINY_LLAMA
 from huggingface_hub import constants, snapshot_download
-from mock_hub import REPO, MockHub
+from mock_hub import REPO, MockHub, commit_of
 
 from workbench import InputError, OfflineError, ggufio, models, tokenizer
 from workbench.core import progress
@@ -191,6 +191,15 @@ def test_a_new_commit_costs_only_what_changed_and_leaves_the_cache_whole(
     for offline, commit in [(True, folder.name), (False, "b" * 40), (True, "b" * 40)]:
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         assert locate(REPO).name == commit
+
+
+def test_a_mirror_that_knows_of_a_newer_commit_gives_the_one_that_it_holds(hub, monkeypatch):
+    hub.claimed_commit = commit_of("not mirrored yet")
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        folder = locate_model(REPO)
+        assert folder.name == commit_of("main")
+        assert {name: (folder / name).read_bytes() for name in SHARDS} == SHARDS
 
 
 def test_a_hub_that_never_answers_is_given_up(hub, monkeypatch):

@@ -153,11 +153,8 @@ class _Repository:
         with suppress(*_client_errors()):
             self._earlier = self._snapshot(self._revision, [], local_files_only=True)
         try:
-            # Asked apart, since the download has no time limit, and would not say why it failed.
-            patience = client.constants.HF_HUB_ETAG_TIMEOUT
-            commit = client.HfApi().repo_info(self._id, revision=self._revision, timeout=patience)
             # Every repository has the first, and the client complains if it finds nothing.
-            self.folder = self._snapshot(commit.sha, [".gitattributes", CONFIG, INDEX])
+            self.folder = self._snapshot(self._commit(), [".gitattributes", CONFIG, INDEX])
             listed = client.get_cached_repo_tree(self._id, revision=self.folder.name)
             self.sizes = {file.path: file.size for file in listed}
         except _client_errors() as error:
@@ -167,6 +164,21 @@ class _Repository:
             held = (path for path in self.folder.rglob("*") if path.is_file())
             self.sizes = {p.relative_to(self.folder).as_posix(): p.stat().st_size for p in held}
         self.file = self._tagged(parts["tag"]) if parts["tag"] else parts["file"]
+
+    def _commit(self) -> str | None:
+        """The commit that the revision means on the hub.
+
+        Asked apart, since the download has no time limit, and would not say why it failed.
+        """
+        import huggingface_hub as client
+
+        patience = client.constants.HF_HUB_ETAG_TIMEOUT
+        commit = client.HfApi().repo_info(self._id, revision=self._revision, timeout=patience).sha
+        # A mirror may know of a newer commit than it holds, so follow the config like transformers.
+        with suppress(client.errors.RemoteEntryNotFoundError):
+            config = client.hf_hub_url(self._id, CONFIG, revision=self._revision)
+            return client.get_hf_file_metadata(config, timeout=patience).commit_hash or commit
+        return commit
 
     def _snapshot(self, revision: str | None, names: list[str], **options: Any) -> Path:
         from huggingface_hub import snapshot_download
@@ -181,14 +193,16 @@ class _Repository:
 
     def keep(self) -> None:
         """Let the revision mean this commit offline, unless only the earlier one has weights."""
+        from huggingface_hub import hf_hub_download
 
         def has_weights(folder: Path | None) -> bool:
             paths = folder.rglob("*") if folder else ()
             return any(path.suffix in (".safetensors", ".gguf", ".wbk") for path in paths)
 
         if self.folder != self._earlier and has_weights(self.folder) >= has_weights(self._earlier):
+            held = next(name for name in self.sizes if (self.folder / name).is_file())
             with suppress(*_client_errors()):  # the files are here, whatever the hub says now
-                self._snapshot(self._revision, [".gitattributes", CONFIG])
+                hf_hub_download(self._id, held, revision=self._revision)
 
     def to_download(self, names: Iterable[str]) -> int:
         """The bytes of those that the cache holds under no commit."""
