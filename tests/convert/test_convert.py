@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models, step35, weights
 from workbench.cli import main
+from workbench.convert.calibrated import Encoder
 
 GLM = FIXTURES / "glm-dsa"
 EXPECTED, ARRAYS = json.loads((GLM / "expected.json").read_text()), np.load(GLM / "expected.npz")
@@ -110,11 +111,8 @@ def test_indexer_roles_are_inferred_or_declared_and_can_be_copied(glm, out):
     edit_tensors(glm, drop("layers.1.self_attn.indexer"))
     assert convert.indexer_table(glm).uses.tolist() == [0, 0, 2]
     with pytest.warns(WorkbenchWarning, match="--copy-indexers"):
-        assert convert.to_gguf(glm, out).keys["glm-dsa.attention.indexer.types"] == [
-            True,
-            False,
-            True,
-        ]
+        bare = convert.to_gguf(glm, out, copy_indexers=False)
+    assert bare.keys["glm-dsa.attention.indexer.types"] == [True, False, True]
     edit_config(glm, index_topk_pattern="FSF")
     convert.to_gguf(glm, out, copy_indexers=True)
     tensors = their_tensors(out)
@@ -255,6 +253,26 @@ def test_llama_cpp_runs_shared_and_draft_layers(glm, out):
     convert.to_gguf(glm, out, "f32", copy_indexers=True)
     logits = llama_logits(out, str(ARRAYS["plain_text"])).numpy()
     assert np.abs(logits - ARRAYS["plain_last_logits"]).max() < 1e-3
+
+
+def test_a_calibrated_glm_file_gets_the_score_that_evaluate_gives_it(out):
+    calibration = weights.calibrate(GLM, "*", window=128, windows=2, sensitivity=True)
+    file = Encoder(GLM, calibration=calibration).write(out, type="q4_0")
+    expected = models.evaluate(out, GLM, window=128, windows=8, prompts=()).scores.kl
+    assert file.scores.kl.tolist() == pytest.approx(expected.tolist(), rel=0.05)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    "command", [["gguf", "convert"], ["compress", "--type", "q8_0"], ["compress", "--bits", "12"]]
+)
+def test_llama_cpp_loads_shared_layers_by_default(command, glm, out):
+    edit_tensors(glm, drop("layers.1.self_attn.indexer"))
+    edit_config(glm, indexer_types=["full", "shared", "full"])
+    assert main([*command, str(glm), str(out)]) == 0
+    text, model = str(ARRAYS["plain_text"]), models.load_model(out)
+    assert model.config["indexer_types"] == ["full", "shared", "full"]
+    assert llama_logits(out, text).argmax() == model.logits(model.tokenize(text))[-1].argmax()
 
 
 @pytest.mark.parametrize(

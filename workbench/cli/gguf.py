@@ -44,7 +44,12 @@ def add_commands(commands: Commands) -> None:
     add("--type", help="f32, f16, bf16 or q8_0; default: the checkpoint's own")
     add("--architecture", help="step35, for Llama or GraniteMoE; default: the family's own")
     add("--template", metavar="GGUF", help="for other families: an unquantized GGUF of MODEL")
-    add("--copy-indexers", action="store_true", help="GLM-DSA: fill shared layers, for build 9222")
+    add(
+        "--copy-indexers",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="GLM-DSA: fill shared layers, as build 9222 needs; default: yes",
+    )
     add("--no-mtp", action="store_true", help="GLM-DSA: leave out the draft layers")
 
 

@@ -135,9 +135,12 @@ class _Rounded(Checkpoint):
         for stored, start, run in self._places[name]:
             if expert in (None, (info := self.matrices[run.matrix]).expert):
                 slot = (info if expert is None else replace(info, expert=None)).view(tensor)
-                number, row = divmod(start, self._file.tensors[stored].shape[-2])
-                matrix = stored if stored in self._file.matrices else expert_name(stored, number)
-                slot[run.rows] = self._file.matrix(matrix)[row : row + len(run.rows)].div_(
-                    run.scale
-                )
+                slot[run.rows] = self._rows_from(stored, start)[: len(run.rows)].div_(run.scale)
         return tensor
+
+    def _rows_from(self, stored: str, start: int) -> Tensor:
+        number, row = divmod(start, self._file.tensors[stored].shape[-2])
+        matrix = stored if stored in self._file.matrices else expert_name(stored, number)
+        if matrix in self._file.matrices:
+            return self._file.matrix(matrix)[row:]
+        return self._file.tensor(stored).flatten(0, -2)[start:].float()  # GLM stacks it by head

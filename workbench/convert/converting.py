@@ -38,7 +38,7 @@ def to_gguf(
     path: StrPath,
     type: str | None = None,
     *,
-    copy_indexers: bool = False,
+    copy_indexers: bool = True,
     mtp: bool = True,
     architecture: str | None = None,
     template: StrPath | None = None,
@@ -46,7 +46,7 @@ def to_gguf(
     """Convert a checkpoint under its family's architecture, or a live graph as `step35`.
 
     `type` is f32, f16, bf16 or q8_0; by default the checkpoint's own, or f32. For GLM-DSA,
-    `copy_indexers` fills shared layers for builds that need it, and `mtp=False` drops draft layers.
+    `copy_indexers=False` leaves shared layers bare, and `mtp=False` drops draft layers.
     `architecture="step35"` writes Llama or GraniteMoE as the graph sees it. Any other family needs
     a `template`: an unquantized GGUF of the same model.
     """

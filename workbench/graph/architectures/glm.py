@@ -56,7 +56,7 @@ def plan(
     settings: Settings,
     stored: Collection[str] | None,
     *,
-    copy_indexers: bool = False,
+    copy_indexers: bool = True,
     mtp: bool = True,
 ) -> Plan:
     """Without the `stored` names: no draft layers, and an indexer in each full layer."""
@@ -75,10 +75,11 @@ def plan(
         experts = layout_of([ONE_BY_ONE, FUSED], prefix, stored)
         made.add(_attention(keys) | _feed_forward(keys, block, experts), block, prefix)
         last_full = block if block < count and roles[block] else last_full
-        if has_indexer or copy_indexers:
+        is_shared = not has_indexer and block < count
+        if has_indexer or (is_shared and copy_indexers and stored):
             owner = block if has_indexer else last_full
             made.add(_indexer(keys), block, f"model.layers.{owner}.self_attn.indexer.")
-        elif block < count:
+        elif is_shared:
             lacking += 1
         if block >= count:
             made.add(_draft_head(keys, prefix, stored or ()), block, prefix)
