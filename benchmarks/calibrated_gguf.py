@@ -16,11 +16,11 @@ from pathlib import Path
 import pandas as pd
 import torch
 from record import add, save
+from scoring import mgsm, python_source
 
 from workbench import convert, models, weights
 from workbench.models.load import load_paged
-from workbench.models.sampling import sampled_chats
-from workbench.models.windows import cut_windows
+from workbench.weights.calibration.windows import default_tokens, draw
 
 WINDOW = 512
 
@@ -53,10 +53,8 @@ def reading(model: Path, text: Path) -> tuple[object, ...]:
     return "-m", model, "-f", text, "-c", WINDOW, "-b", WINDOW, "-t", 1, "--no-escape"
 
 
-def calibrate() -> dict:
-    found = convert.Encoder(arguments.model).calibration
-    found.save(folder / "calibration.safetensors")
-    return {"texts": {text.name: text.content for text in found.texts}}
+def calibrate() -> None:
+    convert.Encoder(arguments.model).calibration.save(folder / "calibration.safetensors")
 
 
 def calibration() -> weights.Calibration:
@@ -67,15 +65,14 @@ def prepare() -> None:
     """The unquantized file, the texts to score, and the very windows that we calibrated on."""
     if not original.exists():
         convert.to_gguf(arguments.model, original, "f32")
-    texts = [models.Text(*text) for text in once("calibrate", calibrate)["texts"].items()]
     model = load_paged(models.open_checkpoint(arguments.model), torch.device("cpu"))
-    count = 16_384 // WINDOW // len(texts)
-    windows = [window for text in texts for window in cut_windows(model, text, WINDOW, count)]
+    sample = draw(model, models.default_texts("calibration"), WINDOW, default_tokens(model))
     wiki = (arguments.wikitext / "wiki.test.raw").read_text(encoding="utf-8")
     contents = {
-        "calibration": "".join(model.tokenizer.decode(window.tokens) for window in windows),
+        "calibration": "".join(model.tokenizer.decode(ids) for _, ids in sample.windows),
         "wiki": wiki[: 10 * WINDOW * arguments.chunks],
-        "code": models.default_texts()[1].content,
+        "code": python_source().content,
+        **{code: mgsm(arguments.mgsm, code).content for code in languages},
     }
     for name, content in contents.items():
         (folder / f"{name}.txt").write_text(content, encoding="utf-8")
@@ -97,13 +94,9 @@ def perplexity(model: Path, text: str) -> dict | None:
     return {"kl": float(row[5]), "kl_se": float(row[6]), "top1_agreement": float(row[10]) / 100}
 
 
-def new_chat() -> dict:
-    return {"content": sampled_chats(models.load_model(arguments.model), 2048, seed=1).content}
-
-
 def on_chat(model: Path, text: str) -> dict:
     """Our own scorer, since llama-perplexity reads a template's special tokens as plain text."""
-    chat = models.Text(text, once("chat", new_chat)["content"])
+    chat = models.default_texts()[2]
     scores = models.evaluate(model, arguments.model, text=chat, windows=4, prompts=()).scores
     return scores.loc[0, ["kl", "kl_se", "top1_agreement"]].to_dict()
 
@@ -154,7 +147,7 @@ def race() -> pd.DataFrame:
 def measure(method: str, setting: str, make, wanted: object, calibrating: float) -> int:
     path = folder / f"{method.strip('.')}-{setting}.gguf"
     made = once(path.stem, make, wanted, path)
-    for text in ("wiki", "code", *["chat"] * (setting in arguments.chat)):
+    for text in ("wiki", "code", *languages, *["chat"] * (setting in arguments.chat)):
         if text != "chat":
             once(f"base-{text}", perplexity, original, text)
         scores = once(f"{path.stem}-{text}", on_chat if text == "chat" else perplexity, path, text)
@@ -177,9 +170,11 @@ parser.add_argument(
 )
 parser.add_argument("--wbk", type=float, nargs="*", default=[], help="bits per weight")
 parser.add_argument("--bench", nargs="*", default=[], help="rivals to race in llama-bench")
-parser.add_argument("--chat", nargs="*", default=[], help="rivals to meet on the model's own chats")
+parser.add_argument("--chat", nargs="*", default=[], help="rivals to meet on the default chats")
+parser.add_argument("--mgsm", type=Path, help="its folder, to score German, Russian and Chinese")
 parser.add_argument("--rivals-only", action="store_true")
 arguments = parser.parse_args()
+languages = ("de", "ru", "zh") if arguments.mgsm else ()
 torch.set_num_threads(1)
 label = arguments.model.rpartition("/")[2].lower()
 folder, rows = arguments.cache / label, []
@@ -187,7 +182,7 @@ folder.mkdir(parents=True, exist_ok=True)
 original = folder / "original.gguf"
 
 our_seconds = once("calibrate", calibrate)["seconds"]
-once("prepare", prepare)
+prepare()
 for setting in arguments.rivals:
     their_seconds = once("imatrix", imatrix)["seconds"]
     size = measure("llama-quantize", setting, rival, setting, their_seconds)

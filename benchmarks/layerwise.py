@@ -19,6 +19,7 @@ import pandas as pd
 import psutil
 import torch
 from record import add
+from scoring import python_source
 
 from workbench import models
 from workbench.checkpoints.shards import Pending, write_tensors
@@ -129,6 +130,8 @@ with tempfile.TemporaryDirectory() as temporary:
         command += ["--calibration", str(scratch / "short.txt")]
     if arguments.wikitext:
         command += ["--calibration", str(arguments.wikitext / "wiki.valid.raw")]
+    if arguments.short or arguments.wikitext:
+        command += ["--blend", "0"]
     row["calibration"] = "short" if arguments.short else "wiki" if arguments.wikitext else "default"
     row |= ({} if arguments.code else expected(command)) | watch(command, out.parent)
     if arguments.kill:
@@ -138,7 +141,7 @@ with tempfile.TemporaryDirectory() as temporary:
     if arguments.wikitext:
         for label, text, count in [
             ("wiki", arguments.wikitext / "wiki.test.raw", 8),
-            ("code", models.default_texts()[1], 4),
+            ("code", python_source(), 4),
         ]:
             scores = models.evaluate(out, source, text=text, windows=count, prompts=()).scores
             row[f"kl_{label}"] = scores.kl[0]

@@ -21,7 +21,8 @@ def add(table: pd.DataFrame, name: str, keys: list[str]) -> None:
     """Rows take the place of stored ones with the same `keys`."""
     path = bundled("data", "results", f"{name}.csv")
     rows = pd.concat([*([pd.read_csv(path)] if path.exists() else []), table])
-    save(rows.drop_duplicates([key for key in keys if key in rows], keep="last"), name)
+    print(table.to_string(index=False), flush=True)
+    write_csv(rows.drop_duplicates([key for key in keys if key in rows], keep="last"), path)
 
 
 def race(

@@ -1,25 +1,42 @@
 """What the studies of quality share."""
 
+import importlib
+import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from workbench import models, weights
 from workbench.models import scorer
-from workbench.models.texts import as_texts
 from workbench.weights import LowRank
 
 
-class Scorer:
-    """KL from `model` on 8 windows of WikiText-2's test set and 4 of Python source."""
+def python_source(*modules: str) -> models.Text:
+    """Code that people wrote, from the standard library: by default, the code to score on."""
+    modules = modules or ("argparse", "fractions", "statistics")
+    sources = (inspect.getsource(importlib.import_module(name)) for name in modules)
+    return models.Text("code", "\n".join(sources), f"Python's {', '.join(modules)}")
 
-    def __init__(self, model: models.Model, wikitext: Path) -> None:
-        (wiki,), code = (
-            as_texts(wikitext / "wiki.test.raw", "evaluation"),
-            models.default_texts()[1],
-        )
+
+def wiki(folder: Path, part: str = "test") -> models.Text:
+    content = (folder / f"wiki.{part}.raw").read_text(encoding="utf-8")
+    return models.Text("wiki", content, f"WikiText-2, {part}")
+
+
+def mgsm(folder: Path, language: str) -> models.Text:
+    lines = (folder / f"mgsm_{language}.tsv").read_text(encoding="utf-8").splitlines()
+    return models.Text(language, "\n".join(line.split("\t")[0] for line in lines), "MGSM")
+
+
+class Scorer:
+    """KL from `model` on 8 windows of WikiText-2's test set, and 4 of Python and any `others`."""
+
+    def __init__(
+        self, model: models.Model, wikitext: Path, others: Sequence[models.Text] = ()
+    ) -> None:
         self.scorers = [
-            scorer.Scorer.on(model, [text], 512, count).against(model, keep=True)
-            for text, count in ((wiki, 8), (code, 4))
+            scorer.Scorer.on(model, [text], 512, 4 if n else 8).against(model, keep=True)
+            for n, text in enumerate((wiki(wikitext), python_source(), *others))
         ]
 
     def __call__(self, changed: models.Model) -> list[dict[str, object]]:

@@ -4,18 +4,20 @@ Needs the `train` extra: pip install -c constraints.txt -e '.[train]'
 """
 
 import ast
+import importlib
+import inspect
 import json
 import random
 import sysconfig
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
-
-from workbench import models
+from pydoc_data.topics import topics
 
 DOMAINS = ("prose", "code", "records")
 HELD_OUT_BYTES = 300_000
 SHINGLE_WORDS = 12
+RESERVED_MODULES = ("argparse", "fractions", "statistics", "difflib", "configparser", "tarfile")
 NOT_LIBRARY_CODE = {"site-packages", "test", "tests", "idle_test", "pydoc_data", "encodings"}
 CITY_FIELDS = ("name", "countrycode", "population", "latitude", "longitude", "timezone")
 
@@ -68,10 +70,17 @@ def split(documents: list[str]) -> tuple[list[str], list[str]]:
     return training, held_out
 
 
+def reserved_texts() -> list[str]:
+    """Python's language reference and the modules that benchmarks read: kept out of training."""
+    blocks = (block for name in sorted(topics) for block in topics[name].split("\n\n"))
+    unique = dict.fromkeys(" ".join(block.split()) for block in blocks if block[:1].isalpha())
+    sources = (inspect.getsource(importlib.import_module(name)) for name in RESERVED_MODULES)
+    return ["\n\n".join(p for p in unique if p.endswith(".")), "\n".join(sources)]
+
+
 def corpus() -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Training and held-out documents, by domain."""
-    defaults = (*models.default_texts("evaluation"), *models.default_texts("calibration"))
-    reserved = {shingle for text in defaults for shingle in shingles(text.content)}
+    reserved = {shingle for text in reserved_texts() for shingle in shingles(text)}
 
     def unreserved(documents: list[str]) -> list[str]:
         return [text for text in documents if text and reserved.isdisjoint(shingles(text))]

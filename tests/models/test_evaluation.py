@@ -131,12 +131,6 @@ def test_models_with_different_tokenizers_are_not_compared(model, folder):
         score(other, model)
 
 
-def test_default_texts_share_no_paragraph():
-    scored, fitted = (models.default_texts(purpose) for purpose in ("evaluation", "calibration"))
-    assert all(len(text.content) > 30_000 for text in (*scored, *fitted))
-    assert not set(scored[0].content.split("\n\n")) & set(fitted[0].content.split("\n\n"))
-
-
 def test_the_result_carries_its_protocol_and_keeps_text_as_text(model):
     result = score(model, text=models.Text("<b>mine", PROSE.content), prompts=["<script>"])
     (record,) = json.loads(result.to_json())["scores"]

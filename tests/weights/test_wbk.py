@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 
 from workbench import InputError, WorkbenchWarning, convert, models, step35, tokenizer, weights
 from workbench.checkpoints import wbk_layout
-from workbench.models.sampling import sampled_text
 from workbench.weights import genesis, wbk
 from workbench.weights.quantize.steps import Rounder
 
@@ -228,15 +227,6 @@ def test_healing_with_no_teacher_learns_the_text(file, tmp_path):
     text = models.Text("a rhyme", "one two buckle my shoe, three four shut the door. " * 200)
     table = weights.heal(file.path, tmp_path / "a.wbk", text=text, steps=30, device="cpu").table
     assert table.perplexity[1] < table.perplexity[0] / 2
-
-
-@pytest.mark.parametrize("load", [models.load_model, step35.load])
-def test_sampled_text_is_seeded_and_leaves_the_callers_random_state(load):
-    model, state = models.load_model(load(TINY_LLAMA)), torch.get_rng_state()
-    text = sampled_text(model, 300)
-    assert torch.equal(state, torch.get_rng_state())
-    torch.rand(1)
-    assert text == sampled_text(model, 300) and 250 < len(model.tokenize(text.content)) < 500
 
 
 def test_threads_write_and_restore_the_same_bytes(tmp_path, monkeypatch):

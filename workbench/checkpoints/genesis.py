@@ -104,6 +104,7 @@ class GenesisFile:
     entries: dict[str, Entry] = field(repr=False)
     nbytes: int
     calibrated: int | None = None  # how many weights; known only to whoever wrote the file
+    calibrated_on: str = ""
 
     def record(self, name: str) -> Record:
         if name not in self.entries:
@@ -144,7 +145,7 @@ class GenesisFile:
         return (
             f"{self.path.name}: {len(self.entries):,} matrices in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight"
-        ) + display.calibrated_share(self.calibrated, self._weights)
+        ) + display.calibrated_share(self.calibrated, self._weights, self.calibrated_on)
 
     def _repr_html_(self) -> str:
         return display.paragraph(repr(self))

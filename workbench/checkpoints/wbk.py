@@ -32,6 +32,8 @@ _BYTES_PER_SCALE = 32  # of each row and column
 class WbkFile(Checkpoint):
     """A checkpoint like any other, but `nbytes` and `bits_per_weight` are of the whole file."""
 
+    calibrated_on = ""  # known only to whoever wrote the file, since it names their texts
+
     def __init__(self, path: StrPath, name: str | None = None) -> None:
         self.path, name = as_path(path).absolute(), name or Path(path).name
         self.files = [self.path]
@@ -130,7 +132,9 @@ class WbkFile(Checkpoint):
         return (
             f"{self.path.name}: {weight_count(self):,} weights in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight"
-        ) + display.calibrated_share(self.contents.calibrated, weight_count(self))
+        ) + display.calibrated_share(
+            self.contents.calibrated, weight_count(self), self.calibrated_on
+        )
 
     def _repr_html_(self) -> str:
         return display.paragraph(repr(self))

@@ -14,7 +14,7 @@ _METHODS = {
     ".wbk": ("entropy", "data-free"),
     ".genesis": ("svd", "fast-svd", "whitened"),
 }
-_TEXT = "plain text, JSONL, CSV, Parquet or a folder; repeatable; default: prose and code"
+_TEXT = "plain text, JSONL, CSV, Parquet or a folder; repeatable; default: our own four texts"
 _MEMORY = "the most that the process may hold, such as 8GB; default: most of what is free"
 _SAVED = (".safetensors", ".calibration")
 _DEVICE = "where the model runs, such as cuda; default: cpu"
@@ -107,9 +107,10 @@ def add_commands(commands: Commands) -> None:
 def _add_calibration_flags(parser: argparse.ArgumentParser, or_else: str) -> None:
     add, like = parser.add_argument, "text like what the model will read; repeatable"
     add("--calibration", action="append", metavar="TEXT", help=like + or_else)
+    add("--blend", type=float, metavar="SHARE", help="of default text beside yours; default: 0.25")
     add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--memory", type=_size, help=_MEMORY)
-    add("--seed", type=int, metavar="N", help="for the windows and the sampled text; default: 0")
+    add("--seed", type=int, metavar="N", help="chooses the windows; default: 0")
     add("--device", help=_DEVICE)
 
 
@@ -168,11 +169,15 @@ def _calibration(arguments: argparse.Namespace) -> dict[str, Any]:
     from workbench.weights import Calibration
 
     paths = arguments.calibration or []
-    if saved := [path for path in paths if Path(path).suffix.lower() in _SAVED]:
+    saved = [path for path in paths if Path(path).suffix.lower() in _SAVED]
+    if arguments.blend is not None and (saved or not paths):
+        raise InputError("--blend needs a text of your own, given with --calibration")
+    if saved:
         if len(paths) > 1:
             raise InputError(f"{saved[0]}: is a whole calibration, and takes no other beside it")
         return {"calibration": Calibration.load(saved[0])}
-    return {"calibration": read} if (read := texts(paths, arguments.column)) else {}
+    read = texts(paths, arguments.column)
+    return {"calibration": read, **given(arguments, "blend")} if read else {}
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:

@@ -23,8 +23,10 @@ from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
 from workbench.ggufio.writer import stored_bytes
-from workbench.models.texts import Texts, default_texts
+from workbench.models.corpus import default_texts
+from workbench.models.texts import Texts
 from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.windows import BLEND
 from workbench.weights.job import Job
 from workbench.weights.lab.recipe import Lines, Recipe
 from workbench.weights.quantize.ggml import encode
@@ -45,13 +47,16 @@ class Encoder:
         source: StrPath | Checkpoint,
         *,
         calibration: Texts | Calibration | None = None,
+        blend: float = BLEND,
         template: StrPath | None = None,
         device: str | torch.device | None = None,
         executor: Executor | None = None,
         memory: Size | None = None,
         seed: int = 0,
     ) -> None:
-        self.job = Job(calibration=calibration, device=device, memory=memory, seed=seed)
+        self.job = Job(
+            calibration=calibration, blend=blend, device=device, memory=memory, seed=seed
+        )
         self.checkpoint = checkpoint = self.job.open(source, None if template else file_plan)
         self._template, self._executor = template, executor
         self._contents = contents = gguf_contents(checkpoint, template=template)
@@ -175,7 +180,17 @@ class Encoder:
             scores = pd.DataFrame()
         chats = "tokenizer.chat_template" in contents.keys
         weights = weight_count(checkpoint)
-        return CalibratedGguf(path, nbytes, weights, table, scores, (*idle,), chats, calibrated)
+        return CalibratedGguf(
+            path,
+            nbytes,
+            weights,
+            table,
+            scores,
+            (*idle,),
+            chats,
+            calibrated,
+            self.calibration.summary,
+        )
 
     def _budget(self, size: Size | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
@@ -236,6 +251,7 @@ def compress(
     type: str | None = None,
     recipe: Lines | None = None,
     calibration: Texts | Calibration | None = None,
+    blend: float = BLEND,
     template: StrPath | None = None,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
@@ -247,7 +263,8 @@ def compress(
 
     A `weights.Recipe` of llama.cpp's types may give each tensor its own instead.
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
-    sensitivity=True)`. A family that we cannot convert needs its unquantized GGUF as a `template`.
+    sensitivity=True)`. Beside your text, the default texts get the `blend` share of the tokens.
+    A family that we cannot convert needs its unquantized GGUF as a `template`.
     The model runs on `device`, and matrices are coded on `executor`. `score=False` skips the KL on
     held-out text. The process stays within `memory` bytes, and resumes from PATH.work after a kill.
     """
@@ -256,6 +273,7 @@ def compress(
     encoder = Encoder(
         source,
         calibration=calibration,
+        blend=blend,
         template=template,
         device=device,
         executor=executor,

@@ -21,8 +21,6 @@ from workbench.models.scorer import Scorer
 from workbench.models.texts import Text
 from workbench.weights.job import Job
 
-_WINDOWS, _WINDOW = 8, 128  # enough windows for a standard error
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CalibratedGguf:
@@ -36,6 +34,7 @@ class CalibratedGguf:
     idle: tuple[str, ...]
     chats: bool
     calibrated: int
+    calibrated_on: str
 
     @property
     def bits_per_weight(self) -> float:
@@ -62,7 +61,7 @@ class CalibratedGguf:
         title = (
             f"{self.path.name}: {self.weights:,} weights in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight"
-        ) + display.calibrated_share(self.calibrated, self.weights)
+        ) + display.calibrated_share(self.calibrated, self.weights, self.calibrated_on)
         types = self.types().map(lambda cell: cell if isinstance(cell, str) else f"{cell:,}")
         lines = [
             f"KL on held-out {row['text']}: {row['kl']:.3g} ± {row['kl_se']:.1g} nats; the same "
@@ -93,9 +92,7 @@ def held_out_scores(
         sources = job.checkpoint, _Rounded(job.checkpoint, open_checkpoint(path), coded)
         original, changed = load_within(sources, job.memory, job.device)
     for text in texts:
-        scorer = Scorer.on(
-            original, [text], min(_WINDOW, original.context or _WINDOW), _WINDOWS
-        ).against(original)
+        scorer = Scorer.quick(original, text).against(original)
         protocol = scorer.protocols[0]
         scores = {"text": text.name, **scorer.score(changed)}
         rows.append(scores | {"tokens": protocol.tokens, "protocol": str(protocol)})

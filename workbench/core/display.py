@@ -43,13 +43,12 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-def calibrated_share(calibrated: int | None, weights: int) -> str:
-    """The end of a result's summary, if the count is known."""
-    return (
-        ""
-        if calibrated is None
-        else f"; {calibrated:,} weights ({calibrated / max(weights, 1):.0%}) calibrated"
-    )
+def calibrated_share(calibrated: int | None, weights: int, texts: str = "") -> str:
+    """The end of a result's summary: as much as is known of the count, and of the `texts`."""
+    if calibrated is None:
+        return ""
+    share = f"; {calibrated:,} weights ({calibrated / max(weights, 1):.0%}) calibrated"
+    return share + f" on {texts}" * bool(texts)
 
 
 def in_order(text: str) -> str:

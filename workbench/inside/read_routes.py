@@ -16,9 +16,10 @@ from workbench.graph.trace import Trace
 from workbench.inside.changes import chosen_layers
 from workbench.inside.passages import Passage, encode
 from workbench.inside.routes import Routes, Stages
+from workbench.models.corpus import as_texts, default_texts
 from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.spelling import Speller
-from workbench.models.texts import Text, Texts, as_texts, default_texts
+from workbench.models.texts import Text, Texts
 from workbench.models.windows import cut_windows, window_length
 
 _STAGES = {
@@ -39,7 +40,8 @@ def domain_texts() -> tuple[Text, Text, Text]:
         for c in letters
     )
     content = "\n".join(map(json.dumps, records))
-    return *default_texts(), Text("records", content, f"Unicode {unicodedata.unidata_version}")
+    prose, code, *_ = default_texts()
+    return prose, code, Text("records", content, f"Unicode {unicodedata.unidata_version}")
 
 
 def read_routes(model: ModelSource, passage: Passage) -> Routes:

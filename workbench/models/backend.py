@@ -35,10 +35,6 @@ class Backend(ABC):
         """Up to `count` ids after each row, always the likeliest."""
 
     @abstractmethod
-    def sample(self, ids: Tensor, count: int, seed: int) -> Tensor:
-        """`count` ids after each row, drawn with the model's own odds."""
-
-    @abstractmethod
     def conversion(self) -> Conversion:
         """How the tensors of its checkpoint, if that is known, became its parameters."""
 

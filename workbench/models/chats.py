@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench.core.errors import InputError, listed, naming, warn
+from workbench.models.corpus import DefaultText
 from workbench.models.messages import MARK, Chat, from_json, written
 from workbench.models.model import Model
 from workbench.models.texts import Text
@@ -20,6 +21,8 @@ _OTHER_CALL = {"type": "function", "function": {"name": MARK, "arguments": {}}}
 def render(model: Model, text: Text, number: int, marked: int | None = None) -> str:
     """One conversation, with a mark in place of the words of its `marked` message."""
     chat = from_json(text.conversations[number])
+    if isinstance(text, DefaultText) and not (model.tokenizer.chat_template or text.answers_only):
+        return "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in chat["messages"])
     if marked is not None:
         chat["messages"][marked]["content"] = MARK
     with naming(f"{text.name}: holds chat messages for {model.name}"):

@@ -14,12 +14,13 @@ from workbench.core.errors import InputError, check_count
 from workbench.core.hub import public_name
 from workbench.core.sizes import Size
 from workbench.models.comparable import check_comparable, reader
+from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_within
+from workbench.models.prompts import opening
 from workbench.models.scorer import Protocol, Scorer, paired, summarize
-from workbench.models.texts import Texts, as_texts
+from workbench.models.texts import Texts
 from workbench.models.windows import window_length
 
-PROMPTS = ("The sun rises in the east and", "def is_even(number):\n")
 _SAME_LOSS = 1e-3  # nats; one model's loss differs a little from one device to another
 
 
@@ -114,7 +115,7 @@ def evaluate(
     window: int | None = None,
     windows: int | None = 4,
     stride: int | None = None,
-    prompts: Sequence[str] = PROMPTS,
+    prompts: Sequence[str] | None = None,
     sample_tokens: int = 24,
     memory: Size | None = None,
     device: str | torch.device = "cpu",
@@ -123,6 +124,7 @@ def evaluate(
     """Perplexity on each text; with a reference, also KL(reference || model) and top-1 agreement.
 
     Scores `windows` evenly spaced windows of each text, or all of it with `windows=None`.
+    Each model also continues the `prompts`: by default, the opening words of each text.
     Both models are given the reference's tokens.
     A window is 512 tokens unless `window` or the model's context says otherwise.
     Models that are not loaded yet are read as they run on `device`, within `memory` bytes.
@@ -131,6 +133,7 @@ def evaluate(
     """
     texts = as_texts(text, "evaluation")
     if answers_only:
+        texts = tuple(item for item in texts if text is not None or item.conversations)
         texts = tuple(replace(item, answers_only=True) for item in texts)
     if window is not None:
         check_count("window", window, 2)
@@ -141,9 +144,14 @@ def evaluate(
     length = min(window_length(runner, window) for runner in runners.values())
     scorers = [Scorer.on(reader(model, reference, t), [t], length, windows, stride) for t in texts]
     differences = () if reference is None else check_comparable(model, reference, texts)
+    asked = (
+        [opening(item, runners.values(), sample_tokens) for item in texts]
+        if prompts is None
+        else [(each, each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
+    )
     samples = [
-        {"prompt": prompt} | {key: m.generate(prompt, sample_tokens) for key, m in runners.items()}
-        for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        {"prompt": words} | {key: m.generate(prompt, sample_tokens) for key, m in runners.items()}
+        for words, prompt in asked
     ]
     per_token = tuple(scorer.against(reference).per_token(model) for scorer in scorers)
     scores = [

@@ -30,9 +30,6 @@ class GraphBackend(Backend):
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
         return self.module.generate(ids, count, stop=stop)
 
-    def sample(self, ids: Tensor, count: int, seed: int) -> Tensor:
-        return self.module.generate(ids, count, temperature=1.0, seed=seed)
-
     def as_stored(self, parameter: str, values: Tensor) -> Tensor:
         source = self.module.origin.sources.get(parameter)
         return source.restore(values) if source else values

@@ -1,7 +1,9 @@
 """Chats in the shapes that data sets give them, and through a tokenizer's chat template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
 from workbench.core.errors import InputError, first_line
@@ -10,6 +12,9 @@ from workbench.core.errors import InputError, first_line
 Chat = dict[str, Any]
 
 MARK = "\ue000\ue001"  # private-use characters, which no template writes
+# Some templates write today's date, which would change a score or a file overnight.
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_FIXED_DAY = date(2025, 1, 1)
 # ShareGPT's and OpenAI's names for the roles that templates know.
 _ROLES = {
     "human": "user",
@@ -84,7 +89,10 @@ def written(tokenizer: Any, chat: Chat, what: str = "the chat", *, open_ended: b
     def apply(messages: list[Any], in_parts: bool, **options: Any) -> str:
         if in_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        template = tokenizer.get_chat_template(tools=options.get("tools"))
+        template = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), template)
+        options |= {"chat_template": template, "tokenize": False}
+        return str(tokenizer.apply_chat_template(messages, **options))
 
     def shows(in_parts: bool) -> bool:
         try:

@@ -16,6 +16,7 @@ from workbench.models.texts import Text
 from workbench.models.windows import TokenWindow, cut_windows, window_length
 
 _ROWS_AT_ONCE = 64
+_QUICK_WINDOWS, _QUICK_WINDOW = 8, 128  # enough windows for a standard error
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,11 @@ class Scorer:
         for text in texts:
             cut = cut_windows(model, text, length, count, stride)
             windows += cut
+            is_plain = bool(text.conversations) and not model.tokenizer.chat_template
             protocols.append(
                 Protocol(
                     text.name,
-                    text.origin,
+                    text.origin + ", with no chat template" * is_plain,
                     text.sha256,
                     window=length,
                     windows=len(cut),
@@ -86,6 +88,11 @@ class Scorer:
                 )
             )
         return cls(windows, protocols)
+
+    @classmethod
+    def quick(cls, model: Model, text: Text) -> "Scorer":
+        """On 1,024 tokens in short windows: the check that ends a command."""
+        return cls.on(model, [text], min(_QUICK_WINDOW, window_length(model, None)), _QUICK_WINDOWS)
 
     def against(self, reference: Model | None, *, keep: bool = False) -> "Scorer":
         """To score several models, `keep` the reference's logits: 4·vocabulary bytes a token."""

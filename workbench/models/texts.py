@@ -1,14 +1,7 @@
-"""Texts to score and calibrate on, and how they are cut into windows.
-
-The defaults come from the standard library, so they differ a little between Python versions;
-every result records a hash of the text it used.
-"""
+"""Texts to score and calibrate on, and how they are cut into windows."""
 
 import hashlib
-import importlib
-import inspect
 import os
-import platform
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -16,16 +9,12 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.core.errors import InputError, check_choice, naming, printable
+from workbench.core.errors import InputError, naming, printable
 from workbench.core.files import StrPath, as_path
 from workbench.models.records import Records, of_rows
 from workbench.models.text_files import read_path
 
 DEFAULT_WINDOW = 512
-CODE_MODULES = {
-    "evaluation": ("argparse", "fractions", "statistics"),
-    "calibration": ("difflib", "configparser", "tarfile"),
-}
 
 
 @dataclass(frozen=True)
@@ -95,29 +84,7 @@ class Text:
 Texts = Text | StrPath | Iterable[Any]
 
 
-def default_texts(purpose: str = "evaluation") -> tuple[Text, Text]:
-    """Prose and code for "evaluation" or "calibration". The two purposes share no passage."""
-    from pydoc_data.topics import topics
-
-    check_choice("purpose", purpose, CODE_MODULES)
-    # Topics repeat each other's sections, and indented blocks are grammar or examples.
-    blocks = (block for name in sorted(topics) for block in topics[name].split("\n\n"))
-    unique = dict.fromkeys(" ".join(block.split()) for block in blocks if block[:1].isalpha())
-    paragraphs = [paragraph for paragraph in unique if paragraph.endswith(".")]
-    middle = len(paragraphs) // 2
-    prose = paragraphs[:middle] if purpose == "evaluation" else paragraphs[middle:]
-    modules = CODE_MODULES[purpose]
-    code = [inspect.getsource(importlib.import_module(name)) for name in modules]
-    python = f"Python {platform.python_version()}"
-    return (
-        Text("prose", "\n\n".join(prose), f"{python} language reference, {purpose} half"),
-        Text("code", "\n".join(code), f"{python} source of {', '.join(modules)}"),
-    )
-
-
-def as_texts(texts: Texts | None, purpose: str) -> tuple[Text, ...]:
-    if texts is None:
-        return default_texts(purpose)
+def given_texts(texts: Texts) -> tuple[Text, ...]:
     if isinstance(texts, pd.DataFrame):
         texts = texts.to_dict("records")
     is_one = isinstance(texts, Text | str | Mapping) or not isinstance(texts, Iterable)

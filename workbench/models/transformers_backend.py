@@ -32,25 +32,14 @@ class TransformersBackend(Backend):
         return name, list(found or [])
 
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
-        return self._generate(ids, count, [], eos_token_id=stop, pad_token_id=stop)
-
-    def sample(self, ids: Tensor, count: int, seed: int) -> Tensor:
-        luck = torch.Generator().manual_seed(seed)
-
-        def draw(_: Tensor, scores: Tensor) -> Tensor:
-            """One random number for a row, where torch.multinomial takes one for every token."""
-            running = scores.softmax(-1).cumsum(-1)
-            marks = torch.rand(len(scores), 1, generator=luck).to(running) * running[:, -1:]
-            chosen = torch.searchsorted(running, marks, right=True).clamp_max(scores.shape[1] - 1)
-            return scores.scatter_(1, chosen, torch.inf)
-
-        return self._generate(ids, count, [draw], min_new_tokens=count, pad_token_id=0)
-
-    def _generate(self, ids: Tensor, count: int, processors: list[Any], **options: Any) -> Tensor:
         from transformers import GenerationConfig
 
         config = GenerationConfig(
-            max_new_tokens=count, do_sample=False, repetition_penalty=1.0, **options
+            max_new_tokens=count,
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id=stop,
+            pad_token_id=stop,
         )
         steps = progress(range(count), "generating")
 
@@ -63,7 +52,6 @@ class TransformersBackend(Backend):
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
                 generation_config=config,
-                logits_processor=processors,
                 stopping_criteria=[never],
             )
         return whole[:, ids.shape[1] :]

@@ -21,13 +21,15 @@ from workbench.core.errors import InputError, check_count, warn
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.models.comparable import check_comparable
+from workbench.models.corpus import as_texts, default_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.scorer import Scorer
-from workbench.models.texts import Texts, as_texts
+from workbench.models.texts import Texts
 from workbench.models.windows import TokenWindow, window_length
 from workbench.weights import genesis
 from workbench.weights.calibration.hooks import Products
+from workbench.weights.calibration.windows import draw
 from workbench.weights.quantize.steps import Rounder
 from workbench.weights.svd import factorize
 from workbench.weights.wbk import packed_files
@@ -36,12 +38,17 @@ Adapter = tuple[Tensor, Tensor]  # [outputs, rank] and [inputs, rank]
 
 _LEFT_RATE, _RIGHT_RATE = 2e-3, 3e-2
 _HELD_BACK = 4
+_SHOWN = ("perplexity", "kl", "top1_agreement")
 _FACTOR_COARSENESS = -2.0  # about five bits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Healed:
-    """The new file, and a `table` of sizes and scores before and after, on held-back windows."""
+    """The new file, and a `table` of sizes and scores before and after.
+
+    The first scores are on held-back windows of the training text. The last four columns are the
+    KL, or with no teacher the perplexity, on each default evaluation text.
+    """
 
     path: Path
     table: pd.DataFrame
@@ -98,7 +105,11 @@ def heal(
         if guide:
             check_comparable(student, guide, texts)
         length = window_length(student, None)
-        windows = Scorer.on(student, texts, length, steps + _HELD_BACK).windows
+        if text is None:
+            drawn = draw(student, texts, length, (steps + _HELD_BACK) * length).windows
+            windows: Sequence[TokenWindow] = [TokenWindow(t, 1) for _, t in drawn if len(t) > 1]
+        else:
+            windows = Scorer.on(student, texts, length, steps + _HELD_BACK).windows
         if len(windows) < 2:
             raise InputError(f"{texts[0].name}: too short: healing needs two windows of {length}")
         luck = torch.Generator().manual_seed(0)
@@ -110,11 +121,19 @@ def heal(
             raise InputError(f"{path}: holds no attention or feed-forward matrix to heal")
         adapters = _train(student, guide, chosen, windows[held_back:], rank, steps, luck)
         scorer = Scorer(windows[:held_back]).against(guide, keep=True)
-        rows = [_row("before", path, scorer.score(student))]
+        others = {item.name: Scorer.quick(student, item).against(guide) for item in default_texts()}
+        score = "kl" if guide else "perplexity"
+
+        def row(label: str, file: StrPath, model: Model) -> dict[str, object]:
+            kept = {k: v for k, v in scorer.score(model).items() if k in _SHOWN}
+            kept |= {f"{score}_{name}": each.score(model)[score] for name, each in others.items()}
+            return {"healing": label, "bytes": as_path(file).stat().st_size, **kept}
+
+        rows = [row("before", path, student)]
         (_write_genesis if is_genesis else _write_wbk)(path, out, stored, adapters)
         healed = load_model(opened(out, "after")).on(device)
-        rows.append(_row("after", out, scorer.score(healed)))
-    table, score = pd.DataFrame(rows), "kl" if guide else "perplexity"
+        rows.append(row("after", out, healed))
+    table = pd.DataFrame(rows)
     if table[score][1] >= table[score][0]:
         warn(f"{out}: healing did not help on held-back text; keep the original")
     return Healed(as_path(out), table)
@@ -122,11 +141,6 @@ def heal(
 
 def _rounded(file: wbk.WbkFile) -> list[str]:
     return [n for n, info in file.matrices.items() if file.entries[info.tensor].coding != "exact"]
-
-
-def _row(label: str, path: StrPath, scores: Mapping[str, float]) -> dict[str, object]:
-    kept = {k: v for k, v in scores.items() if k in ("perplexity", "kl", "top1_agreement")}
-    return {"healing": label, "bytes": as_path(path).stat().st_size, **kept}
 
 
 def _train(

@@ -24,14 +24,23 @@ from workbench.core.jobs import run_jobs, threads
 from workbench.core.progress import progress, whole_job
 from workbench.core.side_files import CONFIG_FILES, TOKENIZER_FILES, files_in
 from workbench.core.sizes import Size, parse_size
+from workbench.models.corpus import as_texts, default_texts
 from workbench.models.load import implied_by, load_paged
 from workbench.models.model import Model
 from workbench.models.stages import Stages
-from workbench.models.texts import Text, Texts, as_texts
+from workbench.models.texts import Text, Texts
 from workbench.models.transformers_loading import NotCausalError
+from workbench.models.windows import window_length
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.layerwise import gather
 from workbench.weights.calibration.whole import calibrate_whole
+from workbench.weights.calibration.windows import (
+    BLEND,
+    check_blend,
+    default_tokens,
+    draw,
+    warn_if_poor,
+)
 from workbench.weights.needs import Needs, Workload
 from workbench.weights.settings import DEFAULTS, Settings
 
@@ -56,6 +65,7 @@ class Job:
         self,
         *,
         calibration: Texts | Calibration | None = None,
+        blend: float = BLEND,
         data_free: bool = False,
         device: str | torch.device | None = None,
         memory: Size | None = None,
@@ -65,6 +75,8 @@ class Job:
         if data_free and calibration is not None:
             raise InputError("data-free coding uses no calibration")
         check_count("seed", seed, 0)
+        check_blend(blend)
+        self._blend = blend
         self.device = check_device(device or "cpu")
         if calibration is not None and not isinstance(calibration, Calibration):
             calibration = as_texts(calibration, "calibration")
@@ -106,14 +118,15 @@ class Job:
         except InputError as error:
             raise InputError(f"{error}{_ADVICE}") from error
 
+    def _tokens(self, catalog: Catalog) -> int:
+        return self.settings.calibration_tokens or default_tokens(catalog)
+
     def _workload(self, catalog: Catalog) -> Workload:
         runs = not (self.data_free or isinstance(self.given, Calibration))
-        tokens = self.settings.calibration_tokens * runs
-        if self.texts and runs:  # a token is seldom under three characters
+        tokens = self._tokens(catalog) * runs
+        if self.texts and runs and not self._blend:  # a token is seldom under three characters
             tokens = min(tokens, sum(len(text.content) for text in self.texts) // 3 + 1)
-        return Workload(
-            catalog, tokens, tokens // 3 * (self.given is None), factors=not self.data_free
-        )
+        return Workload(catalog, tokens, factors=not self.data_free)
 
     def _spare(self, catalog: Catalog) -> int:
         least = self._workload(catalog).least_bytes
@@ -138,7 +151,7 @@ class Job:
             least_memory=now + workload.least_bytes,
             disk=workload.disk_bytes(parse_size(size or (bits or 4) * catalog.parameters / 8)),
             download=download,
-            seconds=sum(workload.seconds(spare).values()),
+            seconds=sum(workload.seconds().values()),
         )
 
     def check_output(self, path: StrPath, *others: StrPath | None) -> None:
@@ -175,7 +188,7 @@ class Job:
             log.info(
                 f"{verb} the work in {folder}, which will grow to about {memory.gigabytes(disk)}"
             )
-            stack.enter_context(whole_job(workload.seconds(spare)))
+            stack.enter_context(whole_job(workload.seconds()))
 
     def shelve(
         self,
@@ -198,11 +211,11 @@ class Job:
     def _identity(self) -> str:
         """Differs with the model, the text, the seed, the settings and the code."""
         versions = [metadata.version(name) for name in ("torch", "transformers", "numpy")]
-        hashes = [text.sha256 for text in self.texts]
+        hashes = [text.sha256 for text in (*self.texts, *default_texts("calibration"))]
         about = (
             versions,
             hashes,
-            self.given is None,
+            self._blend,
             self.data_free,
             self._seed,
             self.settings,
@@ -236,9 +249,13 @@ class Job:
             raise InputError(f"{error}{_ADVICE}") from error
         if isinstance(self.given, Calibration):
             return self._covering(model, self.given)
+        texts, tokens = as_texts(self.given, "calibration"), self._tokens(self.checkpoint)
+        length = window_length(model, None)
+        sample = draw(model, texts, length, tokens, blend=self._blend, seed=self._seed)
+        warn_if_poor(model, list(model.names.matrices), sample, tokens)
         return calibrate_whole(
             model,
-            self.given,
+            sample,
             self.settings,
             shelf=self.shelf,
             room=room,

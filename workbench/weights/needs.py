@@ -12,7 +12,7 @@ from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.core import display
 from workbench.core.memory import gigabytes
-from workbench.models import sampling, stages
+from workbench.models import stages
 from workbench.models.paging import fastest_float32, running_bytes
 from workbench.models.texts import DEFAULT_WINDOW
 from workbench.weights.calibration.layerwise import expert_of
@@ -21,7 +21,7 @@ from workbench.weights.quantize.steps import Rounder
 _CODING_BYTES = 13  # for each weight of the matrix in hand
 _CODING_WORKSPACE = 300_000_000
 # Measured times over those of the bare products and of one plain coding.
-_CALIBRATING, _SAMPLING, _CODING = 1.5, 4.0, 1.5
+_CALIBRATING, _CODING = 1.5, 1.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,11 +48,11 @@ class Needs:
 
 
 class Workload:
-    """A model's matrices, calibrated on `tokens`, of which it writes the `sampled` itself."""
+    """A model's matrices, calibrated on `tokens`."""
 
-    def __init__(self, catalog: Catalog, tokens: int, sampled: int, *, factors: bool) -> None:
+    def __init__(self, catalog: Catalog, tokens: int, *, factors: bool) -> None:
         self._factors = factors  # whether it is coded with covariances, measured now or before
-        self._catalog, self._tokens, self._sampled = catalog, tokens, sampled
+        self._catalog, self._tokens = catalog, tokens
         self._matrices = list(catalog.matrices.values())
         layers: dict[int, list[MatrixInfo]] = defaultdict(list)
         for info in self._matrices:
@@ -79,8 +79,7 @@ class Workload:
         # Each product's input and output are kept, with their gradients and what lies between.
         activations = 14 * DEFAULT_WINDOW * self._per_token(infos, lambda a, b: a + b)
         stage = count * (covariances + activations) + 8 * self._widest**2
-        writing = sampling.cache_bytes(self._catalog, self._sampled)
-        return int(max(stage, writing) + running_bytes(self._catalog, logits=3))
+        return int(stage + running_bytes(self._catalog, logits=3))
 
     @property
     def job_bytes(self) -> int:
@@ -102,14 +101,13 @@ class Workload:
         )
 
     def useful_bytes(self) -> int:
-        """With room to keep weights: a stage's, or all of them while the model writes."""
+        """With room to keep a stage's weights."""
         if not self._tokens:
             return self.least_bytes
         experts = 4 * self._per_stage * sum(i.shape[1] ** 2 for i in self._layer if expert_of(i))
         kept = max(
             _weights(self._layer) * self._per_stage, *(_weights([i]) for i in self._matrices)
         )
-        kept = _weights(self._matrices) if self._sampled else kept
         return max(self.least_bytes, self.calibrating_bytes() + max(4 * kept, experts))
 
     def disk_bytes(self, output: int) -> int:
@@ -124,8 +122,8 @@ class Workload:
         own = (i for i in self._matrices if not any(f".{part}" in i.name for part in shared))
         return sum(info.shape[1] ** 2 for info in own)
 
-    def seconds(self, room: int) -> dict[str, float]:
-        """By the names of their progress loops, given `room` bytes to keep weights in."""
+    def seconds(self) -> dict[str, float]:
+        """By the names of their progress loops."""
         flop, coding, copying = _probe()
         used = [
             i
@@ -134,13 +132,11 @@ class Workload:
         ]
         forward = self._per_token(used, lambda a, b: 2 * a * b) * flop
         sums = self._per_token(used, lambda _, b: 0.7 * b * b) * flop
-        unkept = max(_weights(used) - room / 4, 0) * copying * sampling.LONGEST_PASSAGE
         feedback = sum(a * b * b for a, b in (i.shape for i in self._matrices)) * flop
         factoring = sum(
             b**3 / 3 * flop + 30 * b * b * copying for _, b in (i.shape for i in self._matrices)
         )
         return {
-            "sampling": _SAMPLING * self._sampled * forward + unkept * bool(self._sampled),
             "reading ahead": _CALIBRATING * self._tokens * forward * (self._stages > 1),
             "calibrating": _CALIBRATING * self._tokens * (2 * forward + sums),
             "preparing": factoring * self._factors,

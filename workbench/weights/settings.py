@@ -28,15 +28,16 @@ class Settings:
     row_damping: float = 0.2
     token_damping: float = 0.3  # in embeddings and heads, since other text brings other tokens
 
-    calibration_tokens: int = 16_384
+    calibration_tokens: int | None = None  # by default, as many as the model's shape needs
     weighted_share: float = 0.5  # how far a token counts by its gradient, a noisy estimate
     data_free_token_step: float = 0.5  # embeddings and heads need more bits than the rest
 
     def __post_init__(self) -> None:
         check_count("block", self.block)
-        check_count("calibration_tokens", self.calibration_tokens)
+        if self.calibration_tokens is not None:
+            check_count("calibration_tokens", self.calibration_tokens)
         for name, value in vars(self).items():
-            if not 0 <= value < math.inf or (name == "weighted_share" and value > 1):
+            if not 0 <= (value or 0) < math.inf or (name == "weighted_share" and value > 1):
                 raise InputError(f"{name} cannot be {value}")
 
 

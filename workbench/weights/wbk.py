@@ -24,6 +24,7 @@ from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
 from workbench.models.texts import Text, Texts
 from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.windows import BLEND
 from workbench.weights.job import Job, is_coded
 from workbench.weights.quantize.rate_control import fit
 from workbench.weights.quantize.steps import Rounder
@@ -52,6 +53,7 @@ class Encoder:
         source: StrPath | Checkpoint,
         *,
         calibration: Texts | Calibration | None = None,
+        blend: float = BLEND,
         data_free: bool = False,
         device: str | torch.device | None = None,
         settings: Settings = DEFAULTS,
@@ -60,6 +62,7 @@ class Encoder:
     ) -> None:
         self.job = Job(
             calibration=calibration,
+            blend=blend,
             data_free=data_free,
             device=device,
             memory=memory,
@@ -91,6 +94,8 @@ class Encoder:
         self._contents = replace(self._contents, calibrated=self._rounders.calibrated_weights)
         coded = self.fit(list(self._coded), budget, self._size, executor)
         written = write(path, self._chunks(coded))
+        if self._contents.calibrated:
+            written.calibrated_on = self.job.calibration.summary
         if written.nbytes < 0.99 * parse_size(size or budget):
             warn(f"{written.path.name}: only {written.nbytes:,} bytes; more would buy nothing")
         return written
@@ -171,6 +176,7 @@ def compress(
     size: Size | None = None,
     bits: float | None = None,
     calibration: Texts | Calibration | None = None,
+    blend: float = BLEND,
     data_free: bool = False,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
@@ -181,13 +187,15 @@ def compress(
     """Store a whole model in `size` bytes or `bits` per weight, 4 by default, and never more.
 
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
-    sensitivity=True)`. The model is calibrated on `device`, and matrices are coded on `executor`.
+    sensitivity=True)`. Beside your text, the default texts get the `blend` share of the tokens.
+    The model is calibrated on `device`, and matrices are coded on `executor`.
     The process stays within `memory` bytes. After a kill, the same call goes on from PATH.work.
     """
     check_output(path)
     encoder = Encoder(
         source,
         calibration=calibration,
+        blend=blend,
         data_free=data_free,
         device=device,
         settings=settings,

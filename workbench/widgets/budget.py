@@ -17,7 +17,6 @@ from workbench.core.arguments import checked
 from workbench.core.errors import check_positive
 from workbench.core.files import StrPath
 from workbench.core.sizes import Size, parse_size
-from workbench.models.evaluation import PROMPTS
 from workbench.plots import style
 from workbench.plots.budget import draw_sizes_tried, draw_texts
 from workbench.weights import wbk
@@ -53,7 +52,7 @@ class BudgetExplorer(SizeExplorer):
         source: wbk.Encoder | StrPath | Checkpoint,
         *,
         bits: float = 3,
-        prompt: str = PROMPTS[0],
+        prompt: str = "The sun rises in the east and",
         size: Size | None = None,
         path: StrPath | None = None,
     ) -> None:
@@ -132,9 +131,7 @@ class BudgetExplorer(SizeExplorer):
 
     def _caption(self, values: Values) -> Caption:
         trial, limit = self._trial(values["size"]), self._sizes[values["size"]]
-        kls = " and ".join(
-            f"{kl:.3g} on {text}" for text, kl in trial.scores[["text", "kl"]].values
-        )
+        kls = ", ".join(f"{kl:.3g} on {text}" for text, kl in trial.scores[["text", "kl"]].values)
         return Caption(
             f"{trial.file.nbytes:,} bytes",
             f"of the {limit:,} allowed, or {trial.file.bits_per_weight:.2f} bits per weight. "

@@ -1,27 +1,27 @@
 """Run a model on text and record what flows into each of its matrices."""
 
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Literal
 from weakref import WeakSet
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.shelf import Shelf
 from workbench.checkpoints.tensors import TensorSource
 from workbench.core import display
-from workbench.core.errors import InputError, warn
+from workbench.core.errors import InputError, check_count
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.hub import public_name
+from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.name_map import WithOtherNames
-from workbench.models.texts import Text, Texts, as_texts
-from workbench.models.windows import cut_windows, window_length
+from workbench.models.texts import Text, Texts
+from workbench.models.windows import window_length
 from workbench.weights.calibration import storage
 from workbench.weights.calibration.fingerprints import (
     Fingerprint,
@@ -32,11 +32,17 @@ from workbench.weights.calibration.fingerprints import (
 )
 from workbench.weights.calibration.layerwise import Layerwise, gather
 from workbench.weights.calibration.stats import InputStats
+from workbench.weights.calibration.windows import (
+    BLEND,
+    Windows,
+    check_blend,
+    default_tokens,
+    draw,
+    warn_if_poor,
+)
 from workbench.weights.settings import DEFAULTS
 
-_PHRASE, _DRAWN_FROM = 3, 4
-
-Windows = list[tuple[str, Tensor]]
+_SINK_SHARE = 0.03  # with sensitivities, the gradient weighs each token instead
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +54,7 @@ class Calibration:
     inputs: Mapping[str, InputStats]
     held_out: Mapping[str, InputStats]
     _: KW_ONLY
+    summary: str = ""  # how many tokens of which texts; the first files did not say
     fingerprints: Mapping[str, Fingerprint] = field(default_factory=dict)
     path: Path | None = None  # of the file that it was loaded from, which keeps only these:
     text_hashes: tuple[str, ...] = ()
@@ -63,6 +70,7 @@ class Calibration:
         about = {
             "model": public_name(self.model),
             "texts": texts,
+            "summary": self.summary,
             "fingerprints": dict(self.fingerprints),
         }
         storage.write(path, {"inputs": self.inputs, "held_out": self.held_out}, about)
@@ -77,6 +85,7 @@ class Calibration:
                 tuple(Text(str(name), "", str(origin)) for name, origin, _ in about["texts"]),
                 groups["inputs"],
                 groups["held_out"],
+                summary=str(about.get("summary", "")),
                 fingerprints={n: as_fingerprint(f) for n, f in dict(about["fingerprints"]).items()},
                 path=file,
                 text_hashes=tuple(digest for *_, digest in about["texts"]),
@@ -125,7 +134,7 @@ class Calibration:
         )
 
     def __repr__(self) -> str:
-        names = " and ".join(text.name for text in self.texts)
+        names = self.summary or " and ".join(text.name for text in self.texts)
         return f"Inputs of {len(self.inputs)} matrices of {self.model}, on {names}"
 
     def _repr_html_(self) -> str:
@@ -146,31 +155,50 @@ def calibrate(
     text: Texts | None = None,
     held_out: Texts | None = None,
     window: int | None = None,
-    windows: int | None = 4,
+    windows: int | Literal["auto"] | None = "auto",
+    tokens: int | None = None,
+    blend: float = BLEND,
     sensitivity: bool = False,
     device: str | torch.device | None = None,
 ) -> Calibration:
-    """Record the inputs of the selected matrices on `windows` windows of each text.
+    """Record the inputs of the selected matrices, on the tokens that `compress` would read.
 
+    For another amount, give `tokens` in all, or `windows` for each text; `windows=None` reads all.
+    A `text` of your own is blended with the default texts, which get the `blend` share.
     With `held_out` texts, also record inputs on those, so that output errors are measured on
     text that no codec was fitted to. `sensitivity` also measures how much each output matters,
     which takes a backward pass. Memory: 4·inputs² bytes for each distinct input.
     """
+    check_blend(blend)
+    if tokens is not None:
+        check_count("tokens", tokens)
+        if windows != "auto":
+            raise InputError("give one of tokens and windows, not both")
+    elif windows is not None and windows != "auto":
+        check_count("windows", windows)
     texts = as_texts(text, "calibration")
     unseen = () if held_out is None else as_texts(held_out, "evaluation")
-    _check_unseen([text.sha256 for text in texts], unseen)
+    _check_unseen([text.sha256 for text in texts], unseen)  # before a download
     model = load_model(model).on(device)
     names, length = model.select(select), window_length(model, window)
-    share = DEFAULTS.weighted_share if sensitivity else None
-    fitted, held_back = (
-        windows_of(model, names, texts, length, windows),
-        _cut(model, unseen, length, windows),
-    )
+    each = None if windows == "auto" else windows
+    tokens = tokens or (default_tokens(model) if windows == "auto" else None)
+    sample = draw(model, texts, length, tokens, each=each, blend=blend)
+    _check_unseen([text.sha256 for text in sample.texts], unseen)
+    warn_if_poor(model, names, sample, tokens or (each and each * length * len(texts)))
+    held_back = draw(model, unseen, length, tokens, each=each).windows if unseen else []
     return Calibration(
         model.name,
-        texts,
-        _record(model, names, fitted, share),
+        sample.texts,
+        _record(
+            model,
+            names,
+            sample.windows,
+            DEFAULTS.weighted_share if sensitivity else None,
+            _SINK_SHARE,
+        ),
         _record(model, names, held_back, None) if unseen else {},
+        summary=sample.summary,
         fingerprints=fingerprints(model, names),
     )
 
@@ -183,48 +211,18 @@ def _check_unseen(hashes: Sequence[str], texts: Sequence[Text]) -> None:
             )
 
 
-def _cut(
-    model: Model, texts: Sequence[Text], length: int, count: int | None, seed: int = 0
-) -> Windows:
-    """Seed 0 spaces them evenly. Another draws them from among more."""
-    found, luck = [], random.Random(seed)
-    for text in texts:
-        cut = cut_windows(model, text, length, count and count * (_DRAWN_FROM if seed else 1))
-        if count and len(cut) > count:
-            cut = [cut[number] for number in sorted(luck.sample(range(len(cut)), count))]
-        found += [(f"window {n} of {text.name}", each.tokens) for n, each in enumerate(cut, 1)]
-    return found
-
-
-def windows_of(
+def _record(
     model: Model,
     names: Sequence[str],
-    texts: Sequence[Text],
-    length: int,
-    count: int | None,
-    seed: int = 0,
-) -> Windows:
-    """The windows to calibrate on, with a warning if the texts cannot fill a covariance."""
-    windows = _cut(model, texts, length, count, seed)
-    runs = (ids.unfold(0, min(_PHRASE, len(ids)), 1).tolist() for _, ids in windows)
-    tokens, phrases = sum(len(t) for _, t in windows), len({tuple(p) for run in runs for p in run})
-    widest = max(model.matrices[name].shape[1] for name in names)
-    ran_out = count is None or len(windows) < count * len(texts)
-    if phrases < widest and (ran_out or phrases < tokens / 4):
-        warn(
-            f"{' and '.join(text.name for text in texts)}: too short or too repetitive for "
-            f"{model.name}: {tokens:,} tokens with {phrases:,} different runs of {_PHRASE}, for "
-            f"matrices of up to {widest:,} inputs; the result may be worse than data-free coding"
-        )
-    return windows
-
-
-def _record(
-    model: Model, names: Sequence[str], windows: Windows, weighted_share: float | None
+    windows: Windows,
+    weighted_share: float | None,
+    sink_share: float = 0,
 ) -> Mapping[str, InputStats]:
     live = model.names.live_matrices(names)
     found = {name: InputStats.none(info.shape[1]) for name, info in live.items()}
-    walk = Layerwise(model, live, windows, Shelf(), weighted_share=weighted_share)
+    walk = Layerwise(
+        model, live, windows, Shelf(), weighted_share=weighted_share, sink_share=sink_share
+    )
     for _, measured in walk.run(walk.passes, found.get):
         found |= measured
     # A checkpoint may leave out the module's prefix, as GPT-2's does.

@@ -56,12 +56,30 @@ class _Gram:
         return upper.add_(upper.triu(1).T).cpu()
 
 
+def _with_first_raised(values: Tensor, share: float) -> Tensor:
+    """Scale the first row up, if need be, until its energy is that `share` of all the rows'."""
+    first, whole = float(values[0].square().sum()), float(values.square().sum())
+    if not 0 < first < share * whole:
+        return values
+    return torch.cat([values[:1] * (share * whole / first) ** 0.5, values[1:]])
+
+
 class Recorder:
-    """Watches the `live` matrices of one stage, window after window."""
+    """Watches the `live` matrices of one stage, window after window.
+
+    A window's first token is an attention sink: all the others read it, so an error there is an
+    error everywhere. Its inputs are often weak, so they count for at least the `sink_share`.
+    """
 
     def __init__(
-        self, model: Model, stages: Stages, stage: int, live: Mapping[str, MatrixInfo]
+        self,
+        model: Model,
+        stages: Stages,
+        stage: int,
+        live: Mapping[str, MatrixInfo],
+        sink_share: float = 0,
     ) -> None:
+        self._sink_share, self._length = sink_share, 0
         self._model, self._stages, self._stage, self._live = model, stages, stage, live
         self._grams: dict[str, _Gram] = defaultdict(_Gram)
         self._same_as: dict[str, str] = {}
@@ -70,7 +88,7 @@ class Recorder:
 
     def forward(self, tokens: Tensor, state: State, where: str) -> State:
         """Run the stage on a window, from the state before it."""
-        self._where, self._has_begun = where, False
+        self._where, self._has_begun, self._length = where, False, len(tokens)
         with Products(self._model, self._live.values(), self._hear):
             return self._stages.run(self._stage, tokens, state, self._begin)
 
@@ -82,7 +100,10 @@ class Recorder:
 
     def _listen(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
         if rows.is_floating_point() and self._reader(name, rows) == name:
-            self._grams[name].add(self._checked(rows, f"the input of {name}"))
+            values = self._checked(rows, f"the input of {name}")
+            if len(values) == self._length:  # an expert's first row may be any token's
+                values = _with_first_raised(values, self._sink_share)
+            self._grams[name].add(values)
         return output
 
     def _reader(self, name: str, rows: Tensor) -> str:

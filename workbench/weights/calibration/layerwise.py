@@ -52,12 +52,14 @@ class Layerwise:
         shelf: Shelf,
         *,
         weighted_share: float | None = None,
+        sink_share: float = 0,
         seed: int = 0,
         room: int = sys.maxsize,
         stages: Stages | None = None,
     ) -> None:
         self._model, self._windows, self._shelf, self._room = model, windows, shelf, room
         self._share, self._seed, self._stages = weighted_share, seed, stages or Stages(model)
+        self._sink_share = sink_share
         watched: list[dict[str, MatrixInfo]] = [{} for _ in range(len(self._stages))]
         for name, info in live.items():
             for stage in self._stages.of(info):
@@ -95,7 +97,7 @@ class Layerwise:
         recorder = (
             SensitivityRecorder(*where, self._share or 0, self._seed)
             if backward
-            else Recorder(*where)
+            else Recorder(*where, self._sink_share)
         )
         model.keep(self._room - _expert_bytes(each.live))
         memory.trim()

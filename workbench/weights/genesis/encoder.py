@@ -18,9 +18,11 @@ from workbench.core.errors import InputError, check_count, check_positive, warn
 from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
-from workbench.models.texts import Texts, as_texts
+from workbench.models.corpus import as_texts
+from workbench.models.texts import Texts
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.calibration.stats import InputStats, warn_if_idle
+from workbench.weights.calibration.windows import BLEND
 from workbench.weights.codecs.codec import warn_if_no_saving
 from workbench.weights.svd import Factors, break_even_rank, factorize, rank_for_energy
 
@@ -48,6 +50,7 @@ def compress(
     residual_rank: int = 0,
     select: Patterns | None = None,
     calibration: Texts | Calibration | None = None,
+    blend: float = BLEND,
     fast: bool = False,
     device: str | torch.device | None = None,
 ) -> GenesisFile:
@@ -57,7 +60,7 @@ def compress(
     feed-forward, head and other); `bits` per weight; `size` of the file in bytes. With none, ranks
     are the original encoder's: 128 for feed-forward matrices and 64 for the rest.
     A `calibration`, or texts to make one from on `device`, whitens the factoring, and `fast`
-    approximates it.
+    approximates it. Beside your texts, the default ones get the `blend` share of the tokens.
     """
     rules = {"rank": rank, "energy": energy, "bits": bits, "size": size}
     if len(given := [name for name, value in rules.items() if value is not None]) > 1:
@@ -77,7 +80,7 @@ def compress(
         size = math.floor(bits * sum(math.prod(info.shape) for info in infos) / 8)
     ranks = _fixed_ranks(infos, rank) if size is None else _ranks_within(infos, size, residual_rank)
     if calibration is not None and not isinstance(calibration, Calibration):
-        calibration = calibrate(checkpoint, select or "*", text=seen, device=device)
+        calibration = calibrate(checkpoint, select or "*", text=seen, blend=blend, device=device)
         # A tower for vision or audio is not in the model that reads text.
         others = {i.name: InputStats.none(i.shape[1]) for i in infos}
         calibration = replace(calibration, inputs={**others, **calibration.inputs})
@@ -97,7 +100,8 @@ def compress(
     idle = [name for name in names if inputs[name].is_empty]
     warn_if_idle(idle)
     calibrated = sum(math.prod(checkpoint.matrices[name].shape) for name in {*names} - {*idle})
-    return replace(written, calibrated=calibrated)
+    summary = calibration.summary if calibration else ""
+    return replace(written, calibrated=calibrated, calibrated_on=summary)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,124 @@
+"""Which tokens a calibration reads: how many, and from which texts."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.tensors import Catalog
+from workbench.core.errors import InputError, warn
+from workbench.core.hub import public_name
+from workbench.models.corpus import DefaultText, Passage, default_texts
+from workbench.models.model import Model
+from workbench.models.texts import Text
+from workbench.models.windows import cut_windows, text_tokens
+
+BLEND = 0.25
+_PHRASE, _DRAWN_FROM = 3, 4
+
+Windows = list[tuple[str, Tensor]]  # each with where it came from
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The `windows` that were drawn from some `texts`, and a `summary` of them for people."""
+
+    texts: tuple[Text, ...]
+    windows: Windows
+    summary: str
+
+
+def default_tokens(model: Catalog) -> int:
+    """How many tokens calibrate a model."""
+    return 16_384
+
+
+def check_blend(blend: float) -> None:
+    if isinstance(blend, bool) or not isinstance(blend, int | float) or not 0 <= blend < 1:
+        raise InputError(f"blend must be a share from 0 up to, but not, 1; got {blend!r:.40}")
+
+
+def draw(
+    model: Model,
+    texts: Sequence[Text],
+    length: int,
+    tokens: int | None,
+    *,
+    each: int | None = None,
+    blend: float = 0,
+    seed: int = 0,
+) -> Sample:
+    """About `tokens` in equal shares of the texts, or `each` windows of each; else all of them.
+
+    The default calibration texts get the `blend` share, and any `tokens` that are left unfilled.
+    If one of ours is among the `texts` already, nothing is blended in.
+    """
+    if any(isinstance(text, DefaultText) for text in texts):
+        blend = 0
+    share = math.ceil(tokens * (1 - blend) / len(texts)) if tokens else each and each * length
+    windows = [cut for text in texts for cut in _windows(model, text, length, share, seed)]
+    names = " and ".join(public_name(text.name) for text in texts)
+    own, defaults = _count(windows), default_texts("calibration")
+    summary = f"{own:,} tokens of {'the default texts' if tuple(texts) == defaults else names}"
+    if not blend:
+        return Sample(tuple(texts), windows, summary)
+    rest = max(math.ceil(own * blend / (1 - blend)), (tokens or 0) - own)
+    added = draw(model, defaults, length, rest, seed=seed)
+    summary += f", blended with {added.summary}"
+    return Sample((*texts, *defaults), windows + added.windows, summary)
+
+
+def warn_if_poor(model: Model, names: Sequence[str], sample: Sample, asked: int | None) -> None:
+    """Warn if the texts, and not the number of tokens `asked` for, cannot fill a covariance."""
+    runs = (ids.unfold(0, min(_PHRASE, len(ids)), 1).tolist() for _, ids in sample.windows)
+    tokens, phrases = _count(sample.windows), len({tuple(p) for run in runs for p in run})
+    widest = max(model.matrices[name].shape[1] for name in names)
+    if phrases < widest and (asked is None or tokens < 0.9 * asked or phrases < tokens / 4):
+        warn(
+            f"{' and '.join(text.name for text in sample.texts)}: too short or too repetitive for "
+            f"{model.name}: {tokens:,} tokens with {phrases:,} different runs of {_PHRASE}, for "
+            f"matrices of up to {widest:,} inputs; the result may be worse than data-free coding"
+        )
+
+
+def _count(windows: Windows) -> int:
+    return sum(len(ids) for _, ids in windows)
+
+
+def _windows(model: Model, text: Text, length: int, tokens: int | None, seed: int) -> Windows:
+    """Seed 0 spaces them evenly. Another draws them from among more."""
+    if isinstance(text, DefaultText) and not text.answers_only:
+        cut = _of_every_kind(model, text, length, tokens, seed)
+    else:
+        count = None if tokens is None else max(1, tokens // length)
+        found = cut_windows(model, text, length, count and count * (_DRAWN_FROM if seed else 1))
+        cut = [window.tokens for window in found]
+        if count and len(cut) > count:
+            cut = [cut[n] for n in sorted(random.Random(seed).sample(range(len(cut)), count))]
+    return [(f"window {n} of {text.name}", ids) for n, ids in enumerate(cut, 1)]
+
+
+def _of_every_kind(
+    model: Model, text: DefaultText, length: int, tokens: int | None, seed: int
+) -> list[Tensor]:
+    """Windows in which each kind has the share of the tokens that it has of the passages.
+
+    Evenly spaced ones would go mostly to the scripts that the tokenizer spells worst.
+    """
+    kinds: dict[str, list[Passage]] = {}
+    for passage in text.passages:
+        kinds.setdefault(passage.kind, []).append(passage)
+    start, pieces, passed = model.start_tokens, list[Tensor](), 0
+    if tokens is not None:
+        tokens = max(tokens - len(start) * -(-tokens // length), 2)
+    for passages in kinds.values():
+        if seed:
+            random.Random(seed).shuffle(passages)
+        passed += len(passages)
+        # What a short kind leaves over goes to the next.
+        most = tokens and tokens * passed // len(text.passages) - sum(map(len, pieces))
+        pieces.append(text_tokens(model, DefaultText.of(text.name, "", passages), most))
+    return [torch.cat([start, ids]) for ids in torch.cat(pieces).split(length - len(start))]
