@@ -12,7 +12,9 @@ original = models.load_model(step35.load("ibm-granite/granite-3.1-1b-a400m-instr
 rows, layers = [], []
 for bits in (3, 4, 6):
     rounded = weights.what_if(original, weights.Rounding(bits))
-    drift = step35.drift(rounded.model, original, window=256, windows=2)
+    drift = step35.drift(
+        rounded.model, original, text=models.default_texts()[:2], window=256, windows=2
+    )
     rows.append({"bits_per_weight": rounded.bits_per_weight, **drift.row()})
     layers.append(drift.layers.assign(bits_per_weight=rounded.bits_per_weight))
     del rounded

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 from record import save
-from scoring import LowRankWithin
+from scoring import LowRankWithin, wiki
 
 from workbench import models, results, weights
 from workbench.weights import (
@@ -46,7 +46,7 @@ tables = [results.load("methods")] if arguments.missing else []
 done = {key for table in tables for key in zip(table.method, table.setting, strict=True)}
 codecs = [codec for codec in codecs if (codec.method, codec.setting) not in done]
 model = models.load_model("HuggingFaceTB/SmolLM2-135M")
-calibration = weights.calibrate(model, windows=8)
-texts = [*models.default_texts(), arguments.wikitext / "wiki.test.raw"]
+calibration = weights.calibrate(model)
+texts = [*models.default_texts()[:2], wiki(arguments.wikitext)]
 tables.append(weights.compare(model, codecs, calibration=calibration, text=texts, windows=2))
 save(pd.concat(tables), "methods")

@@ -49,7 +49,7 @@ if not saved.exists():
     weights.calibrate(model, "*", sensitivity=True).save(saved)
 calibration = weights.Calibration.load(saved)
 
-texts = [*models.default_texts(), models.Text.read(arguments.wikitext / "wiki.test.raw")]
+texts = [*models.default_texts()[:2], models.Text.read(arguments.wikitext / "wiki.test.raw")]
 scorers = {
     key: Scorer.on(model, [text], 256, arguments.windows).against(model, keep=True)
     for key, text in zip(("prose", "code", "wiki"), texts, strict=True)

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from workbench.models import default_texts
 
 KINDS = ["byte-level", "sentencepiece", "prefixed", "wordpiece", "unigram"]
-TEXTS = [text.content[:40_000] + " naïve 信号\n##" * 40 for text in default_texts()]
+TEXTS = [text.content[:40_000] + " naïve 信号\n##" * 40 for text in default_texts()[:2]]
 
 
 @cache

@@ -35,8 +35,10 @@ def types_in(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
-def mean_kl(path, source):
-    return models.evaluate(path, source, window=128, windows=16, prompts=()).scores.kl.mean()
+def mean_kl(path, source, text=None):
+    return models.evaluate(
+        path, source, text=text, window=128, windows=16, prompts=()
+    ).scores.kl.mean()
 
 
 @pytest.fixture(scope="module")
@@ -91,11 +93,17 @@ def test_a_calibration_without_sensitivities_is_refused(tmp_path):
         compress(TINY_LLAMA, tmp_path / "a.gguf", bits=7, calibration=inputs)
 
 
-def test_calibration_and_the_choice_of_types_each_lower_the_kl(encoder, model, tmp_path):
+def test_calibration_and_the_choice_of_types_each_lower_the_kl(model, tmp_path):
+    fitted, unseen = (  # Python is all that this model knows
+        models.Text("code", "\n".join(p.turns[0] for p in text.passages if "python" in p.kind))
+        for text in (models.default_texts("calibration")[1], models.default_texts()[1])
+    )
+    reading = {"text": fitted, "blend": 0, "window": 128, "windows": 16, "sensitivity": True}
+    encoder = Encoder(TINY_LLAMA, calibration=weights.calibrate(model, "*", **reading))
     plain = weights.what_if(model, weights.Ggml("Q5_0"), select="*").model
     fixed = encoder.write(tmp_path / "fixed.gguf", type="Q5_0", score=False)
     chosen = encoder.write(tmp_path / "chosen.gguf", size=fixed.nbytes, score=False)
-    kl = [mean_kl(source, model) for source in (plain, fixed.path, chosen.path)]
+    kl = [mean_kl(source, model, unseen) for source in (plain, fixed.path, chosen.path)]
     assert kl[2] < 0.85 * kl[1] and kl[1] < 0.65 * kl[0]
     assert 0.5 < chosen.predicted_kl / kl[2] < 2
 
@@ -240,4 +248,4 @@ def test_the_command_goes_on_after_a_stop_and_ends_with_the_line_that_runs_it(
     assert command("b.gguf") == 0 and len(calls) - in_two_runs == in_two_runs - 1
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
     *_, score, last = capsys.readouterr().out.splitlines()
-    assert score.startswith("KL on held-out code") and last.startswith("Run it: llama-completion")
+    assert score.startswith("KL on held-out lang") and last.startswith("Run it: llama-completion")

@@ -17,8 +17,8 @@ def test_it_is_the_real_design_in_miniature(bundled):
     assert layers.expert_clamp.any() and layers.clamp.any()
 
 
-@pytest.mark.parametrize("text", models.default_texts(), ids=lambda text: text.name)
-def test_it_beats_xz_on_text_that_it_never_saw(bundled, text):
+@pytest.mark.parametrize("text", models.default_texts()[:3], ids=lambda text: text.name)
+def test_it_beats_xz_on_english_that_it_never_saw(bundled, text):
     part = models.Text(text.name, text.content[:30_000])
     result = models.evaluate(bundled, text=part, windows=None, prompts=())
     bits = torch.tensor(result.scores.perplexity[0]).log2() * result.protocols[0].tokens
@@ -35,8 +35,9 @@ def test_the_matrix_lab_reaches_experts_under_the_checkpoints_names(bundled):
     model, checkpoint = models.load_model(bundled), models.open_checkpoint(SAMPLE)
     assert list(model.matrices) == list(checkpoint.matrices)
     name = "model.layers.3.moe.up_proj.weight.expert_5"
-    calibration = weights.calibrate(model, "layers.3.moe.up_proj", windows=1)
-    experts = step35.survey_routes(bundled, text=calibration.texts, windows=1).experts()
+    reading = {"text": models.Text("prose", models.default_texts()[0].content), "windows": 2}
+    calibration = weights.calibrate(model, "layers.3.moe.up_proj", blend=0, **reading)
+    experts = step35.survey_routes(bundled, **reading).experts()
     assert calibration.table().tokens.tolist() == experts.picks[experts.layer == 3].tolist()
     result = weights.what_if(bundled, Rounding(2), name).model.module
     differs = result.get_parameter("blk.3.ffn_up_exps.weight") != checkpoint.tensor(name[:-9])

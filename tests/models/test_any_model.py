@@ -34,7 +34,7 @@ def test_a_family_is_scored_calibrated_compressed_and_restored(kind, tmp_path, m
     torch.testing.assert_close(model.logits(TOKENS), right, atol=1e-4, rtol=0)
     names = [name for name in stored.matrices if not re.search(TOWERS, name)]
     assert all(torch.equal(model.matrix(name), stored.matrix(name)) for name in names)
-    whole = weights.calibrate(model, names, text=TEXT, window=64, sensitivity=True)
+    whole = weights.calibrate(model, names, text=TEXT, window=64, tokens=256, sensitivity=True)
     assert all(whole.inputs[name].tokens for name in names)
 
     # Read from disk, one layer at a time, it gives the statistics of the whole model in memory.
@@ -169,7 +169,7 @@ def test_a_poor_calibration_text_is_named_with_its_numbers(content, model):
         WorkbenchWarning,
         match=r"mine: too short or too repetitive.* tokens with .* up to 256 inputs",
     ):
-        weights.calibrate(model, text=models.Text("mine", content), window=128)
+        weights.calibrate(model, text=models.Text("mine", content), window=128, blend=0)
 
 
 def test_every_calibration_file_is_used_and_no_input_is_replaced(tmp_path, capsys):
@@ -178,7 +178,7 @@ def test_every_calibration_file_is_used_and_no_input_is_replaced(tmp_path, capsy
         (path := tmp_path / f"{text.name}.txt").write_text(text.content[:2000])
         options += ["--calibration", str(path)]
     assert main(["calibrate", str(TINY_LLAMA), str(tmp_path / "a.calibration"), *options]) == 0
-    assert "on prose.txt and code.txt" in capsys.readouterr().out
+    assert "of prose.txt and code.txt and chat.txt and languages.txt" in capsys.readouterr().out
     before = wbk.compress(TINY_LLAMA, file, data_free=True).path.read_bytes()
     with pytest.raises(InputError, match="one of the input's own files"):
         weights.heal(file, file, teacher=TINY_LLAMA)

@@ -60,7 +60,7 @@ def test_experts_with_equal_rows_keep_their_own_statistics(tmp_path):
     edit_tensors(folder, lambda t: [v[0].zero_() for k, v in t.items() if ".experts." in k])
     calibration = weights.calibrate(folder, "layers.0", windows=1)
     tokens = [stats.tokens for name, stats in calibration.inputs.items() if ".w3." in name]
-    assert len(set(tokens)) == 4 and sum(tokens) == 2 * 2 * 64
+    assert len(set(tokens)) == 4 and sum(tokens) == 4 * 2 * 64
     options = ["--method", "whitened", "--rank", "4", "--select", "experts"]
     assert main(["compress", str(folder), str(tmp_path / "a.genesis"), *options]) == 0
 

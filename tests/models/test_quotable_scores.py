@@ -190,7 +190,9 @@ def test_the_command_pairs_two_models_on_answers(folder, tmp_path, capsys, monke
     edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].zero_())
     command = ["evaluate", str(folder), "--window", "32", "--versus"]
     assert main([*command, str(TINY_LLAMA), "--json"]) == 0
-    record = json.loads(capsys.readouterr().out)
-    expected = [math.log(1024 / row["perplexity"]) for row in record["versus"]["scores"]]
+    record = json.loads((printed := capsys.readouterr()).out)
+    assert "chat: is left out, since the chat templates differ" in printed.err
+    paired = [row for row in record["versus"]["scores"] if row["text"] != "chat"]
+    expected = [math.log(1024 / row["perplexity"]) for row in paired]
     assert [row["difference"] for row in record["differences"]] == pytest.approx(expected, rel=1e-4)
     assert main([*command, "./nowhere"]) != 0 and not capsys.readouterr().out

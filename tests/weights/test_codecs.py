@@ -194,6 +194,6 @@ def test_a_codec_that_edits_in_place_spoils_nothing_and_counts_as_calibrated(mod
     options = {"select": "layers.1", "calibration": calibration, "window": 64, "windows": 1}
     alone = weights.compare(model, weights.Gptq(4), **options)
     after = weights.compare(model, [InPlace(), weights.Gptq(4)], **options)
-    assert after.kl[2:].tolist() == alone.kl.tolist() and after.weight_error[0] < 1e-3
+    assert after.kl[4:].tolist() == alone.kl.tolist() and after.weight_error[0] < 1e-3
     result = weights.what_if(model, InPlace(), "layers.1", calibration)
     assert result.calibrated == result.weights

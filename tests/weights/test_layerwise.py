@@ -20,7 +20,7 @@ from workbench.weights.calibration.fisher import SensitivityRecorder
 from workbench.weights.quantize.steps import Rounder
 
 TEXT = models.Text("code", models.default_texts("calibration")[1].content[:6000])
-QUICK = {"calibration": TEXT, "settings": wbk.Settings(calibration_tokens=768)}
+QUICK = {"calibration": TEXT, "blend": 0, "settings": wbk.Settings(calibration_tokens=768)}
 
 
 @pytest.fixture(autouse=True)

@@ -17,19 +17,19 @@ def inputs_by_hook(model, module_name, tokens):
 
 
 def test_statistics_equal_those_seen_by_a_hook(model):
-    calibration = weights.calibrate(model, "*", text=CODE, window=50, windows=1)
+    calibration = weights.calibrate(model, "*", held_out=CODE, window=50, windows=1)
     for name in ("q_proj", "v_proj", "o_proj"):
         module = f"model.layers.1.self_attn.{name}"
         rows = inputs_by_hook(model, module, model.tokenize(CODE.content)[:50])
-        stats = calibration.inputs[f"{module}.weight"]
+        stats = calibration.held_out[f"{module}.weight"]
         torch.testing.assert_close(stats.covariance, rows.T @ rows / 50)
-    assert set(calibration.table().tokens) == {50}
+    assert set(calibration.table().tokens) == {4 * 50}
 
 
 def test_conv1d_statistics_apply_to_the_input_side(gpt2_folder):
     model, name = models.load_model(gpt2_folder), "transformer.h.0.attn.c_proj"
     model.module.transformer.h[0].attn.c_attn.bias[64 + 7] = 100  # value channel 7
-    calibration = weights.calibrate(model, name, text=CODE, windows=1)
+    calibration = weights.calibrate(model, name, text=CODE, windows=1, blend=0)
     rows = inputs_by_hook(model, name, model.tokenize(CODE.content)[:64])
     changed = weights.what_if(model, LowRank(1, whiten=True), name, calibration)
     before, after = (m.module.get_submodule(name)(rows) for m in (model, changed.model))
@@ -43,7 +43,7 @@ def test_a_float16_activation_of_300_does_not_overflow(gpt2_folder):
     model = models.load_model(gpt2_folder)
     norm = model.module.half().transformer.h[1].ln_2
     norm.weight[3], norm.bias[3] = 0, 300
-    (stats,) = weights.calibrate(model, "h.1.mlp.c_fc", text=CODE).inputs.values()
+    (stats,) = weights.calibrate(model, "h.1.mlp.c_fc", held_out=CODE, windows=1).held_out.values()
     assert stats.covariance[3, 3] == 90_000
     assert weights.InputStats.of(torch.full((9, 2), 300.0).half()).covariance[0, 0] == 90_000
 
@@ -58,7 +58,7 @@ def test_one_nan_batch_in_four_stops_calibration_by_name(folder):
 
 def test_an_idle_expert_is_shown_and_falls_back_openly(moe_folder):
     model = models.load_model(moe_folder)
-    calibration = weights.calibrate(model, "experts", text=CODE)
+    calibration = weights.calibrate(model, "experts", text=CODE, tokens=256)
     tokens = calibration.table().query("matrix.str.contains('down_proj')").tokens.tolist()
     assert tokens[5] == 0 and tokens.count(0) == 1 and sum(tokens) == 2 * 4 * 64
     with pytest.warns(WorkbenchWarning, match="2 matrices.*expert_5.*data-free"):
@@ -73,7 +73,8 @@ def test_an_idle_expert_is_shown_and_falls_back_openly(moe_folder):
 
 
 def test_output_error_is_scored_on_held_out_text(model):
-    prose, name = models.default_texts()[0], "model.layers.1.mlp.down_proj"
+    prose = models.Text("prose", models.default_texts()[0].content)
+    name = "model.layers.1.mlp.down_proj"
     calibration = weights.calibrate(model, name, text=CODE, held_out=prose, window=64, windows=1)
     matrix = weights.load_matrix(model, name, calibration)
     trip = weights.round_trip(matrix, LowRank(16, whiten=True))
@@ -118,4 +119,4 @@ def test_compare_agrees_with_evaluate_and_ranks_the_methods(model):
         assert rows.kl.is_monotonic_increasing
     dead = model.with_matrices({"lm_head": torch.zeros(1024, 96)})
     chance = models.evaluate(dead, model, windows=1, prompts=()).scores.kl
-    assert table.uniform_kl[:2].tolist() == pytest.approx(chance.tolist(), rel=1e-4)
+    assert table.uniform_kl[:4].tolist() == pytest.approx(chance.tolist(), rel=1e-4)

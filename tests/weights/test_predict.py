@@ -68,7 +68,7 @@ class Bytes(weights.Codec):
 
 def calibrated(model, **options):
     options = {"window": 256, "windows": 8, "sensitivity": True} | options
-    return weights.calibrate(model, "*", text=FITTED, **options)
+    return weights.calibrate(model, "*", text=FITTED, blend=0, **options)
 
 
 def scorer_of(model):

@@ -18,7 +18,7 @@ from workbench.checkpoints import wbk_layout
 from workbench.weights import genesis, wbk
 from workbench.weights.quantize.steps import Rounder
 
-TEXTS = FIXTURES / "sampled"  # the default texts differ between versions of Python
+TEXTS = FIXTURES / "sampled"
 
 
 def quick(source, windows=4):

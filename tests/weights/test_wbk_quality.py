@@ -20,7 +20,7 @@ PINNED_KL = {3: 0.0447, 4: 0.0157}
 def encoder():
     source, text = models.sample_model(), TEXTS / "calibration.txt"
     calibration = weights.calibrate(
-        source, "*", text=text, window=256, windows=16, sensitivity=True
+        source, "*", text=text, blend=0, window=256, windows=16, sensitivity=True
     )
     return wbk.Encoder(source, calibration=calibration)
 

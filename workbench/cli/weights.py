@@ -21,7 +21,7 @@ _DEVICE = "where the model runs, such as cuda; default: cpu"
 _RANKS = ("rank", "energy", "residual_rank", "select")
 _ONLY_FOR = {
     **dict.fromkeys(_RANKS, (".genesis",)),
-    **dict.fromkeys(("memory", "seed", "dry_run", "scheduler"), (".gguf", ".wbk")),
+    **dict.fromkeys(("memory", "seed", "tokens", "dry_run", "scheduler"), (".gguf", ".wbk")),
     **dict.fromkeys(("type", "template", "recipe"), (".gguf",)),
 }
 
@@ -107,6 +107,7 @@ def add_commands(commands: Commands) -> None:
 def _add_calibration_flags(parser: argparse.ArgumentParser, or_else: str) -> None:
     add, like = parser.add_argument, "text like what the model will read; repeatable"
     add("--calibration", action="append", metavar="TEXT", help=like + or_else)
+    add("--tokens", type=int, metavar="N", help="to calibrate on; default: 16,384 to 32,768")
     add("--blend", type=float, metavar="SHARE", help="of default text beside yours; default: 0.25")
     add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--memory", type=_size, help=_MEMORY)
@@ -157,9 +158,12 @@ def _compress(arguments: argparse.Namespace) -> None:
         return
     if method == "data-free":
         options["data_free"] = True
+    settings = weights.wbk.Settings(calibration_tokens=arguments.tokens)
     if arguments.dry_run:
-        print(Job(**options).plan(arguments.model, arguments.size, arguments.bits))
+        job = Job(settings=settings, **options)
+        print(job.plan(arguments.model, arguments.size, arguments.bits))
         return
+    options |= given(arguments, "tokens") if suffix == ".gguf" else {"settings": settings}
     compress: Any = convert.compress if suffix == ".gguf" else weights.wbk.compress
     with dask_cluster(arguments.scheduler) as executor:
         print(compress(arguments.model, arguments.out, executor=executor, **options, **sizes))
@@ -173,6 +177,8 @@ def _calibration(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.blend is not None and (saved or not paths):
         raise InputError("--blend needs a text of your own, given with --calibration")
     if saved:
+        if arguments.tokens is not None:
+            raise InputError(f"{saved[0]}: has read its tokens already, so it takes no --tokens")
         if len(paths) > 1:
             raise InputError(f"{saved[0]}: is a whole calibration, and takes no other beside it")
         return {"calibration": Calibration.load(saved[0])}
@@ -182,10 +188,12 @@ def _calibration(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _calibrate(arguments: argparse.Namespace) -> None:
     from workbench.weights.job import Job
+    from workbench.weights.settings import Settings
 
     if Path(arguments.out).suffix.lower() not in _SAVED:
         raise InputError(f"{arguments.out}: the output's name must end in {' or '.join(_SAVED)}")
-    job = Job(**given(arguments, "device", "memory", "seed"), **_calibration(arguments))
+    options = given(arguments, "device", "memory", "seed") | _calibration(arguments)
+    job = Job(settings=Settings(calibration_tokens=arguments.tokens), **options)
     job.open(arguments.model)
     job.check_output(arguments.out)
     with job.resuming(arguments.out):

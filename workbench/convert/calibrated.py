@@ -31,6 +31,7 @@ from workbench.weights.job import Job
 from workbench.weights.lab.recipe import Lines, Recipe
 from workbench.weights.quantize.ggml import encode
 from workbench.weights.quantize.knapsack import cheapest
+from workbench.weights.settings import Settings
 
 # What a tensor may get, by the block that divides its rows. The other types never win.
 _CHOICES = {
@@ -48,14 +49,21 @@ class Encoder:
         *,
         calibration: Texts | Calibration | None = None,
         blend: float = BLEND,
+        tokens: int | None = None,
         template: StrPath | None = None,
         device: str | torch.device | None = None,
         executor: Executor | None = None,
         memory: Size | None = None,
         seed: int = 0,
     ) -> None:
+        settings = Settings(calibration_tokens=tokens)
         self.job = Job(
-            calibration=calibration, blend=blend, device=device, memory=memory, seed=seed
+            settings=settings,
+            calibration=calibration,
+            blend=blend,
+            device=device,
+            memory=memory,
+            seed=seed,
         )
         self.checkpoint = checkpoint = self.job.open(source, None if template else file_plan)
         self._template, self._executor = template, executor
@@ -252,6 +260,7 @@ def compress(
     recipe: Lines | None = None,
     calibration: Texts | Calibration | None = None,
     blend: float = BLEND,
+    tokens: int | None = None,
     template: StrPath | None = None,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
@@ -263,7 +272,7 @@ def compress(
 
     A `weights.Recipe` of llama.cpp's types may give each tensor its own instead.
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
-    sensitivity=True)`. Beside your text, the default texts get the `blend` share of the tokens.
+    sensitivity=True)`. Beside your text, the default texts get the `blend` share of the `tokens`.
     A family that we cannot convert needs its unquantized GGUF as a `template`.
     The model runs on `device`, and matrices are coded on `executor`. `score=False` skips the KL on
     held-out text. The process stays within `memory` bytes, and resumes from PATH.work after a kill.
@@ -274,6 +283,7 @@ def compress(
         source,
         calibration=calibration,
         blend=blend,
+        tokens=tokens,
         template=template,
         device=device,
         executor=executor,

@@ -10,7 +10,7 @@ import torch
 
 from workbench.checkpoints.tensors import check_device
 from workbench.core import display
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import InputError, check_count, warn
 from workbench.core.hub import public_name
 from workbench.core.sizes import Size
 from workbench.models.comparable import check_comparable, reader
@@ -45,19 +45,26 @@ class Evaluation:
 
         There is a row for each text and score. `loss` is the logarithm of the perplexity.
         """
-        self._check_paired(other)
-        texts = zip(self.protocols, self.per_token, other.per_token, strict=True)
-        tables = [paired(first, second).assign(text=p.text) for p, first, second in texts]
+        tables = [
+            paired(self.per_token[n], other.per_token[n]).assign(text=self.protocols[n].text)
+            for n in self._paired_texts(other)
+        ]
         return pd.concat(tables).set_index("text").reset_index()
 
-    def _check_paired(self, other: "Evaluation") -> None:
+    def _paired_texts(self, other: "Evaluation") -> list[int]:
+        """Those read as the same tokens: all, unless it is only the chat templates that differ."""
         if not isinstance(other, Evaluation):
             raise InputError(f"need another result of evaluate; got {type(other).__name__}")
         refusal, places = f"{self.model} and {other.model} cannot be paired", ["window", "token"]
         if [p.sha256 for p in self.protocols] != [p.sha256 for p in other.protocols]:
             raise InputError(f"{refusal}: they were scored on different texts")
-        for n, (first, second) in enumerate(zip(self.per_token, other.per_token, strict=True)):
-            if not first[places].equals(second[places]):
+        pairs = list(zip(self.per_token, other.per_token, strict=True))
+        alike = [n for n, (a, b) in enumerate(pairs) if a[places].equals(b[places])]
+        for n, (first, second) in enumerate(pairs):
+            if n not in alike and alike and self.protocols[n].chats:
+                warn(f"{self.protocols[n].text}: is left out, since the chat templates differ")
+                continue
+            if n not in alike:
                 raise InputError(
                     f"{refusal}: their tokenizers or their windows differ (one reference for "
                     "both gives them its tokens): "
@@ -66,6 +73,7 @@ class Evaluation:
             losses = [table["reference_loss"] for table in (first, second) if "kl" in table]
             if len(losses) == 2 and not np.allclose(losses[0], losses[1], atol=_SAME_LOSS):
                 raise InputError(f"{refusal}: they were scored against different references")
+        return alike
 
     def to_json(self) -> str:
         scores = json.loads(self.scores.to_json(orient="records", double_precision=15))

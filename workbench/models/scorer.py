@@ -34,6 +34,7 @@ class Protocol:
     tokens: int
     dtype: str
     answers_only: bool = False
+    chats: bool = False
 
     def __str__(self) -> str:
         return (
@@ -85,6 +86,7 @@ class Scorer:
                     tokens=sum(len(part.targets) for part in cut),
                     dtype=str(model.module.dtype).removeprefix("torch."),
                     answers_only=text.answers_only,
+                    chats=bool(text.conversations),
                 )
             )
         return cls(windows, protocols)

@@ -15,7 +15,7 @@ from workbench.core.memory import gigabytes
 from workbench.models import stages
 from workbench.models.paging import fastest_float32, running_bytes
 from workbench.models.texts import DEFAULT_WINDOW
-from workbench.weights.calibration.layerwise import expert_of
+from workbench.weights.calibration.layerwise import expert_of, routed_share
 from workbench.weights.quantize.steps import Rounder
 
 _CODING_BYTES = 13  # for each weight of the matrix in hand
@@ -64,10 +64,7 @@ class Workload:
         )
         self._stages = math.ceil(len(layers) / self._per_stage)
         self._widest = max(info.shape[1] for info in self._matrices)
-        experts = len({expert_of(info) for info in self._layer} - {None})
-        self._routed = (
-            min(1.0, catalog.size("num_experts_per_tok", "moe_top_k") / max(experts, 1)) or 1.0
-        )
+        self._routed = routed_share(catalog)
 
     def _per_token(self, infos: Iterable[MatrixInfo], cost: Callable[[int, int], float]) -> float:
         return sum(cost(*i.shape) * (1 if expert_of(i) is None else self._routed) for i in infos)

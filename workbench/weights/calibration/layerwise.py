@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.shelf import Shelf
-from workbench.checkpoints.tensors import MatrixInfo
+from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.core import memory
 from workbench.core.progress import progress
 from workbench.models.model import Model
@@ -35,6 +35,12 @@ class Pass:
 def expert_of(live: MatrixInfo) -> int | None:
     numbered = re.search(r"experts?[._](\d+)\b", live.name)
     return int(numbered[1]) if numbered else None
+
+
+def routed_share(model: Catalog) -> float:
+    """The share of the tokens that one expert sees; 1 if the model has none, or does not say."""
+    experts = len({expert_of(info) for info in model.matrices.values()} - {None})
+    return min(1.0, model.size("num_experts_per_tok", "moe_top_k") / max(experts, 1)) or 1.0
 
 
 class Layerwise:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.tensors import Catalog
 from workbench.core.errors import InputError, warn
 from workbench.core.hub import public_name
@@ -15,8 +16,10 @@ from workbench.models.corpus import DefaultText, Passage, default_texts
 from workbench.models.model import Model
 from workbench.models.texts import Text
 from workbench.models.windows import cut_windows, text_tokens
+from workbench.weights.calibration.layerwise import expert_of, routed_share
 
 BLEND = 0.25
+_TOKENS_PER_INPUT, _STEP, _LEAST_TOKENS, _MOST_TOKENS = 5, 2048, 16_384, 32_768
 _PHRASE, _DRAWN_FROM = 3, 4
 
 Windows = list[tuple[str, Tensor]]  # each with where it came from
@@ -32,8 +35,15 @@ class Sample:
 
 
 def default_tokens(model: Catalog) -> int:
-    """How many tokens calibrate a model."""
-    return 16_384
+    """Five tokens for each input of the widest matrix, within bounds: see docs/calibration.md.
+
+    An expert sees only its share of the tokens, so it counts as that much wider.
+    """
+    infos = [info for info in model.matrices.values() if layer_and_role(info.name)[0] is not None]
+    share = routed_share(model)
+    widths = (info.shape[1] / (1 if expert_of(info) is None else share) for info in infos)
+    needed = math.ceil(_TOKENS_PER_INPUT * max(widths, default=0) / _STEP) * _STEP
+    return min(max(needed, _LEAST_TOKENS), _MOST_TOKENS)
 
 
 def check_blend(blend: float) -> None:
