@@ -1,6 +1,6 @@
 """What each idea of .wbk buys: KL at equal bytes with each one off in turn.
 
-One default calibration serves every file. They are scored as in frontier.py.
+One default calibration serves every file. They are scored on WikiText-2 and Python source.
 """
 
 import argparse

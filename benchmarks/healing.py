@@ -15,7 +15,7 @@ def note(start: str, step: str, path: Path) -> int:
     whole = path
     if path.suffix == ".genesis":
         whole = genesis.restore(path, path.with_suffix(""), base=source).folder
-    result = models.evaluate(whole, original, prompts=())
+    result = models.evaluate(whole, original, text=models.default_texts()[:2], prompts=())
     head = {"start": start, "step": step, "bytes": path.stat().st_size}
     for score, protocol in zip(result.scores.to_dict("records"), result.protocols, strict=True):
         kept = {key: score[key] for key in ("text", "kl", "perplexity", "reference_perplexity")}

@@ -15,6 +15,7 @@ from record import race, save
 
 from workbench import WorkbenchWarning, models, weights
 from workbench.checkpoints.names import layer_and_role
+from workbench.models.corpus import NAMES
 from workbench.models.scorer import Scorer
 from workbench.weights import (
     Awq,
@@ -49,10 +50,10 @@ if not saved.exists():
     weights.calibrate(model, "*", sensitivity=True).save(saved)
 calibration = weights.Calibration.load(saved)
 
-texts = [*models.default_texts()[:2], models.Text.read(arguments.wikitext / "wiki.test.raw")]
+texts = [*models.default_texts(), models.Text.read(arguments.wikitext / "wiki.test.raw")]
 scorers = {
     key: Scorer.on(model, [text], 256, arguments.windows).against(model, keep=True)
-    for key, text in zip(("prose", "code", "wiki"), texts, strict=True)
+    for key, text in zip((*NAMES, "wiki"), texts, strict=True)
 }
 bench, known = Bench(model, calibration), json.loads(scored.read_text()) if scored.exists() else {}
 
@@ -120,7 +121,7 @@ def row(recipe, group):
         scored.write_text(json.dumps(known))
     found, scores = weights.predict(model, recipe, calibration), known[key]
     assert found.nbytes == scores["bytes"]
-    kl = (scores["kl_prose"] + scores["kl_code"]) / 2
+    kl = np.mean([scores[f"kl_{name}"] for name in NAMES])
     print(f"{time.process_time():5.0f} s  {found.kl:.4f}  {kl:.4f}  {recipe.name}", flush=True)
     return {
         "group": group,

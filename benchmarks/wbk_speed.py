@@ -1,6 +1,6 @@
 """The time that .wbk takes, over that of a checkout of a release, taking turns on every core.
 
-Each side codes with a calibration of its own from two windows, and decodes its own file.
+Each side calibrates on one window of each of its default texts, and decodes its own file.
 """
 
 import argparse
@@ -51,16 +51,11 @@ def measure(code: Path, source: object, scratch: Path) -> dict:
     found = json.loads(python(code, "-c", IN_ONE_PROCESS, source, file)[0])
     found["restore"] = python(code, "-m", "workbench", "restore", file, folder)[1]
     shutil.rmtree(folder)
-    if not arguments.quick:
-        found["compress"] = python(
-            code, "-m", "workbench", "compress", source, file, "--bits", 3.5
-        )[1]
     return found
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("release", type=Path, help="a checkout of release 0.1.0")
-parser.add_argument("--quick", action="store_true", help="leave out the whole compress command")
 arguments, rows = parser.parse_args(), []
 for name, source in (
     ("bundled", models.sample_model()),
