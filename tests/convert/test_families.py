@@ -147,7 +147,7 @@ def test_a_quantized_and_split_file_of_llama_cpps_runs(family, made, out):
     split = [program("llama-gguf-split"), "--split-max-tensors", "9", out, out.with_name("part")]
     subprocess.run(split, check=True, capture_output=True)
     part = sorted(out.parent.glob("part-*"))[1]
-    scores = models.evaluate(part, made(family)[0], windows=1, prompts=()).scores
+    scores = models.evaluate(part, made(family)[0], windows=4, prompts=()).scores
     assert scores.kl.between(1e-7, 0.02).all()
 
 

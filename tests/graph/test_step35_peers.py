@@ -53,7 +53,7 @@ def test_each_pre_tokenizer_cuts_text_as_llama_cpp_does(pre, tmp_path):
     path = step35_with_tokenizer(tmp_path / "a.gguf", folder=folder, pre=pre)
     text = "".join(text.content[:9000] for text in models.default_texts())
     text += "I'LL pay 1234567 or 3.14 in 2016...\n\n  naïve 你好, カタカナ (ok) 🙂  "
-    text += "camelCase isn't a|b=`c` Привет… e\u0301te\u0301\n"
+    text += "camelCase isn't a|b=`c` ~5 x~y ~~\n (~a) Привет… e\u0301te\u0301\n"
     assert step35.load(path).tokenizer(text)["input_ids"] == llama_tokens(path, text)
 
 

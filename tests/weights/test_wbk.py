@@ -221,6 +221,8 @@ def test_healing_helps_on_unseen_text_and_its_bytes_count(kind, file, model, tmp
             for path in (before, after)
         )
     assert kl(after, model) < 0.97 * kl(before, model)
+    scores = models.evaluate(after, TINY_LLAMA, window=128, windows=8, prompts=()).scores
+    assert table.loc[1, "kl_" + scores.text].tolist() == pytest.approx(scores.kl.tolist())
 
 
 def test_healing_with_no_teacher_learns_the_text(file, tmp_path):

@@ -45,7 +45,10 @@ def _by_case(upper: str, lower: str, end: str = "", digits: str = "") -> tuple[s
 _ALIKE = {
     "gpt-2 phi-2 mpt olmo": PreTokenizer((GPT2_SPLIT,)),
     "smollm refact starcoder command-r exaone": PreTokenizer((r"\p{N}", GPT2_SPLIT)),
-    "deepseek-v3": PreTokenizer(_DEEPSEEK),
+    "deepseek-v3": PreTokenizer(  # to llama.cpp, ~ is no symbol
+        tuple(split.replace(r"\p{S}", r"[\p{S}&&[^~]]") for split in _DEEPSEEK),
+        stands_for=_DEEPSEEK,
+    ),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(
         (_GPT4,), whole_words=True, adds_bos=True
     ),

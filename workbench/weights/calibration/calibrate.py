@@ -13,7 +13,7 @@ from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.shelf import Shelf
 from workbench.checkpoints.tensors import TensorSource
 from workbench.core import display
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import InputError, check_count, printable
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.hub import public_name
 from workbench.models.corpus import as_texts
@@ -85,7 +85,7 @@ class Calibration:
                 tuple(Text(str(name), "", str(origin)) for name, origin, _ in about["texts"]),
                 groups["inputs"],
                 groups["held_out"],
-                summary=str(about.get("summary", "")),
+                summary=printable(str(about.get("summary", ""))),
                 fingerprints={n: as_fingerprint(f) for n, f in dict(about["fingerprints"]).items()},
                 path=file,
                 text_hashes=tuple(digest for *_, digest in about["texts"]),
@@ -186,17 +186,12 @@ def calibrate(
     sample = draw(model, texts, length, tokens, each=each, blend=blend)
     _check_unseen([text.sha256 for text in sample.texts], unseen)
     warn_if_poor(model, names, sample, tokens or (each and each * length * len(texts)))
+    share = DEFAULTS.weighted_share if sensitivity else None
     held_back = draw(model, unseen, length, tokens, each=each).windows if unseen else []
     return Calibration(
         model.name,
         sample.texts,
-        _record(
-            model,
-            names,
-            sample.windows,
-            DEFAULTS.weighted_share if sensitivity else None,
-            _SINK_SHARE,
-        ),
+        _record(model, names, sample.windows, share, _SINK_SHARE),
         _record(model, names, held_back, None) if unseen else {},
         summary=sample.summary,
         fingerprints=fingerprints(model, names),
