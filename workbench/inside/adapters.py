@@ -18,7 +18,7 @@ from workbench.core.files import StrPath
 from workbench.graph.config import Config
 from workbench.graph.step35 import Step35
 from workbench.inside.changes import Change, chosen_layers
-from workbench.inside.passages import Passage, encode
+from workbench.inside.passages import TextOrTokens, encode
 from workbench.models.load import ModelSource, as_graph
 
 
@@ -52,11 +52,11 @@ def _shifted(vector: Tensor, x: Tensor) -> Tensor:
     return x + vector.to(x)
 
 
-def control_vectors(model: ModelSource, toward: Passage, away: Passage) -> Tensor:
+def control_vectors(model: ModelSource, toward: TextOrTokens, away: TextOrTokens) -> Tensor:
     """[layers, width]: each layer's mean output on one passage, less its mean on another."""
     graph = as_graph(model)
 
-    def means(passage: Passage) -> Tensor:
+    def means(passage: TextOrTokens) -> Tensor:
         outputs = graph.trace(encode(graph, passage, least=2)[0], "l_out").values()
         # The first token's output is often huge, whatever the text says.
         return torch.stack([output[0, 1:].mean(0) for output in outputs])

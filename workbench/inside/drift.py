@@ -18,7 +18,7 @@ from workbench.graph.sharing import untied_shapes
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
 from workbench.inside.changes import chosen_layers
-from workbench.inside.passages import Passage, encode
+from workbench.inside.passages import TextOrTokens, encode
 from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.scorer import score_tokens
@@ -94,7 +94,7 @@ def drift(
     text: Texts | None = None,
     window: int | None = None,
     windows: int | None = 2,
-    passage: Passage | None = None,
+    passage: TextOrTokens | None = None,
 ) -> Drift:
     """Run both on the same text and compare their insides; then run each on the other's routes.
 

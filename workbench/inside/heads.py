@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from workbench.core import display
 from workbench.core.errors import InputError
 from workbench.graph.config import Config
-from workbench.inside.passages import Passage, encode
+from workbench.inside.passages import TextOrTokens, encode
 from workbench.models.load import ModelSource, as_graph
 
 NEARLY_SHUT, NEARLY_OPEN = 0.1, 0.9
@@ -71,7 +71,7 @@ class Heads:
         return heading + display.table(by_layer.dropna(axis=1, how="all").reset_index())
 
 
-def read_heads(model: ModelSource, passage: Passage) -> Heads:
+def read_heads(model: ModelSource, passage: TextOrTokens) -> Heads:
     """Run the passage once, keeping every gate and attention map."""
     graph = as_graph(model)
     ids, spell = encode(graph, passage)

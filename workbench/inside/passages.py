@@ -11,7 +11,7 @@ from workbench.models.texts import Text
 from workbench.models.windows import text_tokens
 
 # Here a plain string is the text itself.
-Passage = str | Text | Tensor
+TextOrTokens = str | Text | Tensor
 
 
 def token_ids(graph: Step35, passage: str | Text) -> Tensor:
@@ -19,7 +19,7 @@ def token_ids(graph: Step35, passage: str | Text) -> Tensor:
     return torch.cat([model.start_tokens, text_tokens(model, text)])
 
 
-def encode(graph: Step35, passage: Passage, least: int = 1) -> tuple[Tensor, Speller]:
+def encode(graph: Step35, passage: TextOrTokens, least: int = 1) -> tuple[Tensor, Speller]:
     """A passage as [1, time] token ids."""
     if isinstance(passage, str | Text):
         ids, speller = token_ids(graph, passage), Speller(graph.tokenizer)

@@ -14,7 +14,7 @@ from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Trace
 from workbench.inside.changes import chosen_layers
-from workbench.inside.passages import Passage, encode
+from workbench.inside.passages import TextOrTokens, encode
 from workbench.inside.routes import Routes, Stages
 from workbench.models.corpus import as_texts, default_texts
 from workbench.models.load import ModelSource, as_graph, on_graph
@@ -44,7 +44,7 @@ def domain_texts() -> tuple[Text, Text, Text]:
     return prose, code, Text("records", content, f"Unicode {unicodedata.unidata_version}")
 
 
-def read_routes(model: ModelSource, passage: Passage) -> Routes:
+def read_routes(model: ModelSource, passage: TextOrTokens) -> Routes:
     """The routing of one passage."""
     graph = as_graph(model)
     ids, spell = encode(graph, passage)

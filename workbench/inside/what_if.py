@@ -11,7 +11,7 @@ from workbench.core import display
 from workbench.core.errors import InputError
 from workbench.graph.step35 import Step35
 from workbench.inside.changes import Change
-from workbench.inside.passages import Passage, encode
+from workbench.inside.passages import TextOrTokens, encode
 from workbench.models.load import ModelSource, as_graph
 from workbench.models.scorer import score_passage
 
@@ -62,7 +62,7 @@ class Effect:
 
 
 @torch.no_grad()
-def what_if(model: ModelSource, passage: Passage, *changes: Change) -> Effect:
+def what_if(model: ModelSource, passage: TextOrTokens, *changes: Change) -> Effect:
     """Make the changes, in order, to a copy of the model, and score both on the passage."""
     original = changed = as_graph(model)
     for change in changes:

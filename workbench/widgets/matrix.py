@@ -16,7 +16,7 @@ from workbench.models.load import ModelSource, load_model
 from workbench.plots import dashboard
 from workbench.weights import Codec, Corrected, LowRank, Matrix, Rounding, sweep
 from workbench.weights.codecs.codec import run_codec
-from workbench.weights.lab.what_if import Passage
+from workbench.weights.lab.what_if import PassageScorer
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption
 
@@ -67,7 +67,7 @@ class MatrixExplorer(Explorer):
         self._methods = _default_methods(calibrated) | dict(methods or {})
         check_choice("method", method, self._methods)
         check_choice("bits", bits, _BITS)
-        self._passage = None if model is None else Passage(load_model(model), passage)
+        self._passage = None if model is None else PassageScorer(load_model(model), passage)
         self._curves: dict[int, pd.DataFrame] = {}
         self._marked: tuple[Values, dashboard.Marks] | None = None
         full = min(self._matrices[0].shape)

@@ -195,8 +195,8 @@ def compare(
     return pd.DataFrame(rows)
 
 
-class Passage:
-    """A text short enough to rescore at every move of a slider."""
+class PassageScorer:
+    """Scores a changed matrix on a text short enough to rescore at every move of a slider."""
 
     def __init__(self, model: Model, text: str) -> None:
         self._model, self.text = model, text
