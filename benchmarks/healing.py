@@ -39,7 +39,8 @@ with tempfile.TemporaryDirectory() as scratch:
         weights.heal(before, after, teacher=source)
         size = note(start, "healed by distillation", after)
         if start == ".wbk, 2 bits":
-            note(start, "healed on plain text", weights.heal(before, after).path)
+            weights.heal(before, after, text=models.default_texts("calibration"))
+            note(start, "healed on plain text", after)
         if suffix == ".wbk":
             note(start, "finer rounding instead", encoder.write(after, size=size).path)
         else:

@@ -67,6 +67,7 @@ def test_a_warning_is_one_line(capsys):
         (["restore", "no.wbk", "out", "--base", SAMPLE], "takes no base"),
         (["heal", "no.wbk", "a.genesis"], "must end in .wbk"),
         (["heal", "no.genesis", "a.genesis"], "give its base"),
+        (["heal", "no.wbk", "a.wbk"], "give the original model as the teacher, or a text"),
     ],
 )
 def test_bad_input_is_one_message_and_no_output(arguments, message, capsys, tmp_path):

@@ -77,7 +77,7 @@ def add_commands(commands: Commands) -> None:
     add = command(commands, "heal", _heal, "add a trained low-rank adapter to a file").add_argument
     add("file", metavar="FILE", help="a .wbk or .genesis file")
     add("out", metavar="OUT", help="the same kind of file, larger by the adapter")
-    add("--teacher", metavar="MODEL", help="the original to imitate; without it, learn the text")
+    add("--teacher", metavar="MODEL", help="the original to imitate; without it, learn --text")
     add("--text", action="append", metavar="FILE", help=_TEXT)
     add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--base", metavar="MODEL", help="what a .genesis file lacks; default: the teacher")

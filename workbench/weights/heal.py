@@ -73,7 +73,7 @@ def heal(
 ) -> Healed:
     """Train a LoRA adapter on a .wbk or .genesis file, and write both to `out`.
 
-    It learns the `teacher`'s predictions on the text or, with no teacher, the text itself.
+    It learns the `teacher`'s predictions on the text or, with no teacher, your own `text` itself.
     A .genesis file needs a `base`, which is the teacher unless given.
     """
     check_count("rank", rank)
@@ -92,6 +92,9 @@ def heal(
             raise InputError(f"{path}: is not a whole model; give its base")
     elif base is not None:
         raise InputError(f"{path}: is a whole model, and takes no base")
+    if teacher is None and text is None:
+        # Learning the default texts lowers perplexity on them, and raises it on real text.
+        raise InputError(f"{path}: give the original model as the teacher, or a text to learn")
     with tempfile.TemporaryDirectory() as scratch:
 
         def opened(file: StrPath, label: str) -> Checkpoint:
