@@ -5,7 +5,7 @@ import torch
 import transformers
 from builders import TINY_LLAMA, edit_tensors, save_with_tokenizer
 
-from workbench import models, step35, weights
+from workbench import InputError, models, step35, weights
 from workbench.cli import main
 
 TOKENS = torch.arange(1, 30)
@@ -65,14 +65,11 @@ def test_experts_with_equal_rows_keep_their_own_statistics(tmp_path):
     assert main(["compress", str(folder), str(tmp_path / "a.genesis"), *options]) == 0
 
 
-def test_the_modules_own_names_still_work(tmp_path):
+def test_the_modules_own_names_are_refused(tmp_path):
     model = models.load_model(saved("mixtral", tmp_path))
-    fused = "model.layers.1.mlp.experts.gate_up_proj.expert_2"
-    halves = model.select(fused)
-    assert [name.split(".")[-2] for name in halves] == ["w1", "w3"]
-    assert torch.equal(model.matrix(fused), torch.cat([model.matrix(name) for name in halves]))
-    assert not model.with_matrices({fused: torch.zeros(48, 32)}).matrix(halves[1]).any()
-    assert weights.load_matrix(model, fused, weights.calibrate(model, fused)).inputs.tokens
     graph = models.load_model(step35.load(TINY_LLAMA))
-    assert graph.find("blk.1.attn_q.weight").name == "model.layers.1.self_attn.q_proj.weight"
+    for source, name in ((model, "experts.gate_up_proj"), (graph, "blk.1.attn_q.weight")):
+        for read in (source.select, source.matrix, source.tensor):
+            with pytest.raises(InputError, match=name):
+                read(name)
     assert graph.select("lm_head") == ["model.embed_tokens.weight"]

@@ -61,14 +61,14 @@ def build(
     dtype: torch.dtype,
     device: Device,
     *,
-    hollow: bool = False,
+    lazy: bool = False,
 ) -> Step35:
-    """If `hollow`, matrices are left as zeros that take no memory."""
+    """If `lazy`, matrices are left as zeros that take no memory."""
     with naming(checkpoint.name):
         config, plan = graph_plan(checkpoint, context)
         plan = plan.checked(checkpoint)
         zeros = {
-            n: torch.zeros(()).expand(s) for n, s in plan.shapes.items() if hollow and len(s) > 1
+            n: torch.zeros(()).expand(s) for n, s in plan.shapes.items() if lazy and len(s) > 1
         }
         graph = Step35(config, _read(checkpoint, plan, dtype, device, zeros))
     graph.origin = Origin(

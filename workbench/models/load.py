@@ -52,7 +52,7 @@ def load_model(source: ModelSource) -> Model:
         _check_fits(checkpoint)
         module, bits = load_foreign_gguf(checkpoint), checkpoint.bits_per_weight
         return _causal(Model(module, load_tokenizer(checkpoint), checkpoint.name, stored_bits=bits))
-    return _causal(_through_transformers(checkpoint, hollow=False))
+    return _causal(_through_transformers(checkpoint, lazy=False))
 
 
 def load_paged(checkpoint: Checkpoint, device: torch.device) -> Model:
@@ -62,12 +62,12 @@ def load_paged(checkpoint: Checkpoint, device: torch.device) -> Model:
 
 def _paged(checkpoint: Checkpoint, device: torch.device) -> Model:
     if (checkpoint := unpacked(checkpoint)).is_step35:
-        hollow = on_graph(build(checkpoint, None, torch.float32, "cpu", hollow=True))
+        model = on_graph(build(checkpoint, None, torch.float32, "cpu", lazy=True))
     elif checkpoint.is_gguf:  # transformers' own reader takes a file whole
         return load_model(checkpoint).on(device)
     else:
-        hollow = _through_transformers(checkpoint, hollow=True)
-    return hollow.paged(checkpoint, device)
+        model = _through_transformers(checkpoint, lazy=True)
+    return model.paged(checkpoint, device)
 
 
 def load_within(
@@ -136,12 +136,12 @@ def _check_fits(catalog: Catalog) -> None:
     memory.spare(what, 4 * catalog.parameters, None, advice)
 
 
-def _through_transformers(checkpoint: Checkpoint, *, hollow: bool) -> Model:
+def _through_transformers(checkpoint: Checkpoint, *, lazy: bool) -> Model:
     empty = skeleton(checkpoint.name, checkpoint.config)
-    if not hollow:
+    if not lazy:
         _check_fits(checkpoint)
     tokenizer, bits = load_tokenizer(checkpoint), checkpoint.bits_per_weight
-    module, conversion = load_module(checkpoint, empty, hollow=hollow)
+    module, conversion = load_module(checkpoint, empty, lazy=lazy)
     return Model(module, tokenizer, checkpoint.name, stored_bits=bits, conversion=conversion)
 
 

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.names import Patterns, fits, listed_patterns
 from workbench.checkpoints.tensors import (
-    MatrixInfo,
     TensorSource,
     check_device,
     check_finite,
@@ -26,7 +24,7 @@ from workbench.models import saving
 from workbench.models.backend import Backend
 from workbench.models.graph_backend import GraphBackend
 from workbench.models.messages import as_chat, written
-from workbench.models.name_map import Conversion, NameMap, WithOtherNames
+from workbench.models.name_map import Conversion, NameMap
 from workbench.models.paging import Pager
 from workbench.models.transformers_backend import TransformersBackend
 
@@ -34,7 +32,7 @@ from workbench.models.transformers_backend import TransformersBackend
 class Model(TensorSource):
     """A transformers `module` or a Step35 graph, with its `tokenizer`.
 
-    Matrices are listed by their names in the checkpoint, and also answer to the module's own.
+    Tensors and matrices have their names in the checkpoint.
     `stored_bits` is the bits per weight that savings are counted against; by default the module's.
     """
 
@@ -55,7 +53,6 @@ class Model(TensorSource):
         self.names = names = NameMap(self.conversion, parameters, stored_bits)
         super().__init__(name, names.tensors, self.backend.config, names.aliases)
         self._pager: Pager | None = None
-        self.matrices = WithOtherNames(names.matrices, names.live)
 
     @property
     def module(self) -> Any:
@@ -74,42 +71,11 @@ class Model(TensorSource):
     def vocabulary(self) -> int:
         return self.backend.vocabulary
 
-    def select(self, patterns: Patterns | None = None) -> list[str]:
-        if patterns is None:
-            return super().select(patterns)
-        chosen = set()
-        for pattern in listed_patterns(patterns, self.name):
-            try:
-                chosen.update(super().select(pattern))
-            except InputError:
-                if not (own := self._own_names(pattern)):
-                    raise
-                chosen.update(part.name for name in own for part in self.names.parts_in[name])
-        return [name for name in self.matrices if name in chosen]
-
-    def _own_names(self, pattern: str) -> list[str]:
-        return [name for name in self.names.live if fits(name, pattern)]
-
-    def find(self, name: str) -> MatrixInfo:
-        if name in self.names.matrices:
-            return self.matrices[name]
-        found, own = self.select(name), self._own_names(name)
-        if len(found) == 1 and (len(own) != 1 or len(self.names.parts[found[0]]) == 1):
-            return self.matrices[found[0]]
-        # Where the module fused or split matrices, its own name is the only one.
-        return self.names.live[own[0]] if len(own) == 1 else super().find(name)
-
-    def tensor(self, name: str) -> Tensor:
-        if name not in self.tensors and name in self.backend.parameters:
-            return self._read(name, None)
-        return super().tensor(name)
-
     def _read(self, name: str, expert: int | None) -> Tensor:
         parameters = self.backend.parameters
-        if name in self.names.parameter_of or name not in self.tensors:
-            tensor = parameters[self.names.parameter_of.get(name, name)].detach()
+        if own := self.names.parameter_of.get(name):
+            tensor = parameters[own].detach()
             tensor = (tensor if expert is None else tensor[expert]).to("cpu", copy=True)
-            own = self.names.parameter_of.get(name, name)
             return tensor if own == name else self.backend.as_stored(own, tensor)
         shape = self.tensors[name].shape
         gathered = torch.empty(shape if expert is None else shape[1:])
@@ -197,7 +163,7 @@ class Model(TensorSource):
             if tuple(matrix.shape) != info.shape:
                 raise InputError(f"{info.name} has shape {info.shape}, not {tuple(matrix.shape)}")
             check_finite(matrix, f"the new {info.name}")
-            for part in self.names.parts_of(info.name):
+            for part in self.names.parts[info.name]:
                 target = part.live.tensor
                 if target not in changed:
                     changed[target] = self.backend.parameters[target].detach().clone()
@@ -236,7 +202,7 @@ class Model(TensorSource):
             for n, p in self.module.named_parameters()
             if id(p) not in taken
         }
-        assert all(any(p.stride()) or p.numel() < 2 for p in rest.values()), "a hollow one is left"
+        assert all(any(p.stride()) or p.numel() < 2 for p in rest.values()), "an empty one is left"
         module = self.backend.module_with(rest | stand_ins).requires_grad_(False)
         for buffer in module.buffers():
             buffer.data = buffer.to(device)

@@ -8,15 +8,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.shards import DTYPE_NAMES
 from workbench.checkpoints.tensors import Catalog, MatrixInfo, TensorInfo, expert_name
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +121,7 @@ class NameMap(Catalog):
         self.live = {name: parts[0].live for name, parts in self.parts_in.items()}
 
     def parts_of(self, name: str) -> list[Part]:
-        return self.parts.get(name) or [Part.whole(name, self.live[name])]
+        return self.parts[name]
 
     def live_matrices(self, names: Iterable[str]) -> dict[str, MatrixInfo]:
         """The module's matrices that hold these."""
@@ -149,20 +146,3 @@ class NameMap(Catalog):
 def _info(name: str, shape: Sequence[int], parameter: Tensor, bits: float | None) -> TensorInfo:
     nbytes = round(math.prod(shape) * (bits or 8 * parameter.element_size()) / 8)
     return TensorInfo(name, tuple(shape), DTYPE_NAMES[parameter.dtype], nbytes)
-
-
-class WithOtherNames(dict[str, T]):
-    """Lists the checkpoint's names, and also answers to `others`: the module's own."""
-
-    def __init__(self, entries: Mapping[str, T], others: Mapping[str, T]) -> None:
-        super().__init__(entries)
-        self.others = others
-
-    def __missing__(self, name: str) -> T:
-        return self.others[name]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self.others
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().get(name, self.others.get(name, default))

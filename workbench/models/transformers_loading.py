@@ -119,8 +119,8 @@ def conversion_from(checkpoint: Catalog, module: Any) -> Conversion:
     return Conversion(checkpoint, renamed, parts)
 
 
-def load_module(checkpoint: Checkpoint, empty: Any, *, hollow: bool) -> tuple[Any, Conversion]:
-    """Fill a skeleton's like with float32 weights. If `hollow`, matrices are left as zeros."""
+def load_module(checkpoint: Checkpoint, empty: Any, *, lazy: bool) -> tuple[Any, Conversion]:
+    """Fill a skeleton's like with float32 weights. If `lazy`, matrices are left as zeros."""
     # transformers allocates whatever the config describes, stored or not.
     if (implied := empty.num_parameters()) > 2 * checkpoint.parameters:
         raise InputError(
@@ -131,7 +131,7 @@ def load_module(checkpoint: Checkpoint, empty: Any, *, hollow: bool) -> tuple[An
         conversion = conversion_from(checkpoint, empty)
         parameters = dict(empty.named_parameters(remove_duplicate=False))
         names = NameMap(conversion, parameters, None)
-        pageable = names.pageable(checkpoint, parameters) if hollow else {}
+        pageable = names.pageable(checkpoint, parameters) if lazy else {}
         left_out = {
             part.name
             for live in pageable.values()
@@ -144,9 +144,7 @@ def load_module(checkpoint: Checkpoint, empty: Any, *, hollow: bool) -> tuple[An
             name if alias in names.tensors else alias for alias, name in checkpoint.aliases.items()
         }
         unused = (
-            {i.tensor for i in checkpoint.matrices.values() if hollow}
-            - names.tensors.keys()
-            - placed
+            {i.tensor for i in checkpoint.matrices.values() if lazy} - names.tensors.keys() - placed
         )
         tensors = {
             name: _zeros(info.shape) if name in unused else checkpoint.tensor(name).float()

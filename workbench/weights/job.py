@@ -1,11 +1,9 @@
 """What every `compress` shares: its checks, memory, calibration and work in progress."""
 
 import hashlib
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
@@ -32,7 +30,6 @@ from workbench.models.texts import Text, Texts
 from workbench.models.transformers_loading import NotCausalError
 from workbench.models.windows import window_length
 from workbench.weights.calibration.calibrate import Calibration
-from workbench.weights.calibration.layerwise import gather
 from workbench.weights.calibration.whole import calibrate_whole
 from workbench.weights.calibration.windows import (
     BLEND,
@@ -267,12 +264,7 @@ class Job:
         held = [
             info for name, info in self.checkpoint.matrices.items() if name in model.names.parts
         ]
-        needed = [i.name for i in held if is_coded(i)]
-        gathered = {}
-        for name in (name for name in needed if name not in given.inputs):
-            # One made on a bare module has the module's names.
-            if not all(part.live.name in given.inputs for part in model.names.parts[name]):
-                given.key(name)
-            gathered[name] = gather(model, name, given.inputs)
+        for info in filter(is_coded, held):
+            given.key(info.name)
         given.check_model(self.checkpoint, [info.name for info in held])
-        return replace(given, inputs=ChainMap(gathered, given.inputs))  # type: ignore[arg-type]
+        return given

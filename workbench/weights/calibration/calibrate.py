@@ -19,7 +19,6 @@ from workbench.core.hub import public_name
 from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
-from workbench.models.name_map import WithOtherNames
 from workbench.models.texts import Text, Texts
 from workbench.models.windows import window_length
 from workbench.weights.calibration import storage
@@ -220,7 +219,4 @@ def _record(
     )
     for _, measured in walk.run(walk.passes, found.get):
         found |= measured
-    # A checkpoint may leave out the module's prefix, as GPT-2's does.
-    prefix = getattr(model.module, "base_model_prefix", "") + "."
-    others = {name.removeprefix(prefix): stats for name, stats in found.items()} | found
-    return WithOtherNames({name: gather(model, name, found) for name in names}, others)
+    return {name: gather(model, name, found) for name in names}
