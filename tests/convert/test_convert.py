@@ -187,16 +187,14 @@ def test_a_tokenizer_that_llama_cpp_would_run_otherwise_is_refused(folder, out, 
 
 def test_the_row_transforms_follow_their_index_formulas():
     rows = torch.arange(48).reshape(16, 3)
-    assert convert.alternating_rows(rows, 1)[:, 0].tolist() == [3 * (2 * j + 1) for j in range(8)]
-    assert convert.contiguous_rows(rows, 8, 8).tolist() == rows.tolist()[8:]
     order = [8 * h + j % 2 * 4 + j // 2 for h in range(2) for j in range(8)]
     assert torch.equal(convert.rope_permutation(rows, 2), rows[order])
     assert convert.negative_exp(torch.tensor([0, 1.0]).bfloat16()).tolist() == pytest.approx(
         [-1, -np.e]
     )
+    k_b, v_b = convert.split_kv_b(rows, 2, 3, 5)
+    assert torch.equal(k_b[1], rows[8:11].T) and torch.equal(v_b[1], rows[11:])
     for call in (
-        lambda: convert.alternating_rows(rows[1:], 0),
-        lambda: convert.contiguous_rows(rows, 9, 8),
         lambda: convert.rope_permutation(rows, 3),
         lambda: convert.split_kv_b(rows, 2, 4, 5),
     ):
@@ -212,8 +210,9 @@ def test_the_row_transforms_follow_their_index_formulas():
 )
 def test_a_step35_gguf_gives_the_same_logits_from_a_checkpoint_and_from_a_graph(source, out):
     graph, tokens = step35.load(source), torch.randint(80, (1, 30))
-    streamed = convert.to_gguf(source, out, "f32", architecture="step35")
-    assert ggufio.diff(streamed, convert.to_gguf(graph, out.with_stem("live"))).empty
+    live = convert.to_gguf(graph, out)
+    if source != TINY_LLAMA:  # its checkpoint is written as `llama`
+        assert ggufio.diff(convert.to_gguf(source, out.with_stem("streamed"), "f32"), live).empty
     torch.testing.assert_close(step35.load(out)(tokens), graph(tokens), atol=1e-5, rtol=0)
 
 

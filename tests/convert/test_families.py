@@ -113,11 +113,10 @@ def test_experts_saved_fused_give_the_same_file(family, made, tmp_path, out):
     assert ggufio.diff(made(family)[2], convert.to_gguf(tmp_path / family, out, "f32")).empty
 
 
-@pytest.mark.parametrize("family", [*MINIATURES, "glm", "granitemoe as step35"])
+@pytest.mark.parametrize("family", [*MINIATURES, "glm"])
 def test_rows_and_sizes_are_told_exactly(family, made, out):
-    name, _, architecture = family.partition(" as ")
-    checkpoint = models.open_checkpoint(GLM if name == "glm" else made(name)[0])
-    contents = gguf_contents(checkpoint, architecture=architecture or None)
+    checkpoint = models.open_checkpoint(GLM if family == "glm" else made(family)[0])
+    contents = gguf_contents(checkpoint)
     told = set()
     for name, tensor in contents.tensors.items():
         if parts := contents.rows(name):

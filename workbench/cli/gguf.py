@@ -42,7 +42,6 @@ def add_commands(commands: Commands) -> None:
     add("model", metavar="MODEL", help=MODEL)
     add("out", metavar="OUT")
     add("--type", help="f32, f16, bf16 or q8_0; default: the checkpoint's own")
-    add("--architecture", help="step35, for Llama or GraniteMoE; default: the family's own")
     add("--template", metavar="GGUF", help="for other families: an unquantized GGUF of MODEL")
     add(
         "--copy-indexers",
@@ -102,5 +101,5 @@ def _convert(arguments: argparse.Namespace) -> None:
     from workbench import convert
 
     options = {"copy_indexers": arguments.copy_indexers, "mtp": not arguments.no_mtp}
-    options |= {"architecture": arguments.architecture, "template": arguments.template}
+    options |= {"template": arguments.template}
     print(convert.to_gguf(arguments.model, arguments.out, arguments.type, **options).summary())

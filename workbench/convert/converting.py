@@ -40,21 +40,19 @@ def to_gguf(
     *,
     copy_indexers: bool = True,
     mtp: bool = True,
-    architecture: str | None = None,
     template: StrPath | None = None,
 ) -> GgufFile:
     """Convert a checkpoint under its family's architecture, or a live graph as `step35`.
 
     `type` is f32, f16, bf16 or q8_0; by default the checkpoint's own, or f32. For GLM-DSA,
     `copy_indexers=False` leaves shared layers bare, and `mtp=False` drops draft layers.
-    `architecture="step35"` writes Llama or GraniteMoE as the graph sees it. Any other family needs
-    a `template`: an unquantized GGUF of the same model.
+    An unknown family needs a `template`: an unquantized GGUF of the same model.
     """
     if type is not None:
         check_choice("type", type := str(type).lower(), TYPES)
     if isinstance(source, Model | torch.nn.Module):
         with naming((live := as_graph(source)).origin.name):
-            if template or architecture not in (None, "step35"):
+            if template:
                 raise InputError("a live graph is always written as step35, with no template")
             contents = _graph_contents(live)
             return contents.write(path, contents.plain_types(type or "f32"))
@@ -62,48 +60,43 @@ def to_gguf(
 
     def check(name: str, config: Mapping[str, Any], _: int) -> None:
         with naming(name):
-            file_plan(config, None, architecture)
+            file_plan(config)
 
     checkpoint = open_checkpoint(source, check=None if template else check)
     check_output(
         path, *checkpoint.files, checkpoint.folder, *(open_gguf(template).paths if template else ())
     )
-    contents = gguf_contents(
-        checkpoint, template, architecture=architecture, copy_indexers=copy_indexers, mtp=mtp
-    )
+    contents = gguf_contents(checkpoint, template, copy_indexers=copy_indexers, mtp=mtp)
     with naming(checkpoint.name):
         return contents.write(path, contents.plain_types(type or _own_type(checkpoint)))
 
 
 def gguf_contents(
-    checkpoint: Checkpoint,
-    template: StrPath | None = None,
-    *,
-    architecture: str | None = None,
-    **glm_options: bool,
+    checkpoint: Checkpoint, template: StrPath | None = None, **glm_options: bool
 ) -> Contents:
-    """The keys and lazy tensors of a checkpoint's GGUF. Reads weights only to check a template."""
+    """Return the keys and lazy tensors of a checkpoint's GGUF. Only a template reads weights."""
     checkpoint = unpacked(checkpoint)
     with naming(checkpoint.name):
         if template is not None:
-            contents = template_contents(checkpoint, template)
+            return template_contents(checkpoint, template)
+        if checkpoint.is_gguf:
+            plan = as_step35(*graph_plan(checkpoint, None))
         else:
-            contents = _checkpoint_contents(checkpoint, architecture, glm_options)
-        written = contents.keys["general.architecture"]
-        check_choice("architecture", architecture or written, [written])
-    return contents
+            plan = file_plan(
+                checkpoint.config, {*map(unwrapped, checkpoint.tensors)}, **glm_options
+            )
+        plan = plan.checked(checkpoint)
+        contents = _contents(checkpoint.name, plan, checkpoint.tensor, checkpoint)
+    return replace(contents, rows=partial(_rows, checkpoint, plan))
 
 
 def file_plan(
-    config: Mapping[str, Any],
-    stored: Collection[str] | None = None,
-    architecture: str | None = None,
-    **glm_options: bool,
+    config: Mapping[str, Any], stored: Collection[str] | None = None, **glm_options: bool
 ) -> Plan:
     """Without the `stored` names, this refuses all that a config alone can show."""
     kind = Settings(config).get("model_type", str, None)
     check_rope(config)
-    if kind in (None, "step3p5") or architecture == "step35":
+    if kind in (None, "step3p5"):
         return as_step35(*hub_plan(config, stored))
     if kind not in FAMILIES:
         raise InputError(
@@ -113,21 +106,6 @@ def file_plan(
     if FAMILIES[kind] is glm:
         return glm.plan(Settings(config), stored, **glm_options)
     return FAMILIES[kind].plan(Settings(config), stored)
-
-
-def _checkpoint_contents(
-    checkpoint: Checkpoint, architecture: str | None, glm_options: Mapping[str, bool]
-) -> Contents:
-    if checkpoint.is_gguf:
-        plan = as_step35(*graph_plan(checkpoint, None))
-    else:
-        plan = file_plan(
-            checkpoint.config, {*map(unwrapped, checkpoint.tensors)}, architecture, **glm_options
-        )
-    contents = _contents(
-        checkpoint.name, plan := plan.checked(checkpoint), checkpoint.tensor, checkpoint
-    )
-    return replace(contents, rows=partial(_rows, checkpoint, plan))
 
 
 def _graph_contents(graph: Step35) -> Contents:

@@ -17,7 +17,6 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.shards import DTYPES, Pending
 from workbench.checkpoints.tensors import TensorInfo
 from workbench.convert.contents import Contents, Rows, copied_keys
-from workbench.convert.transforms import negative_exp
 from workbench.core.errors import InputError, warn
 from workbench.core.files import StrPath
 from workbench.core.hub import public_name
@@ -117,6 +116,11 @@ def _find_rows(wanted: list[int], matrices: Mapping[str, list[int]]) -> list[Row
         parts.append(Rows(best, torch.tensor(runs[best])))
         at += len(runs[best])
     return parts
+
+
+def negative_exp(values: Tensor) -> Tensor:
+    """Return -exp(x) in float32: Mamba stores the logarithm of its decay rates."""
+    return -values.float().exp()
 
 
 def _is_among(values: Tensor, checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> bool:

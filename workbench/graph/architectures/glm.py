@@ -1,9 +1,11 @@
 """GLM-DSA: its keys, its tensors, and which layers have an indexer of their own."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
@@ -117,10 +119,8 @@ def _attention(keys: Mapping[str, Any]) -> Table:
     width, heads = keys["embedding_length"], keys["attention.head_count"]
     query, latent = keys["attention.q_lora_rank"], keys["attention.kv_lora_rank"]
     key, value = keys["attention.key_length_mla"], keys["attention.value_length_mla"]
-    # Each head owns a run of kv_b's rows: those of its unturned key, then those of its value.
-    kv_b, unturned = "self_attn.kv_b_proj.weight", key - keys["rope.dimension_count"]
-    k_b = Source(kv_b, slice(unturned), groups=heads, transposed=True)
-    v_b = Source(kv_b, slice(unturned, unturned + value), groups=heads)
+    unturned = key - keys["rope.dimension_count"]
+    k_b, v_b = _kv_b(heads, unturned, value)
     return {
         "attn_norm": ("input_layernorm", (width,)),
         "ffn_norm": ("post_attention_layernorm", (width,)),
@@ -133,6 +133,31 @@ def _attention(keys: Mapping[str, Any]) -> Table:
         "attn_k_b": (k_b, (heads, latent, unturned)),
         "attn_v_b": (v_b, (heads, value, latent)),
     }
+
+
+def _kv_b(heads: int, key: int, value: int) -> tuple[Source, Source]:
+    # Each head owns a run of rows: those of its unrotated key, then those of its value.
+    whole = Source("self_attn.kv_b_proj.weight", groups=heads)
+    return replace(whole, rows=slice(key), transposed=True), replace(
+        whole, rows=slice(key, key + value)
+    )
+
+
+def split_kv_b(
+    weight: Tensor, heads: int, key_width: int, value_width: int
+) -> tuple[Tensor, Tensor]:
+    """Split kv_b into `attn_k_b` [heads, latent, key] and `attn_v_b` [heads, value, latent].
+
+    The key half is transposed because llama.cpp applies it to the query, not to the cache.
+    """
+    for name, size in (("heads", heads), ("key_width", key_width), ("value_width", value_width)):
+        check_count(name, size)
+    if weight.ndim != 2 or len(weight) != heads * (key_width + value_width):
+        raise InputError(
+            f"kv_b needs {heads} x ({key_width} + {value_width}) rows; got {tuple(weight.shape)}"
+        )
+    k_b, v_b = _kv_b(heads, key_width, value_width)
+    return k_b.convert(weight).contiguous(), v_b.convert(weight).contiguous()
 
 
 def _indexer(keys: Mapping[str, Any]) -> Table:
