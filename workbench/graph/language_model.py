@@ -2,19 +2,49 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
 from workbench.core import display
 from workbench.core.errors import InputError, check_count
 from workbench.core.progress import progress
-from workbench.graph.config import Config, check_shapes
-from workbench.graph.origin import Origin
-from workbench.graph.sharing import merged, shapes_of, sharing_copy, untied_shapes
+from workbench.graph.config import Config, Shapes, check_shapes
+from workbench.graph.origin import Source
 from workbench.graph.trace import Editor, Edits, Trace, points_matching
+
+M = TypeVar("M", bound=nn.Module)
+Tensors = Mapping[str, Tensor]
+
+_TABLE, _HEAD = "token_embd.weight", "output.weight"
+
+
+@dataclass
+class Origin:
+    """The checkpoint that a graph was loaded from, its config then, and each tensor's transform."""
+
+    checkpoint: Checkpoint | None = None
+    config: Config | None = None
+    sources: Mapping[str, Source] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name if self.checkpoint else "a Step35 model"
+
+    @cached_property
+    def stored_bits(self) -> float | None:
+        return self.checkpoint.bits_per_weight if self.checkpoint else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not (self.checkpoint and has_tokenizer(self.checkpoint)):
+            raise InputError(f"{self.name}: has no tokenizer; give it token ids")
+        return load_tokenizer(self.checkpoint)
 
 
 @dataclass
@@ -30,7 +60,7 @@ class LanguageModel(nn.Module):
 
     def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        check_shapes(untied_shapes(config), shapes_of(tensors))
+        check_shapes(untied_shapes(config), _shapes_of(tensors))
         self.config, self.origin = config, Origin()
         self.edits: Edits = ()
 
@@ -98,9 +128,9 @@ class LanguageModel(nn.Module):
 
         Hooks and replaced layers carry over, unless the config changes the tensors' shapes.
         """
-        config, tensors = merged(self, config or self.config, tensors or {})
+        config, tensors = _merged(self, config or self.config, tensors or {})
         if untied_shapes(config) == untied_shapes(self.config):
-            changed = sharing_copy(self, config, tensors).eval()
+            changed = _sharing_copy(self, config, tensors).eval()
         else:
             changed = type(self)(config, tensors)
         changed.origin, changed.edits = self.origin, (*self.edits, *(edits or {}).items())
@@ -127,3 +157,56 @@ class LanguageModel(nn.Module):
     def _repr_html_(self) -> str:
         summary = f"{self.origin.name}: {self.config.summary()}"
         return display.paragraph(summary) + display.table(self.config.table())
+
+
+def as_parameter(tensor: Tensor) -> nn.Parameter:
+    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor)
+
+
+def _shapes_of(tensors: Tensors) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def untied_shapes(config: Config) -> Shapes:
+    return replace(config, tied=False).shapes()
+
+
+def tie_head(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    """A tied head is the embedding's own parameter. Giving another head unties it."""
+    table = tensors.get(_TABLE)
+    if config.tied and table is not None and tensors.get(_HEAD, table) is table:
+        return config, {**tensors, **dict.fromkeys((_TABLE, _HEAD), as_parameter(table))}
+    return replace(config, tied=False), tensors
+
+
+def _merged(model: nn.Module, config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    """The model's tensors with these in their place. A tied head follows a new embedding."""
+    own: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    if config.tied and _HEAD in own and own[_HEAD] is own.get(_TABLE):
+        del own[_HEAD]
+        return tie_head(config, {**own, **tensors})
+    return replace(config, tied=False), {**own, **tensors}
+
+
+def _sharing_copy(model: M, config: Config, tensors: Tensors) -> M:
+    """New modules that hold `config` and `tensors`, and otherwise what the old ones hold."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    check_shapes(_shapes_of(own), _shapes_of(tensors))
+
+    def twin(module: nn.Module) -> Any:
+        # A deep copy would also copy whatever a hook records into.
+        made = object.__new__(type(module))
+        for name, value in vars(module).items():
+            vars(made)[name] = value.copy() if isinstance(value, dict | set) else value
+        if vars(module).get("config") == vars(model)["config"]:
+            vars(made)["config"] = config
+        return made
+
+    copy: M = twin(model)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name:
+            copy.set_submodule(name, twin(module))
+    for name, tensor in tensors.items():
+        owner, _, slot = name.rpartition(".")
+        setattr(copy.get_submodule(owner), slot, as_parameter(tensor))
+    return copy

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.safetensors import open_shards
 from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.tensors import check_device
-from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
 from workbench.core import memory
 from workbench.core.errors import InputError, check_choice, check_count, naming
 from workbench.core.files import StrPath, read_json_object
@@ -28,7 +26,7 @@ from workbench.graph.architectures.plan import Plan
 from workbench.graph.architectures.step3p5 import step3p5_plan
 from workbench.graph.architectures.step35 import gguf_plan
 from workbench.graph.config import Config, Shapes
-from workbench.graph.origin import Origin
+from workbench.graph.language_model import Origin
 from workbench.graph.step35 import Block, Step35
 
 Source = StrPath | Checkpoint
@@ -71,15 +69,7 @@ def build(
             n: torch.zeros(()).expand(s) for n, s in plan.shapes.items() if lazy and len(s) > 1
         }
         graph = Step35(config, _read(checkpoint, plan, dtype, device, zeros))
-    graph.origin = Origin(
-        checkpoint.name,
-        plan.sources,
-        checkpoint.tensors,
-        checkpoint.bits_per_weight,
-        partial(load_tokenizer, checkpoint) if has_tokenizer(checkpoint) else None,
-        checkpoint,
-        graph.config,
-    )
+    graph.origin = Origin(checkpoint, graph.config, plan.sources)
     return graph
 
 

@@ -1,17 +1,12 @@
 """Where a graph's weights came from."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.tensors import TensorInfo
 from workbench.core.errors import InputError, check_count
-from workbench.graph.config import Config
 
 
 def rope_permutation(weight: Tensor, heads: int) -> Tensor:
@@ -72,22 +67,3 @@ class Source:
         shape = (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
         shape = (*shape[:-2], self.rows.stop, shape[-1]) if self.rows.stop else shape
         return (shape[0] * shape[1], *shape[2:]) if self.groups else shape
-
-
-@dataclass
-class Origin:
-    """The checkpoint's tensors, which of them makes each of the graph's, and its tokenizer."""
-
-    name: str = "a Step35 model"
-    sources: Mapping[str, Source] = field(default_factory=dict)
-    stored: Mapping[str, TensorInfo] = field(default_factory=dict)
-    stored_bits: float | None = None
-    load_tokenizer: Callable[[], Any] | None = None
-    checkpoint: Checkpoint | None = None
-    config: Config | None = None  # as it was loaded
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        if self.load_tokenizer is None:
-            raise InputError(f"{self.name}: has no tokenizer; give it token ids")
-        return self.load_tokenizer()

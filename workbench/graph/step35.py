@@ -17,11 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workbench.graph.config import Config, Layer
-from workbench.graph.language_model import Cache, LanguageModel
-from workbench.graph.sharing import (
-    as_parameter,
-    tie_head,
-)
+from workbench.graph.language_model import Cache, LanguageModel, as_parameter, tie_head
 from workbench.graph.trace import Editor, Tap, Trace
 
 LEAST_WEIGHT_SUM = 2.0**-14
@@ -233,9 +229,7 @@ class Block(nn.Module):
     ) -> Tensor:
         """Alone it takes a `trace`; inside a model, the model's `cache` and `tap`."""
         start, tap = cache.length if cache else 0, tap or Tap.of(self.config, trace).at(self.number)
-        return self.run(x, range(start, start + x.shape[1]), cache, tap)
-
-    def run(self, x: Tensor, positions: range, cache: Cache | None, tap: Tap) -> Tensor:
+        positions = range(start, start + x.shape[1])
         x = tap("attn_norm_in", x)
         h = tap("attn_norm", self.attn_norm(x))
         y = tap("ffn_inp", x + self._attend(h, positions, cache, tap))
@@ -310,7 +304,3 @@ class Step35(LanguageModel):
         if cache and grown:
             cache.length, cache.layers = cache.length + tokens.shape[1], grown.layers
         return logits
-
-    @property
-    def blocks(self) -> list[nn.Module]:
-        return list(self.blk)

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.core import display
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
-from workbench.graph.sharing import untied_shapes
+from workbench.graph.language_model import untied_shapes
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
 from workbench.inside.changes import chosen_layers

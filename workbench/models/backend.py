@@ -1,14 +1,19 @@
-"""What `Model` needs of a module. `transformers_backend` and `graph_backend` each provide it."""
+"""The two kinds of module that a `Model` runs: one of transformers', and the Step35 graph."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.models.name_map import Conversion
+from workbench.checkpoints.tensors import Catalog
+from workbench.core.progress import progress
+from workbench.graph.step35 import Step35
+from workbench.models.name_map import Conversion, Part, RowNumbers
 
 
 class Backend(ABC):
@@ -34,9 +39,9 @@ class Backend(ABC):
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
         """Up to `count` ids after each row, always the likeliest."""
 
-    @abstractmethod
     def conversion(self) -> Conversion:
-        """How the tensors of its checkpoint, if that is known, became its parameters."""
+        """Return how its checkpoint's tensors became its parameters; by default, unknown."""
+        return Conversion(Catalog("", {}, self.config, {}), {})
 
     def as_stored(self, parameter: str, values: Tensor) -> Tensor:
         """A whole parameter's values as its checkpoint has them."""
@@ -49,3 +54,95 @@ class Backend(ABC):
         for name, tensor in changed.items():
             memo[id(self.parameters[name])] = torch.nn.Parameter(tensor, requires_grad=False)
         return copy.deepcopy(self.module, memo)
+
+
+class TransformersBackend(Backend):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.config = dict(module.config.to_dict())
+        self.context = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+        self.vocabulary = int(module.get_input_embeddings().num_embeddings)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.module(input_ids=tokens, use_cache=False, return_dict=True).logits
+        return logits
+
+    def layers(self) -> tuple[str, list[torch.nn.Module]]:
+        lists = (
+            m for m in self.module.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)
+        )
+        found = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=None)
+        name = next((name for name, each in self.module.named_modules() if each is found), "")
+        return name, list(found or [])
+
+    def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
+        from transformers import GenerationConfig
+
+        config = GenerationConfig(
+            max_new_tokens=count,
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id=stop,
+            pad_token_id=stop,
+        )
+        steps = progress(range(count), "generating")
+
+        def never(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            next(steps, None)
+            return ids.new_zeros(len(ids), dtype=torch.bool)
+
+        with closing(steps):
+            whole: Tensor = self.module.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                generation_config=config,
+                stopping_criteria=[never],
+            )
+        return whole[:, ids.shape[1] :]
+
+
+class GraphBackend(Backend):
+    module: Step35
+
+    def __init__(self, module: Step35) -> None:
+        super().__init__(module)
+        config = module.config
+        self.config, self.vocabulary = asdict(config), config.vocabulary
+        self.context = min(config.context, config.max_tokens or config.context)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.module(tokens)
+        return logits
+
+    def layers(self) -> tuple[str, list[torch.nn.Module]]:
+        return "blk", list(self.module.blk)
+
+    def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
+        return self.module.generate(ids, count, stop=stop)
+
+    def as_stored(self, parameter: str, values: Tensor) -> Tensor:
+        source = self.module.origin.sources.get(parameter)
+        return source.restore(values) if source else values
+
+    def module_with(self, changed: Mapping[str, Tensor]) -> Step35:
+        return self.module.replace(tensors=changed)
+
+    def conversion(self) -> Conversion:
+        origin, renamed = self.module.origin, {}
+        table = origin.sources.get("token_embd.weight")
+        tied = {"lm_head.weight": table.name} if table and self.module.config.tied else {}
+        stored = Catalog(
+            origin.name, origin.checkpoint.tensors if origin.checkpoint else {}, {}, tied
+        )
+        numbers = RowNumbers(stored)
+        parts: list[Part] = []
+        for name, parameter in self.parameters.items():
+            if (source := origin.sources.get(name)) is None:
+                continue
+            if source.name in numbers and (source.scale != 1 or source.rows != slice(None)):
+                chosen = numbers.of(source.name)[..., source.rows, :]
+                if chosen.shape == parameter.shape:  # else `replace` gave it another tensor
+                    parts += numbers.parts(name, chosen, source.scale)
+            else:
+                renamed[source.name] = name
+        return Conversion(stored, renamed, parts)

@@ -21,12 +21,10 @@ from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path
 from workbench.graph.step35 import Step35
 from workbench.models import saving
-from workbench.models.backend import Backend
-from workbench.models.graph_backend import GraphBackend
+from workbench.models.backend import Backend, GraphBackend, TransformersBackend
 from workbench.models.messages import as_chat, written
 from workbench.models.name_map import Conversion, NameMap
 from workbench.models.paging import Pager
-from workbench.models.transformers_backend import TransformersBackend
 
 
 class Model(TensorSource):
@@ -52,6 +50,7 @@ class Model(TensorSource):
         self.conversion = conversion or self.backend.conversion()
         self.names = names = NameMap(self.conversion, parameters, stored_bits)
         super().__init__(name, names.tensors, self.backend.config, names.aliases)
+        self.matrices = names.matrices  # by the checkpoint's config, which may wrap the module's
         self._pager: Pager | None = None
 
     @property

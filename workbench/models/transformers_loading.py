@@ -12,12 +12,12 @@ import torch
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.config import check_rope
 from workbench.checkpoints.names import unwrapped
+from workbench.checkpoints.settings import MAX_LAYERS
 from workbench.checkpoints.tensors import Catalog, check_finite
 from workbench.checkpoints.tokenizers import transformers_errors
 from workbench.core.errors import InputError, naming, warn
 from workbench.models.name_map import Conversion, NameMap, RowNumbers
 
-MAX_LAYERS = 1000
 # The last two hold the wrappers for vision and audio that have no class for text alone.
 _AUTO_CLASSES = {
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
