@@ -14,10 +14,10 @@ from sample_corpus import corpus
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
 
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.files import atomic_file, atomic_folder
 from workbench.core.progress import progress
-from workbench.graph.architectures.step3p5 import hub_name, step3p5_plan
+from workbench.families.step3p5 import hub_name, step3p5_plan
 from workbench.graph.config import Config
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Trace
@@ -174,7 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=2600)
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    config, _ = step3p5_plan(Settings(HUB_CONFIG), None)
+    config, _ = step3p5_plan(TypedKeys(HUB_CONFIG), None)
     state = Path(f"{arguments.out}.state")
     with atomic_folder(arguments.out) as out:
         documents, _ = corpus()

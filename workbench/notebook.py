@@ -11,7 +11,7 @@ from workbench.core.errors import InputError, check_choice
 from workbench.core.files import StrPath
 from workbench.core.side_files import CONFIG
 from workbench.graph.config import Layer
-from workbench.graph.load import load_config
+from workbench.models.graph_loading import load_config
 from workbench.widgets.saving import new_path
 
 __all__ = ["has", "new_path", "say", "skipping"]

@@ -2,7 +2,6 @@
 
 from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.language_model import Cache
-from workbench.graph.load import load, load_config, load_layer
 from workbench.graph.step35 import Block, Step35
 from workbench.graph.trace import Trace
 from workbench.inside.adapters import Lora, Steer, control_vectors
@@ -21,6 +20,7 @@ from workbench.inside.heads import Heads, read_heads
 from workbench.inside.read_routes import domain_texts, read_routes, survey_routes
 from workbench.inside.routes import Routes
 from workbench.inside.what_if import Effect, what_if
+from workbench.models.graph_loading import load, load_config, load_layer
 
 __all__ = [
     "Block",

@@ -26,9 +26,9 @@ from family_builders import MINIATURES, PROMPT, YARN, byte_level, edit_json, min
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models, step35
 from workbench.checkpoints.tokenizers import load_tokenizer, stop_ids
 from workbench.convert.converting import gguf_contents
+from workbench.families.unpacked import unpacked
 from workbench.ggufio.pretokenizers import STOP_TOKENS
 from workbench.ggufio.writer import write_gguf
-from workbench.graph.architectures.families import unpacked
 
 GLM = FIXTURES / "glm-dsa"
 each_family = pytest.mark.parametrize("family", MINIATURES)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError
 from workbench.ggufio.pretokenizers import (
     PHI3_NAME,
@@ -32,7 +32,7 @@ def from_keys(file_keys: Mapping[str, Any]) -> tuple[Any, list[int]]:
             f"tokenizer {kind!r} with pre-tokenizer {pre!r} is not implemented, only llama, and "
             f"gpt2 with {', '.join(PRE_TOKENIZERS)}"
         )
-    keys = Settings(
+    keys = TypedKeys(
         {k.removeprefix(_PREFIX): file_keys[k] for k in file_keys if k.startswith(_PREFIX)}
     )
     tokens = keys.get("tokens", list)
@@ -77,7 +77,7 @@ def from_keys(file_keys: Mapping[str, Any]) -> tuple[Any, list[int]]:
     return tokenizer, [number for number in stops if number is not None]
 
 
-def _byte_level(keys: Settings, ids: dict[str, int]) -> tuple[Any, bool]:
+def _byte_level(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
     import tokenizers
     from tokenizers import decoders, pre_tokenizers
 
@@ -94,7 +94,7 @@ def _byte_level(keys: Settings, ids: dict[str, int]) -> tuple[Any, bool]:
     return bpe, pre.adds_bos
 
 
-def _sentencepiece(keys: Settings, ids: dict[str, int]) -> tuple[Any, bool]:
+def _sentencepiece(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
     import tokenizers
     from tokenizers import decoders, normalizers
 

@@ -11,17 +11,18 @@ import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role
+from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.wbk import weight_count
 from workbench.coding.ggml_formats import FORMATS
 from workbench.convert.calibrated_prices import Parts, predicted_kl
 from workbench.convert.calibrated_recipe import TensorRecipe, check_types, encode_rows
 from workbench.convert.calibrated_result import CalibratedGguf, held_out_scores
-from workbench.convert.contents import Rows
-from workbench.convert.converting import file_plan, gguf_contents
+from workbench.convert.converting import gguf_contents
 from workbench.core.errors import InputError, check_choice, check_positive, naming, warn
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
+from workbench.families.registry import file_plan
 from workbench.ggufio.writer import stored_bytes
 from workbench.models.corpus import default_texts
 from workbench.models.texts import Texts

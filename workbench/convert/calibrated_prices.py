@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.rows import Rows
 from workbench.coding.ggml_formats import FORMATS
-from workbench.convert.contents import Contents, Rows
+from workbench.convert.contents import GgufContents
 from workbench.core.errors import InputError
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats, drawn
@@ -30,7 +31,7 @@ class Parts:
     """The weights and statistics of a GGUF tensor, a matrix or an expert at a time."""
 
     checkpoint: Checkpoint
-    contents: Contents
+    contents: GgufContents
     calibration: Calibration
 
     def weight(self, part: Rows) -> Tensor:

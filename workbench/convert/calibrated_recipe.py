@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.convert.contents import Contents
+from workbench.convert.contents import GgufContents
 from workbench.core.errors import InputError, warn
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats
@@ -39,7 +39,7 @@ class TensorRecipe:
     """
 
     def __init__(
-        self, recipe: Recipe, checkpoint: Checkpoint, contents: Contents, free: Iterable[str]
+        self, recipe: Recipe, checkpoint: Checkpoint, contents: GgufContents, free: Iterable[str]
     ) -> None:
         check_types(recipe)
         self._checkpoint, self._wanted = checkpoint, recipe.codecs(checkpoint)

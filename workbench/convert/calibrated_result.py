@@ -12,8 +12,8 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.tensors import expert_name
-from workbench.convert.contents import Rows
 from workbench.core import display
 from workbench.core.errors import listed, printable
 from workbench.models.load import load_within

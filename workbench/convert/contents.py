@@ -8,9 +8,9 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.shards import DTYPES, Pending
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath, reading
@@ -22,16 +22,7 @@ _Q8_BLOCK, _VALUES_AT_ONCE = 32, 1 << 20
 
 
 @dataclass(frozen=True)
-class Rows:
-    """`checkpoint.matrix(matrix)[rows] * scale`."""
-
-    matrix: str
-    rows: Tensor
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Contents:
+class GgufContents:
     """`rows` tells the checkpoint's rows that make up a tensor, if it is made of such.
 
     The tensors named in `precise` must stay float32.

@@ -1,6 +1,6 @@
 """Choose the conversion that a model needs."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,25 +9,21 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.config import check_rope
 from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.shards import Pending
 from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
-from workbench.convert.contents import TYPES, Contents, Rows, copied_keys
+from workbench.convert.contents import TYPES, GgufContents, copied_keys
 from workbench.convert.metadata import COPIED, general_keys
 from workbench.convert.template import template_contents
 from workbench.convert.vocabulary import tokenizer_keys
 from workbench.core.errors import InputError, check_choice, naming, warn
 from workbench.core.files import StrPath, check_output
+from workbench.families.plan import GgufPlan
+from workbench.families.registry import file_plan, graph_plan
+from workbench.families.step35 import as_step35
+from workbench.families.unpacked import unpacked
 from workbench.ggufio import GgufFile, open_gguf
-from workbench.graph.architectures import glm
-from workbench.graph.architectures.families import FAMILIES, unpacked
-from workbench.graph.architectures.plan import Plan
-from workbench.graph.architectures.step35 import as_step35
-from workbench.graph.load import graph_plan, hub_plan
-from workbench.graph.origin import Source
 from workbench.graph.step35 import Step35
 from workbench.models.load import ModelSource, as_graph
 from workbench.models.model import Model
@@ -73,7 +69,7 @@ def to_gguf(
 
 def gguf_contents(
     checkpoint: Checkpoint, template: StrPath | None = None, **glm_options: bool
-) -> Contents:
+) -> GgufContents:
     """Return the keys and lazy tensors of a checkpoint's GGUF. Only a template reads weights."""
     checkpoint = unpacked(checkpoint)
     with naming(checkpoint.name):
@@ -87,38 +83,19 @@ def gguf_contents(
             )
         plan = plan.checked(checkpoint)
         contents = _contents(checkpoint.name, plan, checkpoint.tensor, checkpoint)
-    return replace(contents, rows=partial(_rows, checkpoint, plan))
+    return replace(contents, rows=partial(plan.rows, checkpoint=checkpoint))
 
 
-def file_plan(
-    config: Mapping[str, Any], stored: Collection[str] | None = None, **glm_options: bool
-) -> Plan:
-    """Without the `stored` names, this refuses all that a config alone can show."""
-    kind = Settings(config).get("model_type", str, None)
-    check_rope(config)
-    if kind in (None, "step3p5"):
-        return as_step35(*hub_plan(config, stored))
-    if kind not in FAMILIES:
-        raise InputError(
-            f"model_type {kind!r} cannot be converted without --template, an unquantized GGUF of "
-            f"it from llama.cpp's converter; those that can are {', '.join(FAMILIES)}, step3p5"
-        )
-    if FAMILIES[kind] is glm:
-        return glm.plan(Settings(config), stored, **glm_options)
-    return FAMILIES[kind].plan(Settings(config), stored)
-
-
-def _graph_contents(graph: Step35) -> Contents:
+def _graph_contents(graph: Step35) -> GgufContents:
     if graph.edits:
         raise InputError(f"its edit of {graph.edits[0][0]} is not a weight, so no GGUF can hold it")
-    shapes = graph.config.shapes()
-    plan = as_step35(graph.config, Plan(shapes, {name: Source(name) for name in shapes}))
+    plan = as_step35(graph.config, GgufPlan.unchanged(graph.config.shapes()))
     return _contents(graph.origin.name, plan, graph.get_parameter, graph.origin.checkpoint)
 
 
 def _contents(
-    name: str, plan: Plan, read: Callable[[str], Tensor], source: Checkpoint | None
-) -> Contents:
+    name: str, plan: GgufPlan, read: Callable[[str], Tensor], source: Checkpoint | None
+) -> GgufContents:
     files = source.shareable_files() if source and not source.keys else {}
     keys = {
         "general.architecture": plan.architecture,
@@ -136,20 +113,7 @@ def _contents(
         name: Pending(name, shape, torch.float32, partial(plan.pieces, name, read))
         for name, shape in plan.shapes.items()
     }
-    return Contents(keys, tensors)
-
-
-def _rows(checkpoint: Checkpoint, plan: Plan, name: str) -> list[Rows]:
-    source, shape = plan.sources.get(name), plan.shapes[name]
-    if source is None or len(shape) == 1 or (source.groups and source.transposed):
-        return []
-    stacked = len(shape) == 3 and not (source.experts or source.groups)
-    matrices = (
-        [f"{source.name}.expert_{n}" for n in range(shape[0])] if stacked else [*source.names()]
-    )
-    numbers = torch.arange(checkpoint.matrices[matrices[0]].shape[0])[:, None]
-    rows = replace(source, scale=1.0, transposed=False).convert(numbers).flatten()
-    return [Rows(matrix, rows, source.scale) for matrix in matrices]
+    return GgufContents(keys, tensors)
 
 
 def _own_type(checkpoint: Checkpoint) -> str:

@@ -7,14 +7,14 @@ from typing import Any
 
 import gguf
 
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import first_line, naming, warn
 from workbench.core.files import clean_text, json_object
 from workbench.core.hub import public_name
 from workbench.core.side_files import CARD
+from workbench.families.plan import GgufPlan
 from workbench.ggufio.pretokenizers import loadable_name
 from workbench.ggufio.values import encode_key
-from workbench.graph.architectures.plan import Plan
 
 # Those that a file made from another GGUF takes over.
 COPIED = ("general.sampling.", "general.license", "general.size_label")
@@ -28,7 +28,7 @@ _SAMPLING = {
 _LICENCE = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 
 
-def general_keys(source: str, plan: Plan, files: Mapping[str, bytes]) -> dict[str, Any]:
+def general_keys(source: str, plan: GgufPlan, files: Mapping[str, bytes]) -> dict[str, Any]:
     """From the model's name, its tensors and its side files."""
     path = Path(public_name(source))
     name = path.stem if path.suffix.lower() in (".gguf", ".wbk", ".safetensors") else path.name
@@ -37,12 +37,12 @@ def general_keys(source: str, plan: Plan, files: Mapping[str, bytes]) -> dict[st
         keys |= _licence(files[CARD])
     if _GENERATION in files:
         keys |= _sampling(
-            Settings(json_object(clean_text(files[_GENERATION], _GENERATION), _GENERATION))
+            TypedKeys(json_object(clean_text(files[_GENERATION], _GENERATION), _GENERATION))
         )
     return {f"general.{key}": value for key, value in keys.items()}
 
 
-def _size_label(name: str, plan: Plan) -> str:
+def _size_label(name: str, plan: GgufPlan) -> str:
     """The author's, if the name has one, such as 135M; else counted, such as 8x7.2B."""
     sizes = {tensor: math.prod(shape) for tensor, shape in plan.shapes.items()}
     total, experts = sum(sizes.values()), plan.keys.get("expert_count", 0)
@@ -64,7 +64,7 @@ def _licence(card: bytes) -> dict[str, str]:
     return {k: ",".join(map(str, v)) if isinstance(v, list) else str(v) for k, v in given.items()}
 
 
-def _sampling(settings: Settings) -> dict[str, Any]:
+def _sampling(settings: TypedKeys) -> dict[str, Any]:
     with naming(_GENERATION):
         keys = {key: settings.get(field, float, None) for field, key in _SAMPLING.items()}
         if (top_k := settings.get("top_k", int, None)) is not None:

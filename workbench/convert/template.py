@@ -14,9 +14,10 @@ from torch import Tensor
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.shards import DTYPES, Pending
 from workbench.checkpoints.tensors import TensorInfo
-from workbench.convert.contents import Contents, Rows, copied_keys
+from workbench.convert.contents import GgufContents, copied_keys
 from workbench.core.errors import InputError, warn
 from workbench.core.files import StrPath
 from workbench.core.hub import public_name
@@ -27,7 +28,7 @@ _OF_THE_FILE = ("split.", "general.alignment", "general.file_type", "general.qua
 _VALUES_AT_ONCE = 1 << 22
 
 
-def template_contents(checkpoint: Checkpoint, path: StrPath) -> Contents:
+def template_contents(checkpoint: Checkpoint, path: StrPath) -> GgufContents:
     template = open_checkpoint(path)
     if not template.is_gguf or not template.tensors:
         raise InputError(f"the template {path} is not a GGUF model")
@@ -53,7 +54,7 @@ def template_contents(checkpoint: Checkpoint, path: StrPath) -> Contents:
     if isinstance(title := keys.get("general.name"), str):
         tokens = template.keys.get("tokenizer.ggml.tokens", ())
         keys["general.name"] = loadable_name(public_name(title), tokens)
-    return Contents(
+    return GgufContents(
         keys,
         {i.name: Pending(i.name, i.shape, torch.float32, partial(pieces, i.name)) for i in infos},
         lambda name: rows.get(name, ()),

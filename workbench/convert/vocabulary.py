@@ -10,8 +10,8 @@ from gguf import TokenType
 
 from workbench.checkpoints.tokenizers import stop_ids
 from workbench.core.errors import InputError, listed, warn
+from workbench.families.plan import GgufPlan
 from workbench.ggufio.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS, SPACE, STOP_TOKENS
-from workbench.graph.architectures.plan import Plan
 
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "mask": "mask"}
 _GLM_ROLES = {
@@ -26,7 +26,7 @@ _USUAL_PRE = {"glm-dsa": "glm4", "granitemoe": "refact"}
 Step = dict[str, Any]
 
 
-def tokenizer_keys(tokenizer: Any, plan: Plan) -> dict[str, Any]:
+def tokenizer_keys(tokenizer: Any, plan: GgufPlan) -> dict[str, Any]:
     """For a transformers tokenizer, filled up to the model's vocabulary."""
     whole = json.loads(tokenizer.backend_tokenizer.to_str())
     model = whole["model"]

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.rows import Transform
 from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
 from workbench.core import display
 from workbench.core.errors import InputError, check_count
 from workbench.core.progress import progress
 from workbench.graph.config import Config, Shapes, check_shapes
-from workbench.graph.origin import Source
 from workbench.graph.trace import Editor, Edits, Trace, points_matching
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,7 +30,7 @@ class Origin:
 
     checkpoint: Checkpoint | None = None
     config: Config | None = None
-    sources: Mapping[str, Source] = field(default_factory=dict)
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

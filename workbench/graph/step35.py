@@ -229,7 +229,9 @@ class Block(nn.Module):
     ) -> Tensor:
         """Alone it takes a `trace`; inside a model, the model's `cache` and `tap`."""
         start, tap = cache.length if cache else 0, tap or Tap.of(self.config, trace).at(self.number)
-        positions = range(start, start + x.shape[1])
+        return self.run(x, range(start, start + x.shape[1]), cache, tap)
+
+    def run(self, x: Tensor, positions: range, cache: Cache | None, tap: Tap) -> Tensor:
         x = tap("attn_norm_in", x)
         h = tap("attn_norm", self.attn_norm(x))
         y = tap("ffn_inp", x + self._attend(h, positions, cache, tap))

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.tensors import check_finite
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath
 from workbench.graph.config import Config
@@ -96,7 +96,7 @@ class Lora(Change):
     def apply(self, model: Step35) -> Step35:
         required = {"general.architecture": "step35", "adapter.type": "lora"}
         file = _open(self.path, "a Step35 LoRA adapter", **required)
-        alpha = Settings(file.keys).get("adapter.lora.alpha", float, 0.0)
+        alpha = TypedKeys(file.keys).get("adapter.lora.alpha", float, 0.0)
         weights, merged = dict(model.named_parameters(remove_duplicate=False)), {}
         for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in file.tensors):
             pair = [f"{name}.lora_a", f"{name}.lora_b"]

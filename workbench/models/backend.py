@@ -121,15 +121,15 @@ class GraphBackend(Backend):
         return self.module.generate(ids, count, stop=stop)
 
     def as_stored(self, parameter: str, values: Tensor) -> Tensor:
-        source = self.module.origin.sources.get(parameter)
-        return source.restore(values) if source else values
+        transform = self.module.origin.transforms.get(parameter)
+        return transform.restore(values) if transform else values
 
     def module_with(self, changed: Mapping[str, Tensor]) -> Step35:
         return self.module.replace(tensors=changed)
 
     def conversion(self) -> Conversion:
         origin, renamed = self.module.origin, {}
-        table = origin.sources.get("token_embd.weight")
+        table = origin.transforms.get("token_embd.weight")
         tied = {"lm_head.weight": table.name} if table and self.module.config.tied else {}
         stored = Catalog(
             origin.name, origin.checkpoint.tensors if origin.checkpoint else {}, {}, tied
@@ -137,12 +137,14 @@ class GraphBackend(Backend):
         numbers = RowNumbers(stored)
         parts: list[Part] = []
         for name, parameter in self.parameters.items():
-            if (source := origin.sources.get(name)) is None:
+            if (transform := origin.transforms.get(name)) is None:
                 continue
-            if source.name in numbers and (source.scale != 1 or source.rows != slice(None)):
-                chosen = numbers.of(source.name)[..., source.rows, :]
+            if transform.name in numbers and (
+                transform.scale != 1 or transform.rows != slice(None)
+            ):
+                chosen = numbers.of(transform.name)[..., transform.rows, :]
                 if chosen.shape == parameter.shape:  # else `replace` gave it another tensor
-                    parts += numbers.parts(name, chosen, source.scale)
+                    parts += numbers.parts(name, chosen, transform.scale)
             else:
-                renamed[source.name] = name
+                renamed[transform.name] = name
         return Conversion(stored, renamed, parts)

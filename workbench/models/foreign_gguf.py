@@ -8,11 +8,11 @@ import re
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.tokenizers import transformers_errors
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError, naming
-from workbench.graph.architectures.plan import model_keys
-from workbench.graph.architectures.rope import rope_parameters
+from workbench.families.plan import model_keys
+from workbench.families.rope import rope_parameters
 from workbench.models.transformers_loading import LOAD_OPTIONS, checked
 
 # The tests compare each with llama.cpp.
@@ -72,7 +72,7 @@ def load_foreign_gguf(file: Checkpoint) -> Any:
     return checked(file, module, report)
 
 
-def _checked_keys(file: Checkpoint) -> Settings:
+def _checked_keys(file: Checkpoint) -> TypedKeys:
     keys, architecture = model_keys(file), file.keys.get("general.architecture")
     if architecture not in ARCHITECTURES:
         raise InputError(
@@ -92,7 +92,7 @@ def _checked_keys(file: Checkpoint) -> Settings:
     return keys
 
 
-def _as_llama_cpp(config: dict[str, Any], keys: Settings, file: Checkpoint) -> dict[str, Any]:
+def _as_llama_cpp(config: dict[str, Any], keys: TypedKeys, file: Checkpoint) -> dict[str, Any]:
     architecture = file.keys["general.architecture"]
     for key, names in _PLAIN.items():
         config |= {
@@ -117,7 +117,7 @@ def _as_llama_cpp(config: dict[str, Any], keys: Settings, file: Checkpoint) -> d
     return config | {"rope_parameters": rope}
 
 
-def _gemma(architecture: str, keys: Settings, rope: dict[str, Any]) -> dict[str, Any]:
+def _gemma(architecture: str, keys: TypedKeys, rope: dict[str, Any]) -> dict[str, Any]:
     if architecture == "gemma2":
         keys.refuse_unless("rope.freq_base_swa", rope["rope_theta"])
         return {

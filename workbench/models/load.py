@@ -18,10 +18,11 @@ from workbench.core import memory
 from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath
 from workbench.core.sizes import Size
-from workbench.graph.architectures.families import unpacked
-from workbench.graph.load import build, hub_plan, load
+from workbench.families.registry import hub_plan
+from workbench.families.unpacked import unpacked
 from workbench.graph.step35 import Step35
 from workbench.models.foreign_gguf import load_foreign_gguf
+from workbench.models.graph_loading import build, load
 from workbench.models.model import Model
 from workbench.models.paging import running_bytes
 from workbench.models.texts import DEFAULT_WINDOW

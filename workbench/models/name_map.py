@@ -12,19 +12,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.shards import DTYPE_NAMES
 from workbench.checkpoints.tensors import Catalog, MatrixInfo, TensorInfo, expert_name
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """`rows` of the checkpoint's matrix `name`, times `scale`, are rows `at` of the `live` one."""
+class Part(Rows):
+    """Rows of a checkpoint's matrix that are rows `at` of the running module's matrix `live`."""
 
-    name: str
-    rows: Tensor
     live: MatrixInfo
     at: Tensor
-    scale: float = 1.0
 
     @classmethod
     def whole(cls, name: str, live: MatrixInfo) -> "Part":
@@ -63,14 +61,13 @@ class RowNumbers:
             owners = torch.searchsorted(self._starts, numbers, right=True) - 1
             for owner in owners.unique().tolist():
                 info, at = self._matrices[owner], (owners == owner).nonzero()[:, 0]
-                if matrix.shape[1] == (
-                    2 if narrow else info.shape[1]
-                ):  # else its rows were cut or joined
+                # Otherwise its rows were cut or joined.
+                if matrix.shape[1] == (2 if narrow else info.shape[1]):
                     shape, nbytes = (len(matrix), info.shape[1]), info.nbytes // info.shape[0]
                     live = MatrixInfo(
                         name, shape, info.kind, parameter, slot, transposed, nbytes * len(matrix)
                     )
-                    yield Part(info.name, numbers[at] - self._starts[owner], live, at, scale)
+                    yield Part(info.name, numbers[at] - self._starts[owner], live, at, scale=scale)
 
 
 @dataclass(frozen=True)
@@ -96,10 +93,10 @@ class NameMap(Catalog):
         owner: dict[int, str] = {}  # by parameter, the first tensor that it holds
         self.parts: dict[str, list[Part]] = {}
         for part in conversion.parts:
-            name, parameter = stored.matrices[part.name].tensor, parameters[part.live.tensor]
+            name, parameter = stored.matrices[part.matrix].tensor, parameters[part.live.tensor]
             tensors[name] = _info(name, stored.tensors[name].shape, parameter, bits)
             owner.setdefault(id(parameter), name)
-            self.parts.setdefault(part.name, []).append(part)
+            self.parts.setdefault(part.matrix, []).append(part)
         taken = {*conversion.renamed.values(), *(part.live.tensor for part in conversion.parts)}
         unnamed = {name: name for name in parameters if name not in taken}
         self.parameter_of, aliases = {}, {}
@@ -133,8 +130,10 @@ class NameMap(Catalog):
         """The parameters that the `stored` matrices fill exactly, each with its own in order."""
         held: dict[str, list[MatrixInfo]] = {}
         for live in sorted(self.live.values(), key=lambda live: live.expert or 0):
-            parts = [p for p in self.parts_in[live.name] if p.name in stored.matrices]
-            fits = all(stored.matrices[p.name].shape == self.matrices[p.name].shape for p in parts)
+            parts = [p for p in self.parts_in[live.name] if p.matrix in stored.matrices]
+            fits = all(
+                stored.matrices[p.matrix].shape == self.matrices[p.matrix].shape for p in parts
+            )
             shape = parameters[live.tensor].shape[-2:][:: -1 if live.transposed else 1]
             if fits and live.shape == shape and sum(len(p.at) for p in parts) == shape[0]:
                 held.setdefault(live.tensor, []).append(live)

@@ -78,7 +78,7 @@ class Pager:
         found = torch.empty(0)
         for part in self.names.parts_in[live.name]:
             source = torch.full([live.shape[0]], -1).index_put_([part.at], part.rows)[wanted]
-            values = self.checkpoint.rows(part.name, source[source >= 0]).mul_(part.scale)
+            values = self.checkpoint.rows(part.matrix, source[source >= 0]).mul_(part.scale)
             if len(values) == len(wanted):
                 return values.to(self.device)
             found = found if len(found) else torch.empty(len(wanted), live.shape[1])

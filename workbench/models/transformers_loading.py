@@ -12,9 +12,9 @@ import torch
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.config import check_rope
 from workbench.checkpoints.names import unwrapped
-from workbench.checkpoints.settings import MAX_LAYERS
 from workbench.checkpoints.tensors import Catalog, check_finite
 from workbench.checkpoints.tokenizers import transformers_errors
+from workbench.checkpoints.typed_keys import MAX_LAYERS
 from workbench.core.errors import InputError, naming, warn
 from workbench.models.name_map import Conversion, NameMap, RowNumbers
 
@@ -133,7 +133,7 @@ def load_module(checkpoint: Checkpoint, empty: Any, *, lazy: bool) -> tuple[Any,
         names = NameMap(conversion, parameters, None)
         pageable = names.pageable(checkpoint, parameters) if lazy else {}
         left_out = {
-            part.name
+            part.matrix
             for live in pageable.values()
             for info in live
             for part in names.parts_in[info.name]

@@ -166,9 +166,11 @@ def _train(
 
     def adapted(live: str, rows: Tensor, output: Tensor) -> Tensor:
         for part in student.names.parts_in[live]:
-            if part.name in lefts:
-                left = lefts[part.name][part.rows] * (scales[part.name] * part.scale)
-                output = output.index_add(-1, part.at.to(device), rows @ rights[part.name] @ left.T)
+            if part.matrix in lefts:
+                left = lefts[part.matrix][part.rows] * (scales[part.matrix] * part.scale)
+                output = output.index_add(
+                    -1, part.at.to(device), rows @ rights[part.matrix] @ left.T
+                )
         return output
 
     rates = ((lefts, _LEFT_RATE), (rights, _RIGHT_RATE))

@@ -13,7 +13,7 @@ from workbench.core import display
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.inside.changes import chosen_layers
-from workbench.inside.routes import Stages, listed
+from workbench.inside.routes import LayerRoutes, listed
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
 from workbench.plots.attention import draw_effect
@@ -111,7 +111,7 @@ def _moved(run: Run[step35.Routes]) -> NDArray[Any]:
     return np.stack([(before.used != after.used).any(1) for before, after in pairs])
 
 
-def _spread(stages: Stages, chosen: NDArray[Any]) -> NDArray[Any]:
+def _spread(stages: LayerRoutes, chosen: NDArray[Any]) -> NDArray[Any]:
     """Values of the chosen experts as [experts, tokens], with NaN for the others."""
     grid = np.full(stages.scores.shape, np.nan)
     np.put_along_axis(grid, stages.choice, chosen, 1)

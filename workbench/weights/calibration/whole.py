@@ -51,7 +51,9 @@ def calibrate_whole(
     with rough_products(), fastest_float32():  # statistics can bear them
         left = [each for each in walk.passes if each.stage not in done]
         for each, found in walk.run(left, lambda live: _as_live(model, live, inputs)):
-            held = dict.fromkeys(part.name for live in found for part in model.names.parts_in[live])
+            held = dict.fromkeys(
+                part.matrix for live in found for part in model.names.parts_in[live]
+            )
             storage.write(
                 shelf.path(each.key), {"inputs": {n: gather(model, n, found) for n in held}}, {}
             )
@@ -70,7 +72,7 @@ def calibrate_whole(
 def _as_live(model: Model, live: str, inputs: Mapping[str, InputStats]) -> InputStats:
     """What `gather` made of a whole matrix, undone."""
     part = model.names.parts_in[live][0]
-    stats = inputs[part.name]
+    stats = inputs[part.matrix]
     return (
         stats
         if stats.sensitivity is None

@@ -4,12 +4,11 @@ import re
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError, check_choice, check_count, warn
-from workbench.graph.architectures.plan import Plan, layer_of, model_keys
-from workbench.graph.architectures.rope import FACTORS
+from workbench.families.plan import GgufPlan, layer_of, model_keys
+from workbench.families.rope import FACTORS
 from workbench.graph.config import Config, Layer, Rope
-from workbench.graph.origin import Source
 from workbench.graph.step35 import LEAST_CLAMP
 
 GATING_CODES = {0: "sigmoid", 1: "softmax", 2: "sigmoid", 3: "softmax after selection"}
@@ -17,7 +16,7 @@ _CONTEXT_STEP = 256
 _IGNORED = r"rope_(freqs|factors_long|factors_short)\.weight|blk\.\d+\.attn_q\.bias"
 
 
-def gguf_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan]:
+def gguf_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, GgufPlan]:
     keys = model_keys(checkpoint)
     keys.refuse_unless("expert_group_count", 0, 1)
     keys.refuse_unless("rope.scaling.type", "linear", "none", "longrope")
@@ -29,10 +28,10 @@ def gguf_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan
     def ignores(name: str) -> bool:
         return bool(re.fullmatch(_IGNORED, name)) or count <= layer_of(name) < blocks
 
-    return config, Plan(config.shapes(), {name: Source(name) for name in config.shapes()}, ignores)
+    return config, GgufPlan.unchanged(config.shapes(), ignores=ignores)
 
 
-def _layers(checkpoint: Checkpoint, keys: Settings, count: int) -> tuple[Layer, ...]:
+def _layers(checkpoint: Checkpoint, keys: TypedKeys, count: int) -> tuple[Layer, ...]:
     heads = keys.per_layer("attention.head_count", int, count)
     kv_heads = keys.per_layer("attention.head_count_kv", int, count, None)
     sliding = keys.per_layer("attention.sliding_window_pattern", bool, count)
@@ -60,7 +59,7 @@ def _layers(checkpoint: Checkpoint, keys: Settings, count: int) -> tuple[Layer, 
 
 
 def _config(
-    checkpoint: Checkpoint, keys: Settings, layers: tuple[Layer, ...], context: int | None
+    checkpoint: Checkpoint, keys: TypedKeys, layers: tuple[Layer, ...], context: int | None
 ) -> Config:
     width, trained = keys.get("embedding_length", int), keys.get("context_length", int)
     check_count("attention.head_count", layers[0].heads)
@@ -118,11 +117,11 @@ def _config(
     )
 
 
-def as_step35(config: Config, plan: Plan) -> Plan:
+def as_step35(config: Config, plan: GgufPlan) -> GgufPlan:
     """A plan for the graph, with what a file needs besides. llama.cpp's Step35 is never tied."""
-    file = Plan(dict(plan.shapes), dict(plan.sources), plan.ignores, "step35", _keys(config))
+    file = GgufPlan(dict(plan.shapes), dict(plan.transforms), plan.ignores, "step35", _keys(config))
     file.shapes.setdefault("output.weight", plan.shapes["token_embd.weight"])
-    file.sources.setdefault("output.weight", plan.sources["token_embd.weight"])
+    file.transforms.setdefault("output.weight", plan.transforms["token_embd.weight"])
     if factors := config.full_rope.factors:
         pairs = max(config.full_rope.width, config.sliding_rope.width) // 2
         file.hold(FACTORS, [*factors, *[1.0] * (pairs - len(factors))])

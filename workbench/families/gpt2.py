@@ -1,12 +1,11 @@
 """GPT-2, whose matrices are stored as [inputs, outputs]."""
 
-from collections.abc import Collection
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.settings import Settings
-from workbench.graph.architectures.plan import Plan, Table, ends
-from workbench.graph.origin import Source
+from workbench.checkpoints.rows import Transform
+from workbench.checkpoints.typed_keys import TypedKeys
+from workbench.families.plan import GgufPlan, Stored, TensorTable, ends
 
 ARCHITECTURE = "gpt2"
 _SIZES = {
@@ -17,7 +16,7 @@ _SIZES = {
 _EPSILON = "attention.layer_norm_epsilon"
 
 
-def plan(settings: Settings, stored: Collection[str] | None) -> Plan:
+def plan(settings: TypedKeys, stored: Stored) -> GgufPlan:
     settings.refuse_unless("activation_function", "gelu_new", "gelu_pytorch_tanh")
     settings.refuse_unless("scale_attn_weights", True)
     settings.refuse_unless("scale_attn_by_inverse_layer_idx", False)
@@ -29,7 +28,7 @@ def plan(settings: Settings, stored: Collection[str] | None) -> Plan:
         "feed_forward_length": (hidden := settings.size("n_inner", 4 * width)),
         _EPSILON: settings.get("layer_norm_epsilon", float, 1e-5),
     }
-    block: Table = {}
+    block: TensorTable = {}
     for name, module in (("attn_norm", "ln_1"), ("ffn_norm", "ln_2")):
         block |= {name: (module, (width,)), f"{name}.bias": (f"{module}.bias", (width,))}
     for name, module, shape in (
@@ -38,10 +37,10 @@ def plan(settings: Settings, stored: Collection[str] | None) -> Plan:
         ("ffn_up", "mlp.c_fc", (hidden, width)),
         ("ffn_down", "mlp.c_proj", (width, hidden)),
     ):
-        block[name] = Source(f"{module}.weight", transposed=True), shape
+        block[name] = Transform(f"{module}.weight", transposed=True), shape
         block[f"{name}.bias"] = f"{module}.bias", shape[:1]
     root = "" if "wte.weight" in (stored or ()) else "transformer."
-    made = Plan(
+    made = GgufPlan(
         {}, {}, lambda name: name.endswith((".attn.bias", ".masked_bias")), ARCHITECTURE, keys
     )
     made.add(ends(settings, stored, width, f"{root}wte", f"{root}ln_f"))
@@ -56,7 +55,7 @@ def plan(settings: Settings, stored: Collection[str] | None) -> Plan:
     return made
 
 
-def config(keys: Settings, file: Checkpoint) -> dict[str, Any]:
+def config(keys: TypedKeys, file: Checkpoint) -> dict[str, Any]:
     return {name: keys.size(key) for key, name in _SIZES.items()} | {
         "n_layer": keys.layer_count("block_count"),
         "n_inner": keys.size("feed_forward_length"),

@@ -1,12 +1,26 @@
-"""Where a graph's weights came from."""
+"""Which rows of a checkpoint make a tensor of a GGUF file, or of a running module.
+
+A `Transform` is the rule, known from a config alone. `Rows` lists the rows of one matrix, and so
+can also hold what has no rule: a template's order, or what transformers did while loading.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.tensors import Catalog, expert_name
 from workbench.core.errors import InputError, check_count
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """`checkpoint.matrix(matrix)[rows] * scale`."""
+
+    matrix: str
+    rows: Tensor
+    scale: float = field(default=1.0, kw_only=True)
 
 
 def rope_permutation(weight: Tensor, heads: int) -> Tensor:
@@ -23,7 +37,7 @@ def rope_permutation(weight: Tensor, heads: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Source:
+class Transform:
     """A tensor under its GGUF name is `checkpoint[name][..., rows, :] * scale + offset`.
 
     The other fields are never set for the graph's own tensors. With `experts`, that many tensors,
@@ -52,11 +66,8 @@ class Source:
 
     def restore(self, converted: Tensor) -> Tensor:
         """The chosen rows as they were stored, by group if there are groups."""
-        x = (
-            converted
-            if (self.scale, self.offset) == (1, 0)
-            else (converted - self.offset) / self.scale
-        )
+        is_scaled = (self.scale, self.offset) != (1, 0)
+        x = (converted - self.offset) / self.scale if is_scaled else converted
         if self.interleaved:
             x = x[rope_permutation(torch.arange(len(x)), self.interleaved).argsort()]
         return x.mT if self.transposed else x
@@ -67,3 +78,14 @@ class Source:
         shape = (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
         shape = (*shape[:-2], self.rows.stop, shape[-1]) if self.rows.stop else shape
         return (shape[0] * shape[1], *shape[2:]) if self.groups else shape
+
+    def matrix_rows(self, checkpoint: Catalog, shape: tuple[int, ...]) -> list[Rows]:
+        """Return the rows that make a result of this shape, in order; none if it is not of rows."""
+        if len(shape) == 1 or (self.groups and self.transposed):
+            return []
+        matrices = list(self.names())
+        if len(shape) == 3 and not (self.experts or self.groups):
+            matrices = [expert_name(self.name, number) for number in range(shape[0])]
+        numbers = torch.arange(checkpoint.matrices[matrices[0]].shape[0])[:, None]
+        rows = replace(self, scale=1.0, transposed=False).convert(numbers).flatten()
+        return [Rows(matrix, rows, scale=self.scale) for matrix in matrices]

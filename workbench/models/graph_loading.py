@@ -1,43 +1,36 @@
 """From a hub id, a folder or a GGUF file to the graph, its config, or one of its layers."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.config import check_rope
-from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.safetensors import open_shards
-from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.tensors import check_device
 from workbench.core import memory
 from workbench.core.errors import InputError, check_choice, check_count, naming
 from workbench.core.files import StrPath, read_json_object
 from workbench.core.hub import INDEX, display_name, locate, read_index, sample_model
 from workbench.core.progress import progress
-from workbench.graph.architectures.families import unpacked
-from workbench.graph.architectures.llama import GRANITE_MOE, LLAMA, on_graph
-from workbench.graph.architectures.plan import Plan
-from workbench.graph.architectures.step3p5 import step3p5_plan
-from workbench.graph.architectures.step35 import gguf_plan
+from workbench.families.plan import GgufPlan
+from workbench.families.registry import graph_plan, hub_plan
+from workbench.families.unpacked import unpacked
 from workbench.graph.config import Config, Shapes
 from workbench.graph.language_model import Origin
 from workbench.graph.step35 import Block, Step35
 
-Source = StrPath | Checkpoint
+GraphSource = StrPath | Checkpoint
 Device = str | torch.device
 
-MODEL_TYPES = ("step3p5", "llama", "granitemoe")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float64": torch.float64}
 
 
 def load(
-    source: Source | None = None,
+    source: GraphSource | None = None,
     *,
     device: Device = "cpu",
     dtype: str | torch.dtype = "float32",
@@ -69,17 +62,17 @@ def build(
             n: torch.zeros(()).expand(s) for n, s in plan.shapes.items() if lazy and len(s) > 1
         }
         graph = Step35(config, _read(checkpoint, plan, dtype, device, zeros))
-    graph.origin = Origin(checkpoint, graph.config, plan.sources)
+    graph.origin = Origin(checkpoint, graph.config, plan.transforms)
     return graph
 
 
-def load_config(source: Source | None = None, *, context: int | None = None) -> Config:
+def load_config(source: GraphSource | None = None, *, context: int | None = None) -> Config:
     """The model's shape and parameter counts. Reads and downloads no weights."""
     return _survey(sample_model() if source is None else source, context)[0]
 
 
 def load_layer(
-    source: Source,
+    source: GraphSource,
     layer: int,
     *,
     device: Device = "cpu",
@@ -91,7 +84,9 @@ def load_layer(
     with naming(name):
         shapes = config.layer_shapes(layer)
     _check_memory(f"{name}: layer {layer}", shapes, cast, device)
-    plan = Plan(shapes, {n: s for n, s in plan.sources.items() if n in shapes}, lambda name: True)
+    plan = GgufPlan(
+        shapes, {n: s for n, s in plan.transforms.items() if n in shapes}, lambda name: True
+    )
     needed = {tensor: shard_of[tensor] for tensor, _ in plan.stored_shapes() if tensor in shard_of}
     if needed and not isinstance(source, Checkpoint):
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
@@ -100,11 +95,11 @@ def load_layer(
         return Block(config, layer, _read(checkpoint, plan.checked(checkpoint), cast, device, {}))
 
 
-def _name(source: Source) -> str:
+def _name(source: GraphSource) -> str:
     return source.name if isinstance(source, Checkpoint) else display_name(source)
 
 
-def _survey(source: Source, context: int | None) -> tuple[Config, Plan, dict[str, str]]:
+def _survey(source: GraphSource, context: int | None) -> tuple[Config, GgufPlan, dict[str, str]]:
     """The plan, and the shard of each tensor if there is an index, without opening any shard."""
     if context is not None:
         check_count("context", context)
@@ -118,34 +113,6 @@ def _survey(source: Source, context: int | None) -> tuple[Config, Plan, dict[str
     checkpoint = unpacked(open_checkpoint(source))
     with naming(checkpoint.name):
         return *graph_plan(checkpoint, context), {}
-
-
-def graph_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, Plan]:
-    if not checkpoint.is_gguf:
-        return hub_plan(checkpoint.config, {*map(unwrapped, checkpoint.tensors)})
-    if (architecture := checkpoint.keys.get("general.architecture")) != "step35":
-        raise InputError(
-            f"GGUF architecture {architecture!r} is not implemented, only step35, llama, granitemoe"
-        )
-    return gguf_plan(checkpoint, context)
-
-
-def hub_plan(config: Mapping[str, Any], stored: Collection[str] | None) -> tuple[Config, Plan]:
-    check_rope(config)
-    settings = Settings(config)
-    match config.get("model_type"):
-        case "step3p5":
-            return step3p5_plan(settings, stored)
-        case "llama":
-            return on_graph(LLAMA.plan(settings, stored))
-        case "granitemoe":
-            return on_graph(GRANITE_MOE.plan(settings, stored))
-        case None:
-            raise InputError("cannot run without a config.json naming its model_type")
-        case other:
-            raise InputError(
-                f"model_type {other!r} is not implemented, only {', '.join(MODEL_TYPES)}"
-            )
 
 
 def _dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -169,7 +136,7 @@ def _check_memory(what: str, shapes: Shapes, dtype: torch.dtype, device: Device)
 
 def _read(
     checkpoint: Checkpoint,
-    plan: Plan,
+    plan: GgufPlan,
     dtype: torch.dtype,
     device: Device,
     given: Mapping[str, Tensor],

@@ -11,37 +11,43 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import unwrapped
-from workbench.checkpoints.settings import Settings
-from workbench.checkpoints.tensors import TensorSource, check_finite
+from workbench.checkpoints.rows import Rows, Transform
+from workbench.checkpoints.tensors import Catalog, check_finite
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError
-from workbench.graph.origin import Source
 
 Shape = tuple[int, ...]
+Stored = Collection[str] | None  # a checkpoint's tensor names, if they are known
 # By GGUF name: where it is stored, and its shape in the file. `.weight` is left unsaid.
-Table = dict[str, tuple[str | Source, Shape]]
+TensorTable = dict[str, tuple[str | Transform, Shape]]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A tensor with no source holds its `constants`, or zeros. `keys` lack their prefix.
+class GgufPlan:
+    """A tensor with no transform holds its `constants`, or zeros. `keys` lack their prefix.
 
     `ignores` tells the stored tensors that rightly take no part.
     """
 
     shapes: dict[str, Shape] = field(default_factory=dict)
-    sources: dict[str, Source] = field(default_factory=dict)
+    transforms: dict[str, Transform] = field(default_factory=dict)
     ignores: Callable[[str], bool] = lambda name: False
     architecture: str = "step35"
     keys: dict[str, Any] = field(default_factory=dict)
     constants: dict[str, Sequence[float]] = field(default_factory=dict)
 
-    def add(self, table: Table, block: int | None = None, prefix: str = "") -> None:
+    @classmethod
+    def unchanged(cls, shapes: dict[str, Shape], **fields: Any) -> "GgufPlan":
+        """Return the plan for tensors that already have their GGUF names and layout."""
+        return cls(shapes, {name: Transform(name) for name in shapes}, **fields)
+
+    def add(self, table: TensorTable, block: int | None = None, prefix: str = "") -> None:
         for part, (stored, shape) in table.items():
             suffix = "" if part.endswith(".bias") else ".weight"
-            source = Source(stored + suffix) if isinstance(stored, str) else stored
+            transform = Transform(stored + suffix) if isinstance(stored, str) else stored
             name = f"blk.{block}." * (block is not None) + part + suffix
             self.shapes[name] = shape
-            self.sources[name] = replace(source, name=prefix + source.name)
+            self.transforms[name] = replace(transform, name=prefix + transform.name)
 
     def hold(self, name: str, values: Sequence[float]) -> None:
         if values:
@@ -49,29 +55,31 @@ class Plan:
 
     def stored_shapes(self) -> Iterator[tuple[str, Shape]]:
         # Where several tensors are cut from one, the last of them reaches its end.
-        for name, source in {s.name: (name, s) for name, s in self.sources.items()}.values():
-            yield from ((one, source.stored_shape(self.shapes[name])) for one in source.names())
+        for name, transform in {s.name: (name, s) for name, s in self.transforms.items()}.values():
+            yield from (
+                (one, transform.stored_shape(self.shapes[name])) for one in transform.names()
+            )
 
-    def checked(self, checkpoint: TensorSource) -> "Plan":
+    def checked(self, checkpoint: Catalog) -> "GgufPlan":
         """This plan in the checkpoint's own names, if it accounts for every stored tensor."""
         own = {
             unwrapped(n): checkpoint.aliases.get(n, n)
             for n in (*checkpoint.tensors, *checkpoint.aliases)
         }
 
-        def resolved(source: Source) -> Source:
+        def resolved(transform: Transform) -> Transform:
             # AutoModel saves no "model." before its names.
-            first = next(source.names())
+            first = next(transform.names())
             found = own.get(first) or own.get(first.removeprefix("model."), first)
-            if source.experts:
+            if transform.experts:
                 found = re.sub(r"(?<=experts\.)0(?=\.)", "{}", found)
-            return replace(source, name=found)
+            return replace(transform, name=found)
 
-        sources = {name: resolved(source) for name, source in self.sources.items()}
-        plan, used = replace(self, sources=sources), set[str]()
+        transforms = {name: resolved(transform) for name, transform in self.transforms.items()}
+        plan, used = replace(self, transforms=transforms), set[str]()
         for name, shape in plan.stored_shapes():
             if (info := checkpoint.tensors.get(name)) is None:
-                wanted = {source.name for source in sources.values()} | used
+                wanted = {transform.name for transform in transforms.values()} | used
                 near = difflib.get_close_matches(name, checkpoint.tensors.keys() - wanted, 1, 0.5)
                 raise InputError(f"{name} is missing" + "".join(f"; it has {n}" for n in near))
             if info.shape != shape:
@@ -86,49 +94,53 @@ class Plan:
                 )
         return plan
 
+    def rows(self, name: str, checkpoint: Catalog) -> list[Rows]:
+        transform = self.transforms.get(name)
+        return transform.matrix_rows(checkpoint, self.shapes[name]) if transform else []
+
     def pieces(self, name: str, read: Callable[[str], Tensor]) -> Iterator[Tensor]:
         """A tensor's values: whole, or an expert at a time if they are stored so."""
         if name in self.constants:
             yield torch.tensor(self.constants[name])
-        elif name not in self.sources:
+        elif name not in self.transforms:
             yield torch.zeros(self.shapes[name])
         else:
-            for stored in self.sources[name].names():
-                check_finite(piece := self.sources[name].convert(read(stored)), stored)
+            for stored in self.transforms[name].names():
+                check_finite(piece := self.transforms[name].convert(read(stored)), stored)
                 yield piece
 
 
-def model_keys(file: Checkpoint) -> Settings:
+def model_keys(file: Checkpoint) -> TypedKeys:
     """A GGUF file's keys for its architecture, without their prefix."""
     if file.keys.get("general.type") == "adapter":
         raise InputError("is an adapter, not a model; apply it with Lora")
     prefix = f"{file.keys.get('general.architecture')}."
-    return Settings(
+    return TypedKeys(
         {k.removeprefix(prefix): file.keys[k] for k in file.keys if k.startswith(prefix)}
     )
 
 
 def ends(
-    settings: Settings,
-    stored: Collection[str] | None,
+    settings: TypedKeys,
+    stored: Stored,
     width: int,
     embedding: str = "model.embed_tokens",
     norm: str = "model.norm",
-) -> Table:
+) -> TensorTable:
     """The embedding, the last norm, and the head unless it is the embedding again."""
     table = (settings.size("vocab_size"), width)
     tied = settings.get("tie_word_embeddings", bool, stored is not None)
-    head: Table = {} if tied else {"output": ("lm_head", table)}
+    head: TensorTable = {} if tied else {"output": ("lm_head", table)}
     return {"token_embd": (embedding, table), "output_norm": (norm, (width,)), **head}
 
 
-def swiglu(module: str, hidden: int, width: int, suffix: str = "") -> Table:
+def swiglu(module: str, hidden: int, width: int, suffix: str = "") -> TensorTable:
     shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
     return {f"ffn_{x}{suffix}": (f"{module}.{x}_proj", shape) for x, shape in shapes.items()}
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertNames:
     """Stored names. `{}` is an expert's number; with no `up`, its rows follow those of `gate`."""
 
     router: str
@@ -136,9 +148,9 @@ class Experts:
     up: str | None
     down: str
 
-    def table(self, count: int, hidden: int, width: int) -> Table:
+    def table(self, count: int, hidden: int, width: int) -> TensorTable:
         gate, up, down = (
-            Source(name, experts=count * ("{}" in name))
+            Transform(name, experts=count * ("{}" in name))
             for name in (self.gate, self.up or self.gate, self.down)
         )
         if not self.up:
@@ -154,15 +166,15 @@ class Experts:
         }
 
 
-ONE_BY_ONE = Experts(
+ONE_BY_ONE = ExpertNames(
     "mlp.gate", *(f"mlp.experts.{{}}.{x}_proj.weight" for x in ("gate", "up", "down"))
 )
 
 
-FUSED = Experts("mlp.gate", "mlp.experts.gate_up_proj", None, "mlp.experts.down_proj")
+FUSED = ExpertNames("mlp.gate", "mlp.experts.gate_up_proj", None, "mlp.experts.down_proj")
 
 
-def layout_of(layouts: Sequence[Experts], prefix: str, stored: Collection[str] | None) -> Experts:
+def layout_of(layouts: Sequence[ExpertNames], prefix: str, stored: Stored) -> ExpertNames:
     """transformers saves experts in either of two ways; the first is that of the hub."""
     return next((x for x in layouts if prefix + x.down.format(0) in (stored or ())), layouts[0])
 

@@ -9,22 +9,23 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.rows import Transform
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError, check_count, naming, warn
 from workbench.core.files import StrPath
-from workbench.graph.architectures.plan import (
+from workbench.families.plan import (
     FUSED,
     ONE_BY_ONE,
-    Experts,
-    Plan,
-    Table,
+    ExpertNames,
+    GgufPlan,
+    Stored,
+    TensorTable,
     ends,
     layer_of,
     layout_of,
     swiglu,
 )
-from workbench.graph.architectures.rope import read_rope, rope_parameters
-from workbench.graph.origin import Source
+from workbench.families.rope import read_rope, rope_parameters
 
 ARCHITECTURE = "glm-dsa"
 _INDEXER = ("wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias")
@@ -50,17 +51,17 @@ _SIZES = {
 _SIGMOID, _ROLES = 2, "attention.indexer.types"
 
 
-def _size(settings: Settings, names: Sequence[str]) -> int:
+def _size(settings: TypedKeys, names: Sequence[str]) -> int:
     return settings.size(next((name for name in names if name in settings.values), names[0]))
 
 
 def plan(
-    settings: Settings,
-    stored: Collection[str] | None,
+    settings: TypedKeys,
+    stored: Stored,
     *,
     copy_indexers: bool = True,
     mtp: bool = True,
-) -> Plan:
+) -> GgufPlan:
     """Without the `stored` names: no draft layers, and an indexer in each full layer."""
     keys, roles = _keys(settings), _roles(settings, stored)
     count = len(roles)
@@ -69,7 +70,9 @@ def plan(
     keys |= {"block_count": blocks, _ROLES: roles}
     if blocks > count:
         keys["nextn_predict_layers"] = drafts
-    made = Plan({}, {}, lambda name: blocks <= layer_of(name) < count + drafts, ARCHITECTURE, keys)
+    made = GgufPlan(
+        {}, {}, lambda name: blocks <= layer_of(name) < count + drafts, ARCHITECTURE, keys
+    )
     made.add(ends(settings, stored, keys["embedding_length"]))
     last_full, lacking = 0, 0
     for block, has_indexer in enumerate(_stored_roles(stored, blocks) if stored else roles):
@@ -93,7 +96,7 @@ def plan(
     return made
 
 
-def config(keys: Settings, file: Checkpoint) -> dict[str, Any]:
+def config(keys: TypedKeys, file: Checkpoint) -> dict[str, Any]:
     keys.refuse_unless("expert_gating_func", _SIGMOID)
     count = keys.layer_count("block_count") - keys.get("nextn_predict_layers", int, 0)
     check_count("block_count less nextn_predict_layers", count)
@@ -115,7 +118,7 @@ def config(keys: Settings, file: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _attention(keys: Mapping[str, Any]) -> Table:
+def _attention(keys: Mapping[str, Any]) -> TensorTable:
     width, heads = keys["embedding_length"], keys["attention.head_count"]
     query, latent = keys["attention.q_lora_rank"], keys["attention.kv_lora_rank"]
     key, value = keys["attention.key_length_mla"], keys["attention.value_length_mla"]
@@ -135,9 +138,9 @@ def _attention(keys: Mapping[str, Any]) -> Table:
     }
 
 
-def _kv_b(heads: int, key: int, value: int) -> tuple[Source, Source]:
+def _kv_b(heads: int, key: int, value: int) -> tuple[Transform, Transform]:
     # Each head owns a run of rows: those of its unrotated key, then those of its value.
-    whole = Source("self_attn.kv_b_proj.weight", groups=heads)
+    whole = Transform("self_attn.kv_b_proj.weight", groups=heads)
     return replace(whole, rows=slice(key), transposed=True), replace(
         whole, rows=slice(key, key + value)
     )
@@ -160,7 +163,7 @@ def split_kv_b(
     return k_b.convert(weight).contiguous(), v_b.convert(weight).contiguous()
 
 
-def _indexer(keys: Mapping[str, Any]) -> Table:
+def _indexer(keys: Mapping[str, Any]) -> TensorTable:
     heads, key = keys["attention.indexer.head_count"], keys["attention.indexer.key_length"]
     return {
         "indexer.attn_q_b": ("wq_b", (heads * key, keys["attention.q_lora_rank"])),
@@ -171,7 +174,7 @@ def _indexer(keys: Mapping[str, Any]) -> Table:
     }
 
 
-def _feed_forward(keys: Mapping[str, Any], block: int, experts: Experts) -> Table:
+def _feed_forward(keys: Mapping[str, Any], block: int, experts: ExpertNames) -> TensorTable:
     width, count = keys["embedding_length"], keys["expert_count"]
     if block < keys["leading_dense_block_count"]:
         return swiglu("mlp", keys["feed_forward_length"], width)
@@ -183,7 +186,7 @@ def _feed_forward(keys: Mapping[str, Any], block: int, experts: Experts) -> Tabl
     }
 
 
-def _draft_head(keys: Mapping[str, Any], prefix: str, stored: Collection[str]) -> Table:
+def _draft_head(keys: Mapping[str, Any], prefix: str, stored: Collection[str]) -> TensorTable:
     width = keys["embedding_length"]
     optional = {"shared_head_head": "shared_head.head", "embed_tokens": "embed_tokens"}
     return {
@@ -199,7 +202,7 @@ def _draft_head(keys: Mapping[str, Any], prefix: str, stored: Collection[str]) -
     }
 
 
-def _draft_layers(settings: Settings, stored: Collection[str], count: int) -> int:
+def _draft_layers(settings: TypedKeys, stored: Collection[str], count: int) -> int:
     """The tensors decide: saving from transformers drops them, yet leaves them in the config."""
     declared = settings.get("num_nextn_predict_layers", int, 0)
     check_count("num_nextn_predict_layers", declared, 0)
@@ -209,7 +212,7 @@ def _draft_layers(settings: Settings, stored: Collection[str], count: int) -> in
     return found
 
 
-def _keys(settings: Settings) -> dict[str, Any]:
+def _keys(settings: TypedKeys) -> dict[str, Any]:
     for key, supported in [
         ("hidden_act", "silu"),
         ("scoring_func", "sigmoid"),
@@ -242,7 +245,7 @@ def _keys(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _declared_roles(settings: Settings) -> list[bool] | None:
+def _declared_roles(settings: TypedKeys) -> list[bool] | None:
     """True for a full layer, by the first of the three spellings that transformers finds."""
     count, declared = settings.layer_count("num_hidden_layers"), []
     for key in ("indexer_types", "index_topk_pattern"):
@@ -269,7 +272,7 @@ def _stored_roles(stored: Collection[str], count: int) -> list[bool]:
     return roles
 
 
-def _roles(settings: Settings, stored: Collection[str] | None) -> list[bool]:
+def _roles(settings: TypedKeys, stored: Stored) -> list[bool]:
     count = settings.layer_count("num_hidden_layers")
     found = [True] * count if stored is None else _stored_roles(stored, count)
     roles = _declared_roles(settings) or found
@@ -284,11 +287,11 @@ def _roles(settings: Settings, stored: Collection[str] | None) -> list[bool]:
 def indexer_table(source: StrPath | Checkpoint | dict[str, Any]) -> pd.DataFrame:
     """Each layer's role and whose pick of tokens it `uses`, from a checkpoint or a config alone."""
     if isinstance(source, dict):
-        roles = _roles(Settings(source), None)
+        roles = _roles(TypedKeys(source), None)
     else:
         checkpoint = open_checkpoint(source)
         with naming(checkpoint.name):
-            roles = _roles(Settings(checkpoint.config), checkpoint.tensors)
+            roles = _roles(TypedKeys(checkpoint.config), checkpoint.tensors)
     table = pd.DataFrame(
         {"layer": range(len(roles)), "role": ["full" if r else "shared" for r in roles]}
     )

@@ -5,26 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError, naming
 
 FACTORS = "rope_freqs.weight"
 MOST_HEAD_WIDTH = 65536
 
 
-def read_rope(settings: Settings, kinds: Sequence[str] = ()) -> Settings:
+def read_rope(settings: TypedKeys, kinds: Sequence[str] = ()) -> TypedKeys:
     """The RoPE settings, wherever the config has them. Scaling not among `kinds` is refused."""
     where = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
     inner = settings.get(where, dict, {})
     kind = inner.get("rope_type") or inner.get("type") or "default"
-    rope = Settings({**settings.values, **inner, "rope_type": kind})
+    rope = TypedKeys({**settings.values, **inner, "rope_type": kind})
     with naming(where):
         rope.refuse_unless("rope_type", "default", *kinds)
     rope.refuse_unless("partial_rotary_factor", 1)
     return rope
 
 
-def rope_keys(rope: Settings) -> dict[str, Any]:
+def rope_keys(rope: TypedKeys) -> dict[str, Any]:
     keys = {"rope.freq_base": rope.get("rope_theta", float)}
     if (kind := rope.get("rope_type", str)) in ("linear", "yarn"):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.get("factor", float)}
@@ -40,7 +40,7 @@ def rope_keys(rope: Settings) -> dict[str, Any]:
     return keys
 
 
-def rope_factors(rope: Settings, width: int) -> tuple[float, ...]:
+def rope_factors(rope: TypedKeys, width: int) -> tuple[float, ...]:
     """How many times slower each pair turns; nothing if all turn as usual."""
     if width > MOST_HEAD_WIDTH:
         raise InputError(f"head_dim is {width:,}; the limit is 1 to {MOST_HEAD_WIDTH:,}")
@@ -57,7 +57,7 @@ def rope_factors(rope: Settings, width: int) -> tuple[float, ...]:
     return ()
 
 
-def _llama3_factors(rope: Settings, width: int) -> tuple[float, ...]:
+def _llama3_factors(rope: TypedKeys, width: int) -> tuple[float, ...]:
     """Slow pairs turn `factor` times slower, fast ones as before, and those between are blended."""
     keys = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor")
     base, factor, low, high = (rope.get(key, float) for key in keys)
@@ -71,7 +71,7 @@ def _llama3_factors(rope: Settings, width: int) -> tuple[float, ...]:
     return tuple(1 / (blend + (1 - blend) / factor) for blend in blends)
 
 
-def rope_parameters(keys: Settings, file: Checkpoint) -> dict[str, Any]:
+def rope_parameters(keys: TypedKeys, file: Checkpoint) -> dict[str, Any]:
     """A file's RoPE as transformers spells it."""
     keys.refuse_unless("rope.scaling.type", "none", "linear", "yarn")
     for key in ("attn_factor", "yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor"):

@@ -19,7 +19,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class TypedKeys:
     """A null counts as absent."""
 
     values: Mapping[str, Any]

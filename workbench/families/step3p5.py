@@ -1,14 +1,13 @@
 """Step-3.5's own layout on the hub: `model_type` step3p5."""
 
 import re
-from collections.abc import Collection
 
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.rows import Transform
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError
-from workbench.graph.architectures.plan import Plan, layer_of
-from workbench.graph.architectures.rope import MOST_HEAD_WIDTH, read_rope, rope_factors
+from workbench.families.plan import GgufPlan, Stored, layer_of
+from workbench.families.rope import MOST_HEAD_WIDTH, read_rope, rope_factors
 from workbench.graph.config import Config, Layer, Rope
-from workbench.graph.origin import Source
 
 _HUB_PARTS = {
     "token_embd": "model.embed_tokens",
@@ -40,7 +39,7 @@ def hub_name(name: str) -> str:
     return f"model.layers.{block[1]}.{stored}" if block else stored
 
 
-def step3p5_plan(settings: Settings, stored: Collection[str] | None) -> tuple[Config, Plan]:
+def step3p5_plan(settings: TypedKeys, stored: Stored) -> tuple[Config, GgufPlan]:
     """The `stored` tensor names decide the optional parts; without them, the config's flags do."""
     settings.refuse_unless("zero_centered", True)
     settings.refuse_unless("hidden_act", "silu")
@@ -71,18 +70,18 @@ def step3p5_plan(settings: Settings, stored: Collection[str] | None) -> tuple[Co
         route_scale=settings.get("moe_router_scaling_factor", float, 1.0),
     )
     # The hub stores each norm's weight less one.
-    sources = {n: Source(hub_name(n), offset=1.0 * ("_norm." in n)) for n in config.shapes()}
+    transforms = {n: Transform(hub_name(n), offset=1.0 * ("_norm." in n)) for n in config.shapes()}
     with_drafts = count + settings.get("num_nextn_predict_layers", int, 0)
-    return config, Plan(
-        config.shapes(), sources, lambda name: count <= layer_of(name) < with_drafts
+    return config, GgufPlan(
+        config.shapes(), transforms, lambda name: count <= layer_of(name) < with_drafts
     )
 
 
-def _layers(settings: Settings, count: int, stored: Collection[str] | None) -> tuple[Layer, ...]:
+def _layers(settings: TypedKeys, count: int, stored: Stored) -> tuple[Layer, ...]:
     kinds = settings.per_layer("layer_types", str, count)
     if unknown := set(kinds) - {_FULL, _SLIDING}:
         raise InputError(f"layer type {min(unknown)!r} is not implemented")
-    other = Settings({**settings.values, **settings.get("attention_other_setting", dict, {})})
+    other = TypedKeys({**settings.values, **settings.get("attention_other_setting", dict, {})})
     other.refuse_unless("head_dim", settings.get("head_dim", int))
     other.refuse_unless("attention_type", _SLIDING)
     routed = [int(n) for n in re.findall(r"\d{1,9}", str(settings.values.get("moe_layers_enum")))]
@@ -114,7 +113,7 @@ def _layers(settings: Settings, count: int, stored: Collection[str] | None) -> t
     return tuple(map(layer, range(count)))
 
 
-def _rope(settings: Settings, layers: tuple[Layer, ...], *, sliding: bool) -> Rope:
+def _rope(settings: TypedKeys, layers: tuple[Layer, ...], *, sliding: bool) -> Rope:
     kind, share = (_SLIDING, 1.0) if sliding else (_FULL, 0.5)
     settings.refuse_unless("rope_parameters")
 
@@ -131,5 +130,5 @@ def _rope(settings: Settings, layers: tuple[Layer, ...], *, sliding: bool) -> Ro
     scaling = settings.get("rope_scaling", dict, None)
     if scaling and settings.values.get("yarn_only_types") not in (None, [_FULL]):
         raise InputError(f"yarn_only_types other than [{_FULL!r}] is not implemented")
-    rope = read_rope(Settings({"rope_scaling": scaling, "rope_theta": base}), ["llama3"])
+    rope = read_rope(TypedKeys({"rope_scaling": scaling, "rope_theta": base}), ["llama3"])
     return Rope(width, base, () if sliding else rope_factors(rope, width))

@@ -1,24 +1,24 @@
 """Llama, and the families that differ from it by a few tensors."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.settings import Settings
+from workbench.checkpoints.rows import Transform
+from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError, warn
-from workbench.graph.architectures.plan import (
-    FUSED,
-    ONE_BY_ONE,
-    Experts,
-    Plan,
-    Table,
+from workbench.families.plan import (
+    ExpertNames,
+    GgufPlan,
+    Stored,
+    TensorTable,
     ends,
     layout_of,
     swiglu,
 )
-from workbench.graph.architectures.rope import (
+from workbench.families.rope import (
     FACTORS,
     read_rope,
     rope_factors,
@@ -26,7 +26,6 @@ from workbench.graph.architectures.rope import (
     rope_parameters,
 )
 from workbench.graph.config import Config, Layer, Rope
-from workbench.graph.origin import Source
 
 # Each GGUF key, and its name in the config.
 _SIZES = {
@@ -35,7 +34,6 @@ _SIZES = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
 }
-_ROUTING = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 _EPSILON = "attention.layer_norm_rms_epsilon"
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
@@ -48,7 +46,7 @@ _FIXED = {
 
 
 @dataclass(frozen=True)
-class Family:
+class LlamaVariant:
     """How a family differs from Llama.
 
     `sizes` and `multipliers` are further keys. `defaults` are transformers' for a config that is
@@ -60,19 +58,19 @@ class Family:
     multipliers: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    experts: Sequence[Experts] = ()
+    experts: Sequence[ExpertNames] = ()
     interleaved: bool = True  # llama.cpp turns neighbours, where transformers turns halves
     biases: bool = False
     head_norms: bool = False
 
-    def plan(self, settings: Settings, stored: Collection[str] | None) -> Plan:
-        settings = Settings({**_DEFAULTS, **self.defaults, **settings.values})
+    def plan(self, settings: TypedKeys, stored: Stored) -> GgufPlan:
+        settings = TypedKeys({**_DEFAULTS, **self.defaults, **settings.values})
         for key, value in {**_FIXED, **self.fixed}.items():
             settings.refuse_unless(key, value)
         by_pair = ["llama3", "longrope"] * (self.architecture == "llama")
         rope = read_rope(settings, ["linear", "yarn", *by_pair])
         keys = self._keys(settings) | rope_keys(rope)
-        plan = Plan(ignores=_is_rope_table, architecture=self.architecture, keys=keys)
+        plan = GgufPlan(ignores=_is_rope_table, architecture=self.architecture, keys=keys)
         plan.add(ends(settings, stored, keys["embedding_length"]))
         plan.hold(FACTORS, rope_factors(rope, keys["rope.dimension_count"]))
         for block in range(keys["block_count"]):
@@ -82,9 +80,9 @@ class Family:
             )
         return plan
 
-    def _keys(self, settings: Settings) -> dict[str, Any]:
+    def _keys(self, settings: TypedKeys) -> dict[str, Any]:
         if "num_experts" in settings.values:  # Qwen's spelling
-            settings = Settings(
+            settings = TypedKeys(
                 {"num_local_experts": settings.values["num_experts"], **settings.values}
             )
         keys: dict[str, Any] = {
@@ -114,7 +112,7 @@ class Family:
             _EPSILON: settings.get("rms_norm_eps", float),
         }
 
-    def config(self, keys: Settings, file: Checkpoint) -> dict[str, Any]:
+    def config(self, keys: TypedKeys, file: Checkpoint) -> dict[str, Any]:
         config = {name: keys.size(key) for key, name in {**_SIZES, **self.sizes}.items()}
         heads = config["num_attention_heads"]
         head_width = keys.size("attention.key_length", config["hidden_size"] // heads)
@@ -139,28 +137,48 @@ class Family:
             "rope_parameters": rope_parameters(keys, file),
         }
 
-    def _attention(self, keys: Mapping[str, Any]) -> Table:
+    def graph(self, settings: TypedKeys, stored: Stored) -> tuple[Config, GgufPlan]:
+        """Map Llama or GraniteMoE onto the Step35 graph, exactly up to float rounding.
+
+        Granite's multipliers are folded into the weights, and its shared expert is zeros.
+        """
+        plan = self.plan(settings, stored)
+        keys, config = plan.keys, _graph_config(plan)
+        embedding, logits = keys.get("embedding_scale", 1.0), keys.get("logit_scale", 1.0)
+        scales = {
+            "token_embd": embedding,
+            "output": 1 / logits,
+            "output_norm": 1 / (embedding * logits) if config.tied else 1.0,
+            **dict.fromkeys(["attn_output", "ffn_down_exps"], keys.get("residual_scale", 1.0)),
+        }
+        if "attention.scale" in keys:
+            scales["attn_q"] = keys["attention.scale"] * math.sqrt(config.key_width)
+        transforms = {
+            name: replace(transform, interleaved=0, scale=scales.get(name.split(".")[-2], 1.0))
+            for name, transform in plan.transforms.items()
+        }
+        return config, GgufPlan(config.shapes(), transforms, plan.ignores)
+
+    def _attention(self, keys: Mapping[str, Any]) -> TensorTable:
         width, head = keys["embedding_length"], keys["attention.key_length"]
         heads = {
             "q": keys["attention.head_count"],
             **dict.fromkeys("kv", keys["attention.head_count_kv"]),
         }
-        table: Table = {"attn_norm": ("input_layernorm", (width,))}
+        table: TensorTable = {"attn_norm": ("input_layernorm", (width,))}
         for x, count in heads.items():
             turned = count * (self.interleaved and x != "v")
-            source = Source(f"self_attn.{x}_proj.weight", interleaved=turned)
-            table[f"attn_{x}"] = source, (count * head, width)
+            transform = Transform(f"self_attn.{x}_proj.weight", interleaved=turned)
+            table[f"attn_{x}"] = transform, (count * head, width)
             if self.biases:
                 table[f"attn_{x}.bias"] = f"self_attn.{x}_proj.bias", (count * head,)
             if self.head_norms and x != "v":
                 table[f"attn_{x}_norm"] = f"self_attn.{x}_norm", (head,)
         return table | {"attn_output": ("self_attn.o_proj", (width, heads["q"] * head))}
 
-    def _feed_forward(
-        self, keys: Mapping[str, Any], prefix: str, stored: Collection[str] | None
-    ) -> Table:
+    def _feed_forward(self, keys: Mapping[str, Any], prefix: str, stored: Stored) -> TensorTable:
         width, hidden = keys["embedding_length"], keys["feed_forward_length"]
-        table: Table = {"ffn_norm": ("post_attention_layernorm", (width,))}
+        table: TensorTable = {"ffn_norm": ("post_attention_layernorm", (width,))}
         if not self.experts:
             return table | swiglu("mlp", hidden, width)
         count, hidden = keys["expert_count"], keys.get("expert_feed_forward_length", hidden)
@@ -171,76 +189,9 @@ def _is_rope_table(name: str) -> bool:
     return name.endswith("rotary_emb.inv_freq")
 
 
-def _sparse(router: str, gate: str, up: str | None, down: str) -> Experts:
-    module = "block_sparse_moe."
-    return Experts(module + router, module + gate, up and module + up, module + down)
-
-
-LLAMA = Family("llama")
-MISTRAL = Family("llama", defaults={"use_sliding_window": True, "sliding_window": 4096})
-MIXTRAL = Family(
-    "llama",
-    _ROUTING,
-    defaults={"use_sliding_window": True, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
-    experts=[
-        _sparse("gate", "experts.{}.w1.weight", "experts.{}.w3.weight", "experts.{}.w2.weight"),
-        FUSED,
-    ],
-)
-QWEN2 = Family("qwen2", defaults={"sliding_window": 4096}, interleaved=False, biases=True)
-QWEN3 = Family(
-    "qwen3", defaults={"sliding_window": 4096, "head_dim": 128}, interleaved=False, head_norms=True
-)
-QWEN3_MOE = Family(
-    "qwen3moe",
-    _ROUTING | {"expert_feed_forward_length": "moe_intermediate_size"},
-    defaults={"sliding_window": 4096, "norm_topk_prob": False},
-    fixed={"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
-    experts=[ONE_BY_ONE, FUSED],
-    interleaved=False,
-    head_norms=True,
-)
-GRANITE_MOE = Family(
-    "granitemoe",
-    _ROUTING,
-    multipliers={
-        "embedding_scale": "embedding_multiplier",
-        "attention.scale": "attention_multiplier",
-        "residual_scale": "residual_multiplier",
-        "logit_scale": "logits_scaling",
-    },
-    experts=[
-        _sparse("router.layer", "input_linear.weight", None, "output_linear.weight"),
-        _sparse("router", "experts.gate_up_proj", None, "experts.down_proj"),
-    ],
-)
-
-
-def on_graph(plan: Plan) -> tuple[Config, Plan]:
-    """Llama and GraniteMoE are special cases of Step35, exact up to float rounding.
-
-    Granite's multipliers are folded into the weights beside them, and its shared expert is zeros.
-    """
-    keys, config = plan.keys, _config(plan)
-    embedding, logits = keys.get("embedding_scale", 1.0), keys.get("logit_scale", 1.0)
-    scales = {
-        "token_embd": embedding,
-        "output": 1 / logits,
-        "output_norm": 1 / (embedding * logits) if config.tied else 1.0,
-        **dict.fromkeys(["attn_output", "ffn_down_exps"], keys.get("residual_scale", 1.0)),
-    }
-    if "attention.scale" in keys:
-        scales["attn_q"] = keys["attention.scale"] * math.sqrt(config.key_width)
-    sources = {
-        name: replace(source, interleaved=0, scale=scales.get(name.split(".")[-2], 1.0))
-        for name, source in plan.sources.items()
-    }
-    return config, Plan(config.shapes(), sources, plan.ignores)
-
-
-def _config(plan: Plan) -> Config:
+def _graph_config(plan: GgufPlan) -> Config:
     keys, moe = plan.keys, "expert_count" in plan.keys
-    Settings(keys).refuse_unless("rope.scaling.type", "linear")
+    TypedKeys(keys).refuse_unless("rope.scaling.type", "linear")
     factors, scale = tuple(plan.constants.get(FACTORS, ())), keys.get("rope.scaling.factor", 1.0)
     rope = Rope(keys["rope.dimension_count"], keys["rope.freq_base"], factors, scale)
     # llama.cpp needs a layer of each kind, and a window as long as the context hides nothing.

@@ -1,0 +1,130 @@
+"""The one list of model families, by `model_type`, and what each can be converted to and from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.config import check_rope
+from workbench.checkpoints.names import unwrapped
+from workbench.checkpoints.typed_keys import TypedKeys
+from workbench.core.errors import InputError
+from workbench.families import glm, gpt2
+from workbench.families.llama import LlamaVariant
+from workbench.families.plan import FUSED, ONE_BY_ONE, ExpertNames, GgufPlan, Stored
+from workbench.families.step3p5 import step3p5_plan
+from workbench.families.step35 import as_step35, gguf_plan
+from workbench.graph.config import Config
+
+
+@dataclass(frozen=True)
+class Family:
+    """Functions from a config to a GGUF plan, from a GGUF back to a config, and to the graph."""
+
+    architecture: str
+    to_gguf: Callable[..., GgufPlan]
+    from_gguf: Callable[[TypedKeys, Checkpoint], dict[str, Any]] | None = None
+    to_graph: Callable[[TypedKeys, Stored], tuple[Config, GgufPlan]] | None = None
+
+
+def _like_llama(architecture: str, *, on_graph: bool = False, **differences: Any) -> Family:
+    variant = LlamaVariant(architecture, **differences)
+    return Family(architecture, variant.plan, variant.config, variant.graph if on_graph else None)
+
+
+def _sparse(router: str, gate: str, up: str | None, down: str) -> ExpertNames:
+    module = "block_sparse_moe."
+    return ExpertNames(module + router, module + gate, up and module + up, module + down)
+
+
+_ROUTING = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
+
+# A GGUF file is read back as the first family of its architecture.
+FAMILIES = {
+    "llama": _like_llama("llama", on_graph=True),
+    "mistral": _like_llama("llama", defaults={"use_sliding_window": True, "sliding_window": 4096}),
+    "mixtral": _like_llama(
+        "llama",
+        sizes=_ROUTING,
+        defaults={"use_sliding_window": True, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+        experts=[
+            _sparse("gate", "experts.{}.w1.weight", "experts.{}.w3.weight", "experts.{}.w2.weight"),
+            FUSED,
+        ],
+    ),
+    "qwen2": _like_llama(
+        "qwen2", defaults={"sliding_window": 4096}, interleaved=False, biases=True
+    ),
+    "qwen3": _like_llama(
+        "qwen3",
+        defaults={"sliding_window": 4096, "head_dim": 128},
+        interleaved=False,
+        head_norms=True,
+    ),
+    "qwen3_moe": _like_llama(
+        "qwen3moe",
+        sizes=_ROUTING | {"expert_feed_forward_length": "moe_intermediate_size"},
+        defaults={"sliding_window": 4096, "norm_topk_prob": False},
+        fixed={"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+        experts=[ONE_BY_ONE, FUSED],
+        interleaved=False,
+        head_norms=True,
+    ),
+    "granitemoe": _like_llama(
+        "granitemoe",
+        on_graph=True,
+        sizes=_ROUTING,
+        multipliers={
+            "embedding_scale": "embedding_multiplier",
+            "attention.scale": "attention_multiplier",
+            "residual_scale": "residual_multiplier",
+            "logit_scale": "logits_scaling",
+        },
+        experts=[
+            _sparse("router.layer", "input_linear.weight", None, "output_linear.weight"),
+            _sparse("router", "experts.gate_up_proj", None, "experts.down_proj"),
+        ],
+    ),
+    "gpt2": Family(gpt2.ARCHITECTURE, gpt2.plan, gpt2.config),
+    "glm_moe_dsa": Family(glm.ARCHITECTURE, glm.plan, glm.config),
+    "step3p5": Family(
+        "step35", lambda *given: as_step35(*step3p5_plan(*given)), None, step3p5_plan
+    ),
+}
+
+
+def file_plan(config: Mapping[str, Any], stored: Stored = None, **glm_options: bool) -> GgufPlan:
+    """Plan a checkpoint's GGUF. Without `stored`, refuse all that a config alone rules out."""
+    if (family := FAMILIES.get(kind := _model_type(config))) is None:
+        raise InputError(
+            f"model_type {kind!r} cannot be converted without --template, an unquantized GGUF of "
+            f"it from llama.cpp's converter; those that can are {', '.join(FAMILIES)}"
+        )
+    options = glm_options if family.architecture == glm.ARCHITECTURE else {}
+    return family.to_gguf(TypedKeys(config), stored, **options)
+
+
+def hub_plan(config: Mapping[str, Any], stored: Stored) -> tuple[Config, GgufPlan]:
+    """Return the graph's config for a config.json, and the plan of its tensors."""
+    runnable = {kind: family.to_graph for kind, family in FAMILIES.items() if family.to_graph}
+    if (kind := _model_type(config)) not in runnable:
+        raise InputError(f"model_type {kind!r} is not implemented, only {', '.join(runnable)}")
+    return runnable[kind](TypedKeys(config), stored)
+
+
+def graph_plan(checkpoint: Checkpoint, context: int | None) -> tuple[Config, GgufPlan]:
+    """Return the graph's config for a checkpoint or GGUF file, and the plan of its tensors."""
+    if not checkpoint.is_gguf:
+        return hub_plan(checkpoint.config, {*map(unwrapped, checkpoint.tensors)})
+    if (architecture := checkpoint.keys.get("general.architecture")) != "step35":
+        known = ", ".join(family.architecture for family in FAMILIES.values() if family.to_graph)
+        raise InputError(f"GGUF architecture {architecture!r} is not implemented, only {known}")
+    return gguf_plan(checkpoint, context)
+
+
+def _model_type(config: Mapping[str, Any]) -> str:
+    check_rope(config)
+    kind: str | None = TypedKeys(config).get("model_type", str, None)
+    if kind is None:
+        raise InputError("cannot run without a config.json naming its model_type")
+    return kind

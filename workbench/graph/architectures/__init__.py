@@ -1,1 +1,0 @@
-"""For each family, how its config and tensors map onto GGUF's names."""
