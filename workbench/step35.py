@@ -17,8 +17,7 @@ from workbench.inside.changes import (
 )
 from workbench.inside.drift import Drift, drift
 from workbench.inside.heads import Heads, read_heads
-from workbench.inside.read_routes import domain_texts, read_routes, survey_routes
-from workbench.inside.routes import Routes
+from workbench.inside.routes import Routes, domain_texts, read_routes, survey_routes
 from workbench.inside.what_if import Effect, what_if
 from workbench.models.graph_loading import load, load_config, load_layer
 
