@@ -197,3 +197,33 @@ def test_a_codec_that_edits_in_place_spoils_nothing_and_counts_as_calibrated(mod
     assert after.kl[4:].tolist() == alone.kl.tolist() and after.weight_error[0] < 1e-3
     result = weights.what_if(model, InPlace(), "layers.1", calibration)
     assert result.calibrated == result.weights
+
+
+BY_ROWS = [
+    *(Rounding(3), Rounding(5, "row"), weights.Gptq(), weights.Nf4(), weights.Fp8()),
+    *(weights.Nvfp4(), Ggml("Q5_1"), weights.SearchedGgml("Q8_0", "weights")),
+    weights.Hadamard(weights.Awq(Rounding(), 0.5)),
+]
+
+
+@pytest.mark.parametrize("codec", BY_ROWS, ids=lambda codec: codec.label)
+def test_a_codec_that_works_by_rows_states_its_size(codec):
+    for matrix in random_matrices(3, multiple=32):
+        assert codec.size_by_rows(matrix.shape) == len(codec.encode(matrix))
+
+
+def test_no_size_is_stated_for_coupled_rows_or_a_readers_codec():
+    class Mine(Rounding):
+        pass
+
+    coupled = [Rounding(4, "tensor"), weights.Fp8(group="tensor"), LowRank(2), weights.Pruned()]
+    for codec in [*coupled, Zipped(), Mine(), weights.Awq(Mine()), weights.Hadamard(Mine())]:
+        assert codec.size_by_rows((8, 32)) is None
+
+
+def test_a_readers_codec_may_label_itself_by_attributes_or_properties():
+    class Mine(weights.Nvfp4):
+        method = property(lambda self: "mine")
+        setting = "as it is"
+
+    assert Mine().label == "mine, as it is"

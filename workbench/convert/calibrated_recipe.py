@@ -11,12 +11,10 @@ from workbench.core.errors import InputError, warn
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.codec import run_codec
-from workbench.weights.codecs.ggml import SearchedGgml
-from workbench.weights.codecs.rounding import Ggml
+from workbench.weights.codecs.ggml import Ggml, SearchedGgml
 from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.predict import prediction
 from workbench.weights.lab.recipe import Recipe, label_of
-from workbench.weights.lab.sampling import block_of
 from workbench.weights.matrix import Matrix
 
 BlockCodec = Ggml | SearchedGgml
@@ -58,10 +56,7 @@ class TensorRecipe:
                 )
         if not isinstance(codec, BlockCodec):
             return None
-        if width % (block := block_of(codec)[0]):
-            raise InputError(
-                f"{first}: {codec.type} needs rows that are a multiple of {block} long, not {width}"
-            )
+        codec.check_width(first, width)
         return codec
 
     def _type(self, name: str) -> str:

@@ -1,9 +1,11 @@
 """Tables as HTML and CSV in which the user's text stays text."""
 
 import html
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -35,8 +37,57 @@ class Html:
         return self.markup
 
 
-def number(value: float) -> str:
+Part = str | pd.DataFrame | Mapping[str, Any] | Html
+
+
+class Result:
+    """A base for results: list the `_parts` once, and get `__repr__` and `_repr_html_`.
+
+    A part is a line of text (skipped if empty), a table, a mapping that is one row of a table, or
+    an `Html`. A dataclass needs `repr=False`.
+
+    >>> @dataclass(frozen=True, repr=False)
+    ... class Sizes(Result):
+    ...     table: pd.DataFrame
+    ...
+    ...     def _parts(self) -> list[Part]:
+    ...         return [f"{len(self.table)} files", self.table]
+    >>> Sizes(pd.DataFrame({"file": ["a", "b"], "bits": [4.5, 1 / 3]}))
+    2 files
+    file   bits
+       a    4.5
+       b 0.3333
     """
+
+    def _parts(self) -> Sequence[Part]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(filter(None, map(_as_text, self._parts())))
+
+    def _repr_html_(self) -> str:
+        return "".join(map(_as_html, self._parts()))
+
+
+def _as_text(part: Part) -> str:
+    if isinstance(part, pd.DataFrame):
+        return part.to_string(index=False, float_format=number)
+    if isinstance(part, Mapping):
+        return pd.Series(dict(part)).to_string()
+    return part.text if isinstance(part, Html) else printable(part)
+
+
+def _as_html(part: Part) -> str:
+    if isinstance(part, pd.DataFrame):
+        return table(part)
+    if isinstance(part, Mapping):
+        return table(pd.DataFrame([dict(part)]).replace("", math.nan).dropna(axis=1))
+    return part.markup if isinstance(part, Html) else part and paragraph(part)
+
+
+def number(value: float) -> str:
+    """Format a number to four figures, or a large one in full.
+
     >>> [number(value) for value in (0.012345, 68123456.7)]
     ['0.01235', '68,123,457']
     """

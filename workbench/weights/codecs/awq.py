@@ -25,6 +25,7 @@ class Awq(Wrapper):
     """
 
     alpha: float | None = None
+    uses_inputs = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,10 +37,6 @@ class Awq(Wrapper):
     @property
     def _step(self) -> str:
         return "AWQ" if self.alpha is None else f"AWQ (alpha {self.alpha:g})"
-
-    @property
-    def uses_inputs(self) -> bool:
-        return True
 
     def encode(self, matrix: Matrix) -> bytes:
         inputs = matrix.require_inputs()
@@ -66,3 +63,7 @@ class Awq(Wrapper):
         fields = Fields(data)
         scales = fields.raw(torch.bfloat16, shape[1]).float()
         return decode_checked(self.base, fields.rest(), shape) / scales
+
+    def _size_by_rows(self, shape: Shape) -> int | None:
+        base = self.base.size_by_rows(shape)
+        return None if base is None else 2 * shape[1] + base

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -24,6 +23,7 @@ class Codec(ABC):
 
     The decoder gets the bytes, the shape and the codec's settings, so all that depends on the
     weights must be in the bytes. They are for measuring; they are not a file format.
+    `method`, `setting` and `uses_inputs` may be overridden by class attributes or by properties.
     """
 
     @abstractmethod
@@ -60,9 +60,23 @@ class Codec(ABC):
         """A weight error that this codec provably cannot go below, if one is known."""
         return math.nan
 
+    def size_by_rows(self, shape: Shape) -> int | None:
+        """Return the whole matrix's bytes if each row is coded apart from the others, else None.
+
+        A sample of rows then tells the error. A user's subclass may do anything, so it gets None.
+        """
+        return self._size_by_rows(shape) if _is_built_in(self) else None
+
+    def _size_by_rows(self, shape: Shape) -> int | None:
+        return None
+
+
+def _is_built_in(codec: Codec) -> bool:
+    return type(codec).__module__.startswith("workbench.")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RoundTrip:
+class RoundTrip(display.Result):
     """A matrix after a codec: the bytes `data`, and the weights `decoded` from them.
 
     It is `calibrated` if the codec read the statistics of the inputs.
@@ -78,11 +92,8 @@ class RoundTrip:
         difference = self.matrix.weight - self.decoded
         return measure(self.matrix, self.codec, len(self.data), difference, self.calibrated)
 
-    def __repr__(self) -> str:
-        return pd.Series(self.row()).to_string()
-
-    def _repr_html_(self) -> str:
-        return display.table(pd.DataFrame([self.row()]).replace("", math.nan).dropna(axis=1))
+    def _parts(self) -> list[display.Part]:
+        return [self.row()]
 
 
 def round_trip(matrix: Matrix, codec: Codec) -> RoundTrip:
@@ -121,7 +132,7 @@ class _Copy(Matrix):
 def run_codec(matrix: Matrix, codec: Codec) -> RoundTrip:
     check_codec(codec)
     check_matrix(matrix)
-    is_ours = type(codec).__module__.startswith("workbench.")
+    is_ours = _is_built_in(codec)
     given = matrix if is_ours else _Copy(matrix)
     try:
         data = codec.encode(given)

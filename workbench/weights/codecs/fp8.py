@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ class Fp8(Codec):
 
     type: str = "E4M3"
     group: int | str = "row"
-    bits: ClassVar[int] = 8
+    bits = 8
 
     def __post_init__(self) -> None:
         check_choice("type", self.type, _TYPES)
@@ -45,7 +44,10 @@ class Fp8(Codec):
         check_length(self, data, self.size(shape))
         groups, fields = Groups(self.group), Fields(data)
         scales = fields.raw(torch.float32, *groups.grid(shape))
-        return groups.multiply(fields.raw(_TYPES[self.type], *shape).float(), scales)
+        return groups.multiply(fields.raw(_TYPES[self.type], *shape), scales)
 
     def size(self, shape: Shape) -> int:
         return 4 * math.prod(Groups(self.group).grid(shape)) + math.prod(shape)
+
+    def _size_by_rows(self, shape: Shape) -> int | None:
+        return None if self.group == "tensor" else self.size(shape)

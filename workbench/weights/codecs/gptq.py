@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from workbench.coding.trellis import Floats
-from workbench.weights.codecs.packing import Groups
+from workbench.weights.codecs.packing import Groups, bit_planes, raw
 from workbench.weights.codecs.rounding import Rounding, signed_steps
 from workbench.weights.matrix import Matrix
 from workbench.weights.quantize.error_feedback import Feedback, even_blocks
@@ -21,13 +21,11 @@ class Gptq(Rounding):
     This is GPTQ (arXiv 2210.17323) with static groups, strongest inputs first.
     """
 
+    uses_inputs = True
+
     @property
     def method(self) -> str:
         return super().method.replace("rounding", "GPTQ")
-
-    @property
-    def uses_inputs(self) -> bool:
-        return True
 
     def encode(self, matrix: Matrix) -> bytes:
         inputs, half = matrix.require_inputs(), 2 ** (self.bits - 1)
@@ -46,4 +44,5 @@ class Gptq(Rounding):
             return values
 
         feedback.quantize(matrix.weight.numpy().T[feedback.order], quantiser)
-        return self._bytes(steps, torch.from_numpy(levels[feedback.order.argsort()].T))
+        codes = torch.from_numpy(levels[feedback.order.argsort()].T + half)
+        return raw(steps) + bit_planes(codes, self.bits)

@@ -41,6 +41,9 @@ class Hadamard(Wrapper):
     def decode(self, data: bytes, shape: Shape) -> Tensor:
         return transform(decode_checked(self.base, data, shape)) * self._signs(shape)
 
+    def _size_by_rows(self, shape: Shape) -> int | None:
+        return self.base.size_by_rows(shape)
+
     def _signs(self, shape: Shape) -> Tensor:
         return torch.tensor(np.random.default_rng(self.seed).choice([-1.0, 1.0], shape[1])).float()
 

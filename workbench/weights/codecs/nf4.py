@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -31,14 +30,11 @@ class Nf4(Codec):
     """
 
     group: int | str = 64
-    bits: ClassVar[int] = 4
+    bits = 4
+    method = "NF4"
 
     def __post_init__(self) -> None:
         Groups(self.group)
-
-    @property
-    def method(self) -> str:
-        return "NF4"
 
     @property
     def setting(self) -> str:
@@ -60,3 +56,6 @@ class Nf4(Codec):
     def size(self, shape: Shape) -> int:
         peaks = math.prod(Groups(self.group).grid(shape))
         return 4 * peaks + planes_size(self.bits, math.prod(shape))
+
+    def _size_by_rows(self, shape: Shape) -> int | None:
+        return None if self.group == "tensor" else self.size(shape)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,15 +19,9 @@ _BLOCKS, _SCALE = Groups(16), torch.float8_e4m3fn
 class Nvfp4(Codec):
     """E2M1 weights, an E4M3 scale for each 16 of them, and one float32 scale for those scales."""
 
-    bits: ClassVar[int] = 4
-
-    @property
-    def method(self) -> str:
-        return "NVFP4"
-
-    @property
-    def setting(self) -> str:
-        return str(_BLOCKS)
+    bits = 4
+    method = "NVFP4"
+    setting = str(_BLOCKS)
 
     def encode(self, matrix: Matrix) -> bytes:
         wanted, largest = _BLOCKS.peaks(matrix.weight) / _SIZES[-1], torch.finfo(_SCALE).max
@@ -47,3 +40,6 @@ class Nvfp4(Codec):
 
     def size(self, shape: Shape) -> int:
         return 4 + math.prod(_BLOCKS.grid(shape)) + planes_size(self.bits, math.prod(shape))
+
+    def _size_by_rows(self, shape: Shape) -> int:
+        return self.size(shape)

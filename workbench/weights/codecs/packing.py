@@ -1,6 +1,7 @@
 """What several codecs share: groups of weights with one scale, and fields of bytes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,28 +34,28 @@ class Groups:
 
     def split(self, values: Tensor) -> Tensor:
         """[*grid, width]. Zeros fill the last group of each row."""
-        rows, columns, width = self._layout((values.shape[0], values.shape[1]))
+        rows, columns, width = self._layout(values.shape)
         values = values.reshape(rows, columns)
         if spare := -columns % width:
             values = torch.nn.functional.pad(values, (0, spare))
         return values.reshape(rows, -1, width)
 
-    def join(self, groups: Tensor, shape: Shape) -> Tensor:
+    def join(self, groups: Tensor, shape: Sequence[int]) -> Tensor:
         return groups.flatten(1)[:, : self._layout(shape)[1]].reshape(shape)
 
     def peaks(self, values: Tensor) -> Tensor:
         return self.split(values).abs().amax(-1)
 
     def multiply(self, levels: Tensor, scales: Tensor) -> Tensor:
-        shape = (levels.shape[0], levels.shape[1])
-        return self.join(self.split(levels) * scales.float()[..., None], shape)
+        """Multiply each level by its group's scale. Float32 `levels` may be overwritten."""
+        return self.join(self.split(levels.float()).mul_(scales.float()[..., None]), levels.shape)
 
     def divisors(self, scales: Tensor, shape: Shape) -> Tensor:
         """Each weight's scale, or 1 where that is zero."""
         nonzero = torch.where(scales == 0, 1.0, scales.float())
         return self.join(nonzero[..., None].expand(-1, -1, self._layout(shape)[2]), shape)
 
-    def _layout(self, shape: Shape) -> tuple[int, int, int]:
+    def _layout(self, shape: Sequence[int]) -> tuple[int, int, int]:
         """Rows, columns and group width; per tensor, the matrix counts as one long row."""
         rows, columns = (1, shape[0] * shape[1]) if self.group == "tensor" else shape
         return rows, columns, columns if isinstance(self.group, str) else min(self.group, columns)

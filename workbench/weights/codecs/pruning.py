@@ -126,7 +126,7 @@ class Pruned(Codec):
         count = self._pattern[0] if self._pattern else width - round(float(self.sparsity) * width)
         best = split.topk(min(count, width), sorted=False).indices
         kept = torch.zeros(split.shape, dtype=torch.bool).scatter_(-1, best, True)
-        return groups.join(kept, (scores.shape[0], scores.shape[1]))
+        return groups.join(kept, scores.shape)
 
     def _with_feedback(
         self, weight: Tensor, inputs: InputStats, nearest: Nearest

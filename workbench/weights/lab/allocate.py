@@ -15,8 +15,7 @@ from workbench.core.errors import InputError, check_positive, warn
 from workbench.core.sizes import Size, parse_size
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.codecs.codec import Codec, check_codec
-from workbench.weights.codecs.ggml import SearchedGgml
-from workbench.weights.codecs.rounding import Ggml
+from workbench.weights.codecs.ggml import Ggml, SearchedGgml
 from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.recipe import Lines, Recipe, matching
 from workbench.weights.lab.routing import Floats, routing

@@ -24,7 +24,6 @@ from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats, drawn
 from workbench.weights.codecs.codec import Codec, run_codec
 from workbench.weights.lab.identity import identity
-from workbench.weights.lab.sampling import size_by_rows
 from workbench.weights.matrix import Matrix, Source, load_matrix, open_source
 
 _SAMPLED_ROWS, _ROWS_PER_SAMPLE = 128, 64
@@ -166,7 +165,7 @@ class _Trial:
         self.stake = kl_of(self._sample.weight, self._weights, self.covariance)
 
     def cost(self, codec: Codec) -> Cost:
-        nbytes = size_by_rows(codec, self.matrix.shape)
+        nbytes = codec.size_by_rows(self.matrix.shape)
         matrix, weights = (
             (self.matrix, self.sensitivity) if nbytes is None else (self._sample, self._weights)
         )
