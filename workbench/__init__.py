@@ -4,15 +4,20 @@ The work is done by the subpackages, each loaded on first use.
 """
 
 import importlib.util
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from workbench.core.errors import InputError, OfflineError, WorkbenchError, WorkbenchWarning
 
-__all__ = ["InputError", "OfflineError", "WorkbenchError", "WorkbenchWarning"]
+if TYPE_CHECKING:
+    from workbench.study.study import Study
+
+__all__ = ["InputError", "OfflineError", "Study", "WorkbenchError", "WorkbenchWarning"]
 __version__ = "0.1.0"
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "Study":
+        return importlib.import_module(f"{__name__}.study.study").Study
     if name.isalnum() and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

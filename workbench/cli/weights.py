@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.cli.common import COLUMN, MODEL, Commands, command, given, texts
 from workbench.core.errors import InputError, check_choice
+from workbench.core.files import check_output
 from workbench.core.sizes import parse_size
 
 _METHODS = {
@@ -47,7 +48,7 @@ def add_commands(commands: Commands) -> None:
         "--dry-run",
         action="store_true",
         default=None,
-        help="print the memory, disk, download and time needed",
+        help="make every check, and print the memory, disk and download needed",
     )
     add("--scheduler", metavar="ADDRESS", help="a Dask cluster that codes the matrices")
     add = parser.add_argument_group("for .gguf only").add_argument
@@ -141,11 +142,12 @@ def _compress(arguments: argparse.Namespace) -> None:
         if getattr(arguments, flag) is not None and suffix not in suffixes:
             raise InputError(f"--{flag.replace('_', '-')} is for {' and '.join(suffixes)} files")
     from workbench import convert, models, weights
+    from workbench.core.cache import work_cache
     from workbench.core.jobs import dask_cluster
-    from workbench.weights.job import Job
+    from workbench.weights.needs import NotFetchedError
 
     options = given(arguments, "device", "memory", "seed") | _calibration(arguments)
-    sizes = given(arguments, "size", "bits", "type", "template", *_RANKS)
+    sizes = given(arguments, "size", "bits", "type", *_RANKS)
     if arguments.recipe is not None:
         sizes["recipe"] = weights.Recipe.load(arguments.recipe)
     if suffix == ".genesis":
@@ -159,14 +161,26 @@ def _compress(arguments: argparse.Namespace) -> None:
     if method == "data-free":
         options["data_free"] = True
     settings = weights.wbk.Settings(calibration_tokens=arguments.tokens)
-    if arguments.dry_run:
-        job = Job(settings=settings, **options)
-        print(job.plan(arguments.model, arguments.size, arguments.bits))
-        return
-    options |= given(arguments, "tokens") if suffix == ".gguf" else {"settings": settings}
-    compress: Any = convert.compress if suffix == ".gguf" else weights.wbk.compress
+    options |= (
+        given(arguments, "tokens", "template") if suffix == ".gguf" else {"settings": settings}
+    )
+    writer: Any = convert if suffix == ".gguf" else weights.wbk
     with dask_cluster(arguments.scheduler) as executor:
-        print(compress(arguments.model, arguments.out, executor=executor, **options, **sizes))
+        if not arguments.dry_run:
+            print(
+                writer.compress(
+                    arguments.model, arguments.out, executor=executor, **options, **sizes
+                )
+            )
+            return
+    try:
+        check_output(arguments.out)
+        encoder = writer.Encoder(
+            arguments.model, cache=work_cache(arguments.out), fetch=False, **options
+        )
+        print(encoder.needs(arguments.out, **sizes))
+    except NotFetchedError as early:
+        print(early.args[0])
 
 
 def _calibration(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -187,18 +201,19 @@ def _calibration(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _calibrate(arguments: argparse.Namespace) -> None:
-    from workbench.weights.job import Job
-    from workbench.weights.settings import Settings
+    from workbench.core.cache import resuming
+    from workbench.weights.needs import announce, check_needs, engine_for_writing
 
     if Path(arguments.out).suffix.lower() not in _SAVED:
         raise InputError(f"{arguments.out}: the output's name must end in {' or '.join(_SAVED)}")
-    options = given(arguments, "device", "memory", "seed") | _calibration(arguments)
-    job = Job(settings=Settings(calibration_tokens=arguments.tokens), **options)
-    job.open(arguments.model)
-    job.check_output(arguments.out)
-    with job.resuming(arguments.out):
-        job.calibration.save(arguments.out)
-    print(job.calibration)
+    options = given(arguments, "device", "memory", "seed", "tokens") | _calibration(arguments)
+    check_output(arguments.out)
+    with resuming(arguments.out) as cache:
+        engine = engine_for_writing(arguments.model, cache=cache, **options)
+        engine.check_output(arguments.out)
+        announce(engine, check_needs(engine, 0, calibrated=True))
+        engine.calibration.save(arguments.out)
+    print(engine.calibration)
 
 
 def _restore(arguments: argparse.Namespace) -> None:

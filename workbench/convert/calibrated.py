@@ -1,85 +1,71 @@
-"""A GGUF file of a chosen size, in llama.cpp's own types, rounded as calibration advises."""
+"""A GGUF file of a chosen size: a recipe of llama.cpp's types is allocated, and then written."""
 
 import math
-from collections.abc import Iterable, Mapping
+import warnings
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import Executor
-from functools import partial
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role
-from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.wbk import weight_count
-from workbench.coding.ggml_formats import FORMATS
-from workbench.convert.calibrated_prices import Parts, predicted_kl
-from workbench.convert.calibrated_recipe import TensorRecipe, check_types, encode_rows
-from workbench.convert.calibrated_result import CalibratedGguf, held_out_scores
+from workbench.convert.block_types import BlockTypes, Typed, check_types
+from workbench.convert.calibrated_result import CalibratedGguf
 from workbench.convert.converting import gguf_contents
-from workbench.core.errors import InputError, check_choice, check_positive, naming, warn
+from workbench.core.cache import resuming
+from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
-from workbench.core.sizes import Size, parse_size
+from workbench.core.sizes import Size
 from workbench.families.registry import file_plan
-from workbench.ggufio.writer import stored_bytes
 from workbench.models.corpus import default_texts
 from workbench.models.texts import Texts
+from workbench.models.windows import window_length
 from workbench.weights.calibration.calibrate import Calibration
-from workbench.weights.calibration.windows import BLEND
-from workbench.weights.job import Job
+from workbench.weights.calibration.windows import BLEND, UNSEEN_LENGTH
+from workbench.weights.engine import Engine
+from workbench.weights.lab.allocate import Candidates, budget_of
+from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.costs import Costs
+from workbench.weights.lab.predict import prediction
 from workbench.weights.lab.recipe import Lines, Recipe
-from workbench.weights.quantize.ggml import encode
-from workbench.weights.quantize.knapsack import cheapest
-from workbench.weights.settings import Settings
+from workbench.weights.needs import (
+    Needs,
+    announce,
+    check_needs,
+    engine_for_writing,
+    load_for_writing,
+)
 
-# What a tensor may get, by the block that divides its rows. The other types never win.
-_CHOICES = {
-    256: ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16"),
-    32: ("IQ4_NL", "Q5_0", "Q5_1", "Q8_0", "F16"),
-}
+_SCORED_WINDOWS, _SCORED_LENGTH = 8, 128  # enough windows for a standard error
 
 
 class Encoder:
-    """A checkpoint that is calibrated and priced once, and can then be written at any size."""
+    """A checkpoint or a `Study` that is calibrated once, and can then be written at any size.
+
+    With a checkpoint, the `options` are `compress`'s: `calibration`, `blend`, `tokens`, `device`,
+    `executor`, `memory` and `seed`.
+    """
 
     def __init__(
         self,
-        source: StrPath | Checkpoint,
+        source: StrPath | Checkpoint | Engine,
         *,
-        calibration: Texts | Calibration | None = None,
-        blend: float = BLEND,
-        tokens: int | None = None,
         template: StrPath | None = None,
-        device: str | torch.device | None = None,
-        executor: Executor | None = None,
-        memory: Size | None = None,
-        seed: int = 0,
+        **options: Any,
     ) -> None:
-        settings = Settings(calibration_tokens=tokens)
-        self.job = Job(
-            settings=settings,
-            calibration=calibration,
-            blend=blend,
-            device=device,
-            memory=memory,
-            seed=seed,
-        )
-        self.checkpoint = checkpoint = self.job.open(source, None if template else file_plan)
-        self._template, self._executor = template, executor
-        self._contents = contents = gguf_contents(checkpoint, template=template)
-        self._plain = contents.plain_types("q8_0")
-        self._choices = {
-            name: _CHOICES[32 if tensor.shape[-1] % 256 else 256]
-            for name, tensor in contents.tensors.items()
-            if self._plain[name] == "Q8_0" and contents.rows(name)
-        }
-        if not self._choices:
-            raise InputError(f"{checkpoint.name}: no matrix has rows of a multiple of 32 weights")
-        self._prices: dict[tuple[str, str], float] = {}
-        matrices = {run.matrix: None for name in self._choices for run in contents.rows(name)}
-        for name in progress(matrices, "checking"):
+        self.engine = engine_for_writing(source, None if template else file_plan, **options)
+        self.checkpoint = checkpoint = self.engine.source
+        self._template, self._costs = template, Costs(self.engine)
+        self._contents = gguf_contents(checkpoint, template=template)
+        self._types = BlockTypes(checkpoint, self._contents)
+        for name in progress(self._types.matrices, "checking"):
             largest = max(float(values.abs().max()) for _, values in checkpoint.runs(name))
             if largest > torch.finfo(torch.float16).max:  # every type keeps its scales in 16 bits
                 raise InputError(
@@ -90,13 +76,50 @@ class Encoder:
     @property
     def smallest(self) -> int:
         """The fewest bytes that a file of this model can take."""
-        least = {name: types[0] for name, types in self._choices.items()}
-        return self._contents.nbytes(self._plain | least)
+        return self._types.smallest
 
     @property
     def calibration(self) -> Calibration:
         """The first use runs the model."""
-        return self.job.calibration
+        return self.engine.calibration
+
+    def needs(self, path: StrPath, **target: Any) -> Needs:
+        """Make every refusal that `write` would before it starts, and return what it will take."""
+        self.engine.check_output(path, self._template)
+        return self._needs(self._target(**target))
+
+    def _target(
+        self,
+        size: Size | None = None,
+        bits: float | None = None,
+        type: str | None = None,
+        recipe: Lines | None = None,
+    ) -> int | Typed:
+        """Return a budget in bytes, or else each matrix's codec and each tensor's type."""
+        if [size, bits, type, recipe].count(None) != 3:
+            raise InputError("give one of size, bits and type, or a recipe")
+        if recipe is not None:
+            return self._types.of_recipe(Recipe(recipe))
+        if type is not None:
+            return self._types.of_type(type)
+        if (budget := budget_of(self.checkpoint, size, bits)) < (least := self.smallest):
+            raise InputError(
+                f"{self.checkpoint.name}: {budget:,} bytes is out of reach; its smallest GGUF takes "
+                f"{least:,} bytes, or {math.ceil(800 * least / weight_count(self.checkpoint)) / 100} "
+                "bits per weight. A .wbk file can be smaller"
+            )
+        return budget
+
+    def _needs(self, target: int | Typed) -> Needs:
+        load_for_writing(self.engine)
+        nbytes = target if isinstance(target, int) else self._contents.nbytes(target[1])
+        length = min(UNSEEN_LENGTH, window_length(self.engine.model, None))
+        scoring = self._costs.runner.least_bytes(self._types.matrices, length)
+        return check_needs(self.engine, nbytes, calibrated=True, scoring=scoring)
+
+    @cached_property
+    def _candidates(self) -> Candidates:
+        return self._types.candidates(self._costs)
 
     def plan(
         self,
@@ -106,36 +129,38 @@ class Encoder:
         type: str | None = None,
         recipe: Lines | None = None,
     ) -> pd.DataFrame:
-        """Each tensor's type, bytes and predicted KL, for a `size`, `bits`, `type` or `recipe`."""
-        if [size, bits, type, recipe].count(None) != 3:
-            raise InputError("give one of size, bits and type, or a recipe")
-        if recipe is not None:
-            chosen = TensorRecipe(Recipe(recipe), self.checkpoint, self._contents, self._choices)
-            chosen.warn_if_left_out()
-            self.job.start(self._contents.nbytes(self._plain | chosen.types))
-            return self._table(chosen.types, chosen.predicted_kl(self.calibration))
-        if type is None:
-            self.job.start(budget := self._budget(size, bits))
-            types = self._within(budget)
-        else:
-            types = self._fixed(type)
-            self.job.start(self._contents.nbytes(self._plain | types))
-        self._price({name: [kind] for name, kind in types.items()})
-        return self._table(types, {name: self._prices[name, kind] for name, kind in types.items()})
+        """Return each tensor's type, bytes and predicted KL, for one of these targets."""
+        self._needs(target := self._target(size, bits, type, recipe))
+        return self._planned(target)[1]
 
-    def _table(self, types: dict[str, str], kl: Mapping[str, float]) -> pd.DataFrame:
+    def _planned(self, target: int | Typed) -> tuple[Assignment, pd.DataFrame]:
+        with naming(self.checkpoint.name):
+            if isinstance(target, int):
+                target = self._types.of_recipe(self._candidates.within(target), left="F16")
+            codecs, types = target
+            known = {name: codecs[name] for name in codecs if name in self.calibration.inputs}
+            kl = prediction(self._costs, known, "").table.set_index("matrix")["kl"].to_dict()
+        held = Counter[str]()  # a matrix's KL is shared among the tensors that hold its rows
+        for run in (run for runs in self._types.runs.values() for run in runs):
+            held[run.matrix] += len(run.rows)
         table = pd.DataFrame(
             {
                 "name": name,
                 **dict(zip(("layer", "role"), layer_and_role(name), strict=True)),
                 "type": kind,
                 "weights": math.prod(self._contents.tensors[name].shape),
-                "bytes": self._bytes(name, kind),
-                "predicted_kl": kl.get(name, 0.0),
+                "bytes": self._types.nbytes(name, kind),
+                "predicted_kl": sum(
+                    (
+                        kl[r.matrix] * len(r.rows) / held[r.matrix]
+                        for r in self._types.runs.get(name, ())
+                    ),
+                    0.0,
+                ),
             }
-            for name, kind in (self._plain | types).items()
+            for name, kind in types.items()
         )
-        return table.assign(bits_per_weight=8 * table["bytes"] / table["weights"])
+        return codecs, table.assign(bits_per_weight=8 * table["bytes"] / table["weights"])
 
     def write(
         self,
@@ -147,108 +172,48 @@ class Encoder:
         recipe: Lines | None = None,
         score: bool = True,
     ) -> CalibratedGguf:
-        job, checkpoint, contents = self.job, self.checkpoint, self._contents
-        job.check_output(path := as_path(path), self._template)
-        table = self.plan(size=size, bits=bits, type=type, recipe=recipe)
-        types = dict(zip(table["name"], table["type"], strict=True))
-        parts = Parts(checkpoint, contents, self.calibration)
-        codecs = TensorRecipe(Recipe(recipe or ()), checkpoint, contents, self._choices).codecs
-        coded = {n: contents.rows(n) for n in self._choices if types[n] in FORMATS or n in codecs}
-        how = {name: codecs.get(name, types[name]) for name in coded}
-        keys = {n: [f"{n}, part {k} as {how[n]}" for k in range(len(coded[n]))] for n in coded}
+        self.engine.check_output(path := as_path(path), self._template)
+        announce(self.engine, self._needs(target := self._target(size, bits, type, recipe)))
+        (codecs, table), coder = self._planned(target), Coder(self.engine)
 
-        def arguments(name: str, run: Rows) -> tuple[Any, ...]:
-            target = codecs.get(name) or FORMATS[types[name]]
-            return parts.weight(run), parts.inputs(name, run), target
+        def blocks(name: str) -> Iterator[bytes]:
+            for run in self._types.runs[name]:
+                data = np.frombuffer(coder.coded(run.matrix, codecs[run.matrix]).data, np.uint8)
+                by_row = data.reshape(self.checkpoint.matrices[run.matrix].shape[0], -1)
+                yield by_row[run.rows.numpy()].tobytes()
 
-        jobs = {
-            key: partial(arguments, name, run)
-            for name in coded
-            for key, run in zip(keys[name], coded[name], strict=True)
-        }
-        with naming(checkpoint.name):
-            job.shelve(encode_rows if codecs else encode, jobs, "coding", self._executor)
-            contents.write(
-                path, types, lambda n: map(job.shelf.read, keys[n]) if n in keys else None
-            )
+        coded = [name for name, runs in self._types.runs.items() if runs[0].matrix in codecs]
+        with naming(self.checkpoint.name):
+            coder.encode([codecs])
+            types = dict(zip(table["name"], table["type"], strict=True))
+            self._contents.write(path, types, lambda name: blocks(name) if name in coded else None)
         nbytes = path.stat().st_size
-        if (size or bits) and nbytes < 0.99 * self._budget(size, bits):
+        if isinstance(target, int) and nbytes < 0.99 * target:
             warn(f"{path.name}: only {nbytes:,} bytes; no better choice of types fits")
-        runs = [run for n in coded if n not in codecs or codecs[n].uses_inputs for run in coded[n]]
-        idle = dict.fromkeys(run.matrix for run in runs if not parts.measured(run))
-        calibrated = sum(
-            len(run.rows) * checkpoint.matrices[run.matrix].shape[1]
-            for run in runs
-            if run.matrix not in idle
-        )
-        texts = [text for text in default_texts() if score and not self.calibration.has_seen(text)]
-        try:
-            scores = held_out_scores(job, coded, path, texts)
-        except InputError as error:  # such as too little memory; the long work is done
-            warn(f"{path.name}: is written, but not scored: {error}")
-            scores = pd.DataFrame()
-        chats = "tokenizer.chat_template" in contents.keys
-        weights = weight_count(checkpoint)
+        reached = {name for name, each in self._costs.importances.items() if each.tokens}
+        fitted = [name for name, codec in codecs.items() if codec.uses_inputs]
         return CalibratedGguf(
             path,
             nbytes,
-            weights,
+            weight_count(self.checkpoint),
             table,
-            scores,
-            (*idle,),
-            chats,
-            calibrated,
+            self._scores(Recipe.of(codecs, path.name), codecs) if score else pd.DataFrame(),
+            tuple(name for name in fitted if name not in reached),
+            "tokenizer.chat_template" in self._contents.keys,
+            sum(math.prod(self.checkpoint.matrices[n].shape) for n in fitted if n in reached),
             self.calibration.summary,
         )
 
-    def _budget(self, size: Size | None, bits: float | None) -> int:
-        weights = weight_count(self.checkpoint)
-        if size is None:
-            check_positive("bits", bits)
-            size = math.floor((bits or 0) * weights / 8)
-        size = parse_size(size)
-        if size < (least := self.smallest):
-            raise InputError(
-                f"{self.checkpoint.name}: {size:,} bytes is out of reach; its smallest GGUF takes "
-                f"{least:,} bytes, or {math.ceil(800 * least / weights) / 100} bits per weight. "
-                "A .wbk file can be smaller"
+    def _scores(self, recipe: Recipe, codecs: Assignment) -> pd.DataFrame:
+        """Score the original with the file's matrices in their place, which serves any family."""
+        texts = [text for text in default_texts() if not self.engine.has_seen(text)]
+        length = min(_SCORED_LENGTH, window_length(self.engine.model, None))
+        with warnings.catch_warnings(action="ignore"):  # the result names the idle matrices
+            (found,) = self._costs.runner.measure(
+                [(recipe, codecs)], texts, length, _SCORED_WINDOWS
             )
-        return size
-
-    def _within(self, budget: int) -> dict[str, str]:
-        self._price(self._choices)
-        options = {
-            name: {kind: (self._bytes(name, kind), self._prices[name, kind]) for kind in types}
-            for name, types in self._choices.items()
-        }
-        least = sum(self._bytes(name, types[0]) for name, types in self._choices.items())
-        return cheapest(options, budget - self.smallest + least)
-
-    def _fixed(self, type: str) -> dict[str, str]:
-        check_choice("type", type := str(type).upper(), FORMATS)
-        wanted, tensors = FORMATS[type], self._contents.tensors
-        unfit = [name for name in self._choices if tensors[name].shape[-1] % wanted.block]
-        instead = next(kind for kind in _CHOICES[32] if FORMATS[kind].bits >= wanted.bits)
-        if unfit:
-            warn(
-                f"{type} needs rows of a multiple of {wanted.block} weights, so {len(unfit)} of "
-                f"{len(self._choices)} tensors, such as {unfit[0]}, get {instead}"
-            )
-        return dict.fromkeys(self._choices, type) | dict.fromkeys(unfit, instead)
-
-    def _price(self, choices: Mapping[str, Iterable[str]]) -> None:
-        missing = {
-            name: new
-            for name, types in choices.items()
-            if (new := [kind for kind in types if (name, kind) not in self._prices])
-        }
-        parts = Parts(self.checkpoint, self._contents, self.calibration)
-        with naming(self.checkpoint.name):
-            for name, prices in predicted_kl(parts, missing, self.job, self._executor).items():
-                self._prices |= {(name, kind): kl for kind, kl in prices.items()}
-
-    def _bytes(self, name: str, type: str) -> int:
-        return stored_bytes(self._contents.tensors[name].shape, type)
+        table = pd.DataFrame({**each.row, "tokens": each.protocol["tokens"]} for each in found)
+        return table.loc[:, "text":] if found else table
 
 
 def compress(
@@ -280,16 +245,8 @@ def compress(
     """
     check_output(path)
     check_types(Recipe(recipe or ()))
-    encoder = Encoder(
-        source,
-        calibration=calibration,
-        blend=blend,
-        tokens=tokens,
-        template=template,
-        device=device,
-        executor=executor,
-        memory=memory,
-        seed=seed,
-    )
-    with encoder.job.resuming(path):
+    reading = {"calibration": calibration, "blend": blend, "tokens": tokens, "seed": seed}
+    running = {"device": device, "executor": executor, "memory": memory}
+    with resuming(path) as cache:
+        encoder = Encoder(source, template=template, cache=cache, **reading, **running)
         return encoder.write(path, size=size, bits=bits, type=type, recipe=recipe, score=score)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from workbench.core.errors import InputError
 from workbench.core.sizes import Size, parse_size
@@ -19,9 +20,7 @@ _GROUP_FILES = {
 }
 _GROUP_ROOT, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _DEFAULT_SHARE = 0.8  # of what is free: other programs grow too
-SLACK = 100_000_000
-
-_trimmed_to = 0
+_LIBRARIES = 150_000_000  # code and buffers that are loaded only once the work has begun
 
 
 def gigabytes(nbytes: float) -> str:
@@ -32,21 +31,14 @@ def held() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def trim(slack: int = 0) -> None:
-    """Give freed memory back. glibc keeps it for as long as a small block lies above it.
-
-    Taking it again is slow, so a loop does this only after the process has grown by `slack`.
-    """
-    global _trimmed_to
-    if slack and held() < _trimmed_to + slack:
-        return
+def trim() -> None:
+    """Give freed memory back. glibc keeps it for as long as a small block lies above it."""
     if sys.platform == "linux" and (give_back := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         give_back(0)
-    _trimmed_to = held()
 
 
 def free() -> int:
-    """The least of what the machine, a container, Slurm or systemd, and `ulimit` leave."""
+    """Return the least of what the machine, a container, Slurm or systemd, and `ulimit` leave."""
     left, process = [psutil.virtual_memory().available], psutil.Process()
     if sys.platform == "linux":
         own = process.memory_info()
@@ -58,7 +50,7 @@ def free() -> int:
 
 
 def _room_in_groups() -> Iterator[int]:
-    """What each cgroup leaves, from this process's own up to the root. Cached files are free."""
+    """Yield what each cgroup leaves, from this process's own up to the root. Cached files are free."""
     lines = _OWN_GROUPS.read_text(errors="replace").splitlines() if _OWN_GROUPS.exists() else []
     own = {name: path for _, name, path in (line.split(":", 2) for line in lines)}
     for controller, (limit, use, total) in _GROUP_FILES.items():
@@ -72,16 +64,45 @@ def _room_in_groups() -> Iterator[int]:
                 yield room + sum(map(int, cached))
 
 
-def spare(what: str, least: int, memory: Size | None, advice: str = "") -> int:
-    """What is left of `memory`, the process's whole allowance, once it takes `least` more."""
-    memory = None if memory is None else parse_size(memory, "memory")
-    trim()
-    now = held()
-    at_hand = now + free()
-    allowed = at_hand if memory is None else min(at_hand, memory)
-    if now + least > allowed:
-        raise InputError(
-            f"{what}: needs at least {gigabytes(1.05 * (now + least))} of memory, but "
-            f"{gigabytes(allowed)} is {'allowed' if allowed == memory else 'free'}{advice}"
-        )
-    return int((allowed - now - least) * (1 if allowed == memory else _DEFAULT_SHARE))
+class Allowance:
+    """The `memory` that the whole process may hold; by default, most of what is free."""
+
+    def __init__(self, memory: Size | None = None) -> None:
+        self._limit = None if memory is None else parse_size(memory, "memory")
+        self._granted, self._trimmed_to = -1, 0
+
+    def require(self, what: str, least: int, advice: str = "") -> None:
+        """Refuse work that needs `least` bytes more than fit. What was granted once stays so."""
+        if least <= self._granted:
+            return
+        trim()
+        now = held()
+        allowed = min(now + free(), self._limit or sys.maxsize)
+        if now + least + _LIBRARIES > allowed:
+            raise InputError(
+                f"{what}: needs at least {gigabytes(self.asked(least))} of memory, but "
+                f"{gigabytes(allowed)} is {'allowed' if allowed == self._limit else 'free'}{advice}"
+            )
+        self._granted = least
+
+    def asked(self, least: int) -> int:
+        """Return a limit that `require` accepts, even once it is rounded for display."""
+        return round(1.06 * (held() + least + _LIBRARIES))
+
+    def room(self, least: int, device: torch.device | None = None) -> int:
+        """Return what is left beside `least` bytes of work. An accelerator has its own memory."""
+        if device is not None and device.type != "cpu":
+            is_known = device.type == getattr(torch.accelerator.current_accelerator(), "type", "")
+            at_hand = torch.accelerator.get_memory_info(device)[0] if is_known else 0
+            return max(int(_DEFAULT_SHARE * at_hand) - least, 0)
+        trim()
+        spare = _DEFAULT_SHARE * (free() - least)
+        if self._limit is not None:
+            spare = min(spare, _DEFAULT_SHARE * (self._limit - held() - least - _LIBRARIES))
+        return max(int(spare), 0)
+
+    def tidy(self) -> None:
+        """`trim` once the process has grown. Taking memory again is too slow to do it each time."""
+        if held() > self._trimmed_to + _LIBRARIES // 2:
+            trim()
+            self._trimmed_to = held()

@@ -3,11 +3,9 @@
 import io
 import sys
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any, Protocol, TypeVar
 
 from tqdm.asyncio import tqdm
@@ -80,52 +78,10 @@ class Bar(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
         return True
 
 
-@dataclass
-class _Job:
-    """One bar, of which each named loop has a span. `step` is that of the item in hand."""
-
-    bar: Bar
-    spans: Mapping[str, tuple[float, float]]
-    step: tuple[float, float] | None = None
-
-    def follow(self, items: Iterable[T], what: str, total: int | None) -> Iterator[T]:
-        outer = self.step
-        start, stop = self.spans.get(what) or outer or (0, 0)
-        if what in self.spans:
-            self.bar.set_description_str(what, refresh=False)
-        try:
-            for done, item in enumerate(items):
-                width = (stop - start) / total if total else 0
-                self.step = step = start + done * width, start + (done + 1) * width
-                yield item
-                self.bar.update(max(step[1] - self.bar.n, 0))
-        finally:
-            self.step = outer
-
-
-_job: ContextVar[_Job | None] = ContextVar("job", default=None)
-
-
-@contextmanager
-def whole_job(seconds: Mapping[str, float]) -> Iterator[None]:
-    """Inside this, loops share one bar. Those named here fill it, each by its expected time."""
-    edges = [0.0, *accumulate(seconds.values())]
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
-    with Bar(total=edges[-1] * (1 + 1e-6), bar_format=layout, smoothing=0) as bar:
-        token = _job.set(_Job(bar, dict(zip(seconds, pairwise(edges), strict=True))))
-        try:
-            yield
-        finally:
-            _job.reset(token)
-
-
 def progress(items: Iterable[T], what: str, total: int | None = None) -> Generator[T]:
     total = len(items) if isinstance(items, Sized) else total
     if watcher := _watcher.get():
         items = _stepped(items, watcher)
-    if job := _job.get():
-        yield from job.follow(items, what, total)
-        return
     # Most loops are quick, and making a bar costs more than they do.
     rest, started = iter(items), time.monotonic()
     for done, item in enumerate(rest, 1):

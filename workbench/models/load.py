@@ -1,7 +1,9 @@
 """From what the user gave to a model that can run."""
 
 import math
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,13 +12,12 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.config import embedding_and_head
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.safetensors import SafetensorsCheckpoint
-from workbench.checkpoints.shelf import Shelf
 from workbench.checkpoints.tensors import Catalog, TensorInfo
 from workbench.checkpoints.tokenizers import load_tokenizer, transformers_errors
 from workbench.checkpoints.wbk import WbkFile, restore
-from workbench.core import memory
 from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath
+from workbench.core.memory import Allowance
 from workbench.core.sizes import Size
 from workbench.families.registry import hub_plan
 from workbench.families.unpacked import unpacked
@@ -24,13 +25,14 @@ from workbench.graph.step35 import Step35
 from workbench.models.foreign_gguf import load_foreign_gguf
 from workbench.models.graph_loading import build, load
 from workbench.models.model import Model
-from workbench.models.paging import running_bytes
-from workbench.models.texts import DEFAULT_WINDOW
+from workbench.models.paging import Pager, reading_bytes
+from workbench.models.scorer import scoring_bytes
 from workbench.models.transformers_loading import (
     NotCausalError,
     load_module,
     skeleton,
 )
+from workbench.models.windows import window_length
 
 ModelSource = StrPath | Checkpoint | Model | torch.nn.Module
 
@@ -57,63 +59,57 @@ def load_model(source: ModelSource) -> Model:
 
 
 def load_paged(checkpoint: Checkpoint, device: torch.device) -> Model:
-    """A model of any size: its matrices stay on disk, but for those that it is told to `keep`."""
-    return _causal(_paged(checkpoint, device))
-
-
-def _paged(checkpoint: Checkpoint, device: torch.device) -> Model:
+    """Load a model of any size: its matrices stay on disk, but for those it is told to `keep`."""
     if (checkpoint := unpacked(checkpoint)).is_step35:
         model = on_graph(build(checkpoint, None, torch.float32, "cpu", lazy=True))
     elif checkpoint.is_gguf:  # transformers' own reader takes a file whole
         return load_model(checkpoint).on(device)
     else:
         model = _through_transformers(checkpoint, lazy=True)
-    return model.paged(checkpoint, device)
+    return _causal(model.paged(Pager(checkpoint, model.names, device)))
 
 
 def load_within(
     sources: Sequence[ModelSource],
-    allowed: Size | None,
+    memory: Size | None,
     device: torch.device,
     window: int | None = None,
 ) -> list[Model]:
-    """Models to score side by side, which keep as many matrices as the `allowed` memory holds."""
+    """Load models to score side by side, which keep as many matrices as the `memory` holds."""
+    allowance, cpu = Allowance(memory), torch.device("cpu")
     opened = {
         number: open_checkpoint(source, check=lambda name, config, _: implied_by(name, config))
         for number, source in enumerate(sources)
         if not isinstance(source, Model | torch.nn.Module)
     }
-
-    def room() -> int:
-        least = max(
-            running_bytes(checkpoint, logits=4, window=window or DEFAULT_WINDOW)
-            for checkpoint in opened.values()
-        )
-        return memory.spare(next(iter(opened.values())).name, least, allowed)
-
     wanted = sum(4 * checkpoint.parameters for checkpoint in opened.values())
     for number, checkpoint in opened.items():
-        if isinstance(checkpoint, WbkFile) and room() < 2 * wanted:
+        if isinstance(checkpoint, WbkFile) and allowance.room(0) < 2 * wanted:
             opened[number] = _Decoded(checkpoint)
     models = [
-        _paged(opened[n], device) if n in opened else load_model(s) for n, s in enumerate(sources)
+        load_paged(opened[n], cpu) if n in opened else load_model(s) for n, s in enumerate(sources)
     ]
+    if opened:
+        length = min(window_length(model, window) for model in models)
+        least = max(scoring_bytes(models[n], length) + reading_bytes(opened[n]) for n in opened)
+        allowance.require(models[0].name, least)
     for number, checkpoint in opened.items():
-        models[number].keep(room() * 4 * checkpoint.parameters // wanted)
-    return [_causal(model) if number in opened else model for number, model in enumerate(models)]
+        models[number] = models[number].on(device)
+        models[number].keep(allowance.room(least, device) * 4 * checkpoint.parameters // wanted)
+    return models
 
 
 class _Decoded(SafetensorsCheckpoint):
     """A `.wbk` in a temporary folder, so that no matrix is decoded again for each window."""
 
     def __init__(self, file: WbkFile) -> None:
-        self._scratch = Shelf()
-        folder = restore(file.path, self._scratch.folder / "model").folder
+        self._scratch = tempfile.TemporaryDirectory(prefix="workbench-")
+        folder = restore(file.path, Path(self._scratch.name, "model")).folder
         super().__init__(file.name, sorted(folder.glob("*.safetensors")))
 
 
 def implied_by(name: str, config: Mapping[str, Any]) -> Catalog:
-    """The tensors that a config describes. Refuses a model that cannot run."""
+    """Return the tensors that a config describes. Refuse a model that cannot run."""
     if config.get("model_type") == "step3p5":
         with naming(name):
             graph, plan = hub_plan(config, None)
@@ -133,8 +129,8 @@ def implied_by(name: str, config: Mapping[str, Any]) -> Catalog:
 
 def _check_fits(catalog: Catalog) -> None:
     what = f"{catalog.name}, with {catalog.parameters:,} parameters as float32"
-    advice = "; compress and evaluate read it a layer at a time"
-    memory.spare(what, 4 * catalog.parameters, None, advice)
+    advice = "; a Study, compress and evaluate read it a layer at a time"
+    Allowance().require(what, 4 * catalog.parameters, advice)
 
 
 def _through_transformers(checkpoint: Checkpoint, *, lazy: bool) -> Model:
@@ -147,7 +143,7 @@ def _through_transformers(checkpoint: Checkpoint, *, lazy: bool) -> Model:
 
 
 def _causal(model: Model) -> Model:
-    """A config may turn a decoder's attention both ways, and its score would then be a sham."""
+    """Refuse a decoder whose config turns its attention both ways: its score would be a sham."""
     tokens = torch.tensor([[1, 2, 3], [1, 2, 4]], device=model.device) % model.vocabulary
     with transformers_errors(model.name), model.running():
         first, second = model.backend.forward(tokens)[:, :2]

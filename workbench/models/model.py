@@ -24,7 +24,7 @@ from workbench.models import saving
 from workbench.models.backend import Backend, GraphBackend, TransformersBackend
 from workbench.models.messages import as_chat, written
 from workbench.models.name_map import Conversion, NameMap
-from workbench.models.paging import Pager
+from workbench.models.paging import LazyMatrices, Paged, Pager
 
 
 class Model(TensorSource):
@@ -109,8 +109,11 @@ class Model(TensorSource):
         """[time] token ids to [time, vocabulary] float32 logits."""
         tokens = self._as_ids(tokens)
         with self.running():
-            logits = self.backend.forward(tokens[None].to(self.device))[0].float().cpu()
-        check_finite(logits, f"{self.name}: its output")
+            return self.checked(self.backend.forward(tokens[None].to(self.device))[0])
+
+    def checked(self, logits: Tensor) -> Tensor:
+        """Return its logits as float32 on the CPU, once they are known to be finite."""
+        check_finite(logits := logits.float().cpu(), f"{self.name}: its output")
         return logits
 
     def _as_ids(self, tokens: Any) -> Tensor:
@@ -188,12 +191,25 @@ class Model(TensorSource):
         """This model on a device such as "cuda": a copy, unless it is there already."""
         if device is None or (where := check_device(device)) == self.device:
             return self
+        if self._pager:
+            return self.paged(replace(self._pager, device=where))
         moved = {name: value.detach().to(where) for name, value in self.module.named_parameters()}
         return self._with(self.backend.module_with(moved).to(where), self.name)
 
-    def paged(self, checkpoint: Checkpoint, device: torch.device) -> Self:
-        """A copy on a device, which reads its matrices from their checkpoint as it needs them."""
-        pager, parameters = Pager(checkpoint, self.names, device), self.backend.parameters
+    def with_lazy(self, changed: LazyMatrices, *, rough: bool = False) -> Self:
+        """Return a copy with changed matrices, which a paged model makes only as it needs them."""
+        parameters, parts = self.backend.parameters, self.names.parts
+        held = [n for n in changed if not isinstance(parameters[parts[n][0].live.tensor], Paged)]
+        model = self
+        if held or not self._pager:
+            model = self.with_matrices({name: changed[name]() for name in held}, self.name)
+        if not self._pager:
+            return model
+        return model.paged(replace(self._pager, changed=changed, rough=rough))
+
+    def paged(self, pager: Pager) -> Self:
+        """Return a copy on the pager's device, which reads its matrices as it needs them."""
+        parameters, device = self.backend.parameters, pager.device
         stand_ins = pager.stand_ins(parameters)
         taken = {id(parameters[name]) for name in stand_ins}
         rest = {
@@ -206,7 +222,7 @@ class Model(TensorSource):
         for buffer in module.buffers():
             buffer.data = buffer.to(device)
         other = self._with(module, self.name)
-        other._pager, other.reads_rows = pager, checkpoint.reads_rows
+        other._pager, other.reads_rows = pager, pager.checkpoint.reads_rows
         return other
 
     def keep(self, room: int) -> None:
@@ -216,7 +232,7 @@ class Model(TensorSource):
 
     def rows(self, name: str, wanted: Tensor) -> Tensor:
         if self._pager and name in self._pager.checkpoint.matrices:
-            return self._pager.checkpoint.rows(name, wanted)
+            return self._pager.stored_rows(name, wanted)
         return super().rows(name, wanted)
 
     def _with(self, module: Any, name: str) -> Self:

@@ -6,9 +6,9 @@ autograd keeps the stand-in for the backward pass, so memory holds only what the
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from torch import Tensor
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.models.name_map import NameMap
-from workbench.models.texts import DEFAULT_WINDOW
 
 VALUES_AT_ONCE = 2**24  # a larger matrix is multiplied a run of rows at a time
 _LEAST_FOR_BFLOAT16 = 2**17  # weights; a smaller product would not repay converting its inputs
@@ -25,41 +24,36 @@ _HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_b
 
 aten = torch.ops.aten
 
-
-_rough = ContextVar("rough", default=False)
-
-
-@contextmanager
-def rough_products() -> Iterator[None]:
-    """Let large products with paged matrices be in bfloat16, on processors where that is faster."""
-    before = _rough.set(_HAS_BFLOAT16)
-    try:
-        yield
-    finally:
-        _rough.reset(before)
+LazyMatrices = Mapping[str, Callable[[], Tensor]]
 
 
 def fastest_float32() -> AbstractContextManager[Any]:
-    """Selects oneDNN, which is the faster on AMD's processors. On AMX it works in bfloat16."""
+    """Select oneDNN, which is the faster on AMD's processors. On AMX it works in bfloat16."""
     return torch.backends.mkldnn.flags(True, allow_tf32=None, fp32_precision="bf16")
 
 
-def running_bytes(catalog: Catalog, *, logits: int, window: int = DEFAULT_WINDOW) -> int:
-    """What one window takes beside the kept weights, with this many copies of its logits."""
-    infos = catalog.matrices.values()
-    vocabulary = max((info.shape[0] for info in infos if info.is_of_tokens), default=0)
-    widest = max((sum(info.shape) for info in infos if not info.is_of_tokens), default=0)
-    largest = max((math.prod(info.shape) for info in infos), default=0)
+def reading_bytes(catalog: Catalog) -> int:
+    """Return the memory that reading the largest matrix takes."""
+    largest = max((math.prod(info.shape) for info in catalog.matrices.values()), default=0)
     reads_whole = isinstance(catalog, Checkpoint) and not catalog.reads_rows
-    reading = 14 * largest if reads_whole else 12 * min(largest, VALUES_AT_ONCE)
-    return 4 * window * (logits * vocabulary + 4 * widest) + reading
+    return 14 * largest if reads_whole else 12 * min(largest, VALUES_AT_ONCE)
 
 
+@dataclass(eq=False)
 class Pager:
-    """Reads a module's matrices from their checkpoint as float32."""
+    """Reads a module's matrices as float32: those that are `changed`, or else the checkpoint's.
 
-    def __init__(self, checkpoint: Checkpoint, names: NameMap, device: torch.device) -> None:
-        self.checkpoint, self.names, self.device = checkpoint, names, device
+    If it is `rough`, large products are in bfloat16 on processors where that is faster.
+    """
+
+    checkpoint: Checkpoint
+    names: NameMap
+    device: torch.device
+    changed: LazyMatrices = field(default_factory=dict)
+    rough: bool = False
+
+    def __post_init__(self) -> None:
+        self._made: dict[str, Tensor] = {}
         self.keep(0)
 
     def keep(self, room: int) -> None:
@@ -67,6 +61,16 @@ class Pager:
         # A model reads its matrices in a cycle, so dropping the oldest would never give a hit.
         self._kept: dict[tuple[str, int, torch.dtype], Tensor] = {}
         self._room = room
+
+    def stored_rows(self, name: str, wanted: Tensor) -> Tensor:
+        """Return a copy of some rows of a matrix, under its name in the checkpoint."""
+        if name not in self.changed:
+            return self.checkpoint.rows(name, wanted)
+        if name not in self._made:  # every stage looks its tokens up, so an embedding stays
+            matrices = self.checkpoint.matrices
+            self._made = {n: m for n, m in self._made.items() if matrices[n].kind == "embedding"}
+            self._made[name] = self.changed[name]()
+        return self._made[name][wanted]
 
     def stand_ins(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
@@ -78,7 +82,7 @@ class Pager:
         found = torch.empty(0)
         for part in self.names.parts_in[live.name]:
             source = torch.full([live.shape[0]], -1).index_put_([part.at], part.rows)[wanted]
-            values = self.checkpoint.rows(part.matrix, source[source >= 0]).mul_(part.scale)
+            values = self.stored_rows(part.matrix, source[source >= 0]).mul_(part.scale)
             if len(values) == len(wanted):
                 return values.to(self.device)
             found = found if len(found) else torch.empty(len(wanted), live.shape[1])
@@ -88,7 +92,7 @@ class Pager:
     def runs(
         self, live: MatrixInfo, dtype: torch.dtype = torch.float32
     ) -> Iterator[tuple[slice, Tensor]]:
-        """The matrix as runs of rows: one run, if its file cannot be read in parts."""
+        """Yield the matrix as runs of rows: one run, if its file cannot be read in parts."""
         outputs, inputs = live.shape
         height = max(1, VALUES_AT_ONCE // inputs) if self.checkpoint.reads_rows else outputs
         for start in range(0, outputs, height):
@@ -134,8 +138,8 @@ class Paged(Tensor):
         return matrix.T if self.flipped else matrix
 
     def _after(self, x: Tensor) -> Tensor:
-        """x @ self."""
-        if _rough.get() and x.is_cpu and self.numel() >= _LEAST_FOR_BFLOAT16:
+        """Return x @ self."""
+        if self.pager.rough and _HAS_BFLOAT16 and x.is_cpu and self.numel() >= _LEAST_FOR_BFLOAT16:
             x = x.bfloat16()
         runs = self.pager.runs(self.live[0], x.dtype)
         if self.flipped:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from workbench.core.progress import progress
 from workbench.models.model import Model
+from workbench.models.probe import peak_bytes
 from workbench.models.texts import Text
 from workbench.models.windows import TokenWindow, cut_windows, window_length
 
-_ROWS_AT_ONCE = 64
-_QUICK_WINDOWS, _QUICK_WINDOW = 8, 128  # enough windows for a standard error
+_VALUES_AT_ONCE = 2**18  # of logits, so that they stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Scorer:
         count: int | None,
         stride: int | None = None,
     ) -> "Scorer":
-        """`count` evenly spaced windows of each text, or with None all of it."""
+        """Cut `count` evenly spaced windows of each text, or with None all of it."""
         length, bos, windows, protocols = (
             window_length(model, window),
             len(model.start_tokens),
@@ -91,13 +91,8 @@ class Scorer:
             )
         return cls(windows, protocols)
 
-    @classmethod
-    def quick(cls, model: Model, text: Text) -> "Scorer":
-        """On 1,024 tokens in short windows: the check that ends a command."""
-        return cls.on(model, [text], min(_QUICK_WINDOW, window_length(model, None)), _QUICK_WINDOWS)
-
     def against(self, reference: Model | None, *, keep: bool = False) -> "Scorer":
-        """To score several models, `keep` the reference's logits: 4·vocabulary bytes a token."""
+        """Add a reference. To score several models, `keep` its logits: 4·vocabulary bytes each."""
         if reference is None:
             return self
 
@@ -110,37 +105,40 @@ class Scorer:
         return summarize(self.per_token(model))
 
     def per_token(self, model: Model) -> pd.DataFrame:
-        """`score_tokens`, with each token's id and the number of its window."""
+        """Return a row for each scored token, as `score_window` gives."""
         parts = []
         for number, window in enumerate(progress(self.windows, "scoring")):
-            original = window.predictions(self.reference(number)) if self.reference else None
-            logits = window.predictions(model.logits(window.tokens))
-            places = pd.DataFrame({"window": number, "token": window.targets.numpy()})
-            parts.append(places.join(score_tokens(window.targets, logits, original)))
+            original = self.reference(number) if self.reference else None
+            parts.append(score_window(number, window, model.logits(window.tokens), original))
         return pd.concat(parts, ignore_index=True)
 
-    @property
-    def uniform_kl(self) -> float:
-        """The KL of a model that guesses every token alike: the chance level."""
-        assert self.reference is not None
-        gaps = []
-        for number, window in enumerate(self.windows):
-            odds = window.predictions(self.reference(number)).softmax(-1)
-            gaps.append(math.log(odds.shape[1]) - torch.special.entr(odds).sum(-1))
-        return float(torch.cat(gaps).mean())
+
+def score_window(
+    number: int, window: TokenWindow, logits: Tensor, reference: Tensor | None
+) -> pd.DataFrame:
+    """Return `score_tokens` for a window, with each token's id and the window's number."""
+    places = pd.DataFrame({"window": number, "token": window.targets.numpy()})
+    original = None if reference is None else window.predictions(reference)
+    return places.join(score_tokens(window.targets, window.predictions(logits), original))
+
+
+def scoring_bytes(model: Model, length: int) -> int:
+    """Return the memory that scoring one window against a reference takes, beside the weights."""
+    tokens, copy = torch.zeros(length, dtype=torch.long), model.with_lazy({})
+    return peak_bytes(lambda: copy.logits(tokens)) + 8 * length * model.vocabulary
 
 
 def score_passage(tokens: Tensor, after: Tensor, before: Tensor) -> tuple[pd.DataFrame, Tensor]:
-    """From a passage's logits: `score_tokens`, and the next token's odds as [before, after]."""
+    """Return `score_tokens` for a passage, and the next token's odds as [before, after]."""
     odds = torch.stack([before[-1], after[-1]]).softmax(-1)
     return score_tokens(tokens[1:], after[:-1], before[:-1]), odds
 
 
 def score_tokens(targets: Tensor, logits: Tensor, reference: Tensor | None) -> pd.DataFrame:
-    """Per token: the loss in nats and, given reference logits, their loss, KL and agreement."""
-    parts = []
-    for start in range(0, len(targets), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
+    """Return each token's loss in nats and, given reference logits, their loss, KL and top-1."""
+    parts, height = [], max(1, _VALUES_AT_ONCE // logits.shape[1])
+    for start in range(0, len(targets), height):
+        rows = slice(start, start + height)
         target, log_q = targets[rows, None], logits[rows].log_softmax(-1)
         columns = {"loss": -log_q.gather(1, target)[:, 0]}
         if reference is not None:
@@ -149,10 +147,16 @@ def score_tokens(targets: Tensor, logits: Tensor, reference: Tensor | None) -> p
             if log_p.shape != log_q.shape:  # one vocabulary is padded
                 shared = min(log_p.shape[1], log_q.shape[1])
                 log_p, log_q = (each[:, :shared].log_softmax(-1) for each in (log_p, log_q))
-            columns["kl"] = (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0)
-            columns["agrees"] = log_p.argmax(-1) == log_q.argmax(-1)
-        parts.append(pd.DataFrame({key: value.double().numpy() for key, value in columns.items()}))
-    return pd.concat(parts, ignore_index=True)
+            # numpy finds a maximum's place many times faster than torch.
+            agrees = log_p.numpy().argmax(-1) == log_q.numpy().argmax(-1)
+            odds = log_p.exp()
+            columns["kl"] = (log_p - log_q).mul_(odds).sum(-1).clamp_min(0)
+            columns["agrees"] = torch.from_numpy(agrees)
+            columns["reference_entropy"] = -odds.mul_(log_p).sum(-1)
+        parts.append(columns)
+    return pd.DataFrame(
+        {key: torch.cat([part[key] for part in parts]).double().numpy() for key in parts[0]}
+    )
 
 
 def summarize(per_token: pd.DataFrame) -> dict[str, float]:
@@ -176,7 +180,7 @@ def summarize(per_token: pd.DataFrame) -> dict[str, float]:
 
 
 def standard_error(values: "pd.Series[float]", windows: "pd.Series[int]") -> float:
-    """Of the mean, with windows as the independent draws, however long each is.
+    """Return the standard error of the mean, with windows as the independent draws.
 
     Tokens of one window rise and fall together. A lone window has only its tokens to go by.
     """
@@ -186,7 +190,7 @@ def standard_error(values: "pd.Series[float]", windows: "pd.Series[int]") -> flo
 
 
 def paired(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
-    """A row for each score of two `per_token` tables of the same tokens: first minus second.
+    """Return a row for each score of two `per_token` tables of the same tokens: first minus second.
 
     What is hard for one model is hard for the other, so the difference has a smaller error than
     their own errors suggest.

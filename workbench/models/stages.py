@@ -4,21 +4,28 @@ Layers before a stage are skipped by handing back what they gave earlier, and th
 after it. So masks, positions and all else reach each layer as its family builds them.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.tensors import MatrixInfo
+from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.models.model import Model
 
 STAGE_WEIGHTS = 2**24  # small layers go together, since each stage costs a second forward pass
 
 # The tensors that a layer returned, by their place in its tuple.
 State = dict[str, Tensor]
+Span = tuple[int, int]  # from one cut to a later one
+
+
+def is_small(model: Catalog) -> bool:
+    return model.parameters <= STAGE_WEIGHTS
 
 
 class _StopError(Exception):
@@ -27,46 +34,53 @@ class _StopError(Exception):
 
 
 class Stages:
-    """Stage s runs the layers from `cuts[s]` to the next cut. The last runs only what follows them.
+    """A model cut between its layers. Cut n lies before layer n, and the `end` after the logits.
 
+    A stage runs from one of the `cuts` to the next, and a run may begin at any of the `starts`.
     A model that is small, or whose layers pass on more than they return, is a single stage.
     """
 
     def __init__(self, model: Model) -> None:
-        self._model, self.cuts = model, [0]
+        self.model = model
         self._prefix, self._layers = model.backend.layers()
         self._forms: dict[int, Any] = {}  # by cut, an example of what the layer before returns
-        weights = 0
+        self.end = max(len(self._layers), 1) + 1
+        self.starts, self.cuts, weights = range(1), [0, self.end], 0
+        if not self._layers or is_small(model) or not self._agrees():
+            return
+        self.starts, self.cuts = range(self.end), [0]
         for number, layer in enumerate(self._layers):
             size = sum(parameter.numel() for parameter in layer.parameters())
             if weights and weights + size > STAGE_WEIGHTS:
                 self.cuts.append(number)
                 weights = 0
             weights += size
-        if len(self.cuts) > 1 or (self._layers and model.parameters > STAGE_WEIGHTS):
-            self.cuts.append(len(self._layers))
-        self.is_indivisible = len(self.cuts) > 1 and not self._agrees()
-        if self.is_indivisible:
-            self.cuts = [0]
+        self.cuts += [self.end - 1, self.end]
 
-    def __len__(self) -> int:
-        return len(self.cuts)
+    def on(self, model: Model) -> "Stages":
+        """Return the same stages of a copy of the model."""
+        other = copy.copy(self)
+        other.model, other._layers = model, model.backend.layers()[1]
+        return other
 
-    def of(self, live: MatrixInfo) -> set[int]:
-        """The stages that may use a matrix. One outside the layers is before or after them."""
-        if not self._layers or not live.tensor.startswith(f"{self._prefix}."):
-            return {0, len(self) - 1}
-        layer = int(live.tensor.removeprefix(f"{self._prefix}.").partition(".")[0])
-        return {sum(cut <= layer for cut in self.cuts) - 1}
+    def spans(self, start: int = 0) -> list[Span]:
+        """Return the stages from this cut on."""
+        return list(pairwise([start, *(cut for cut in self.cuts if cut > start)]))
+
+    def places(self, live: MatrixInfo) -> list[int]:
+        """Return the cuts after which a matrix may be used: its layer's, or the first and last."""
+        if self._layers and live.tensor.startswith(f"{self._prefix}."):
+            return [int(live.tensor.removeprefix(f"{self._prefix}.").partition(".")[0])]
+        return [self.end - 1] if live.kind == "head" else [0, self.end - 1]
 
     def run(
-        self, stage: int, tokens: Tensor, state: State, begin: Callable[[], None] = lambda: None
+        self, span: Span, tokens: Tensor, state: State, begin: Callable[[], None] = lambda: None
     ) -> State:
-        """From the state before a stage to that after it, which for the last is its logits.
+        """Return the state after a span, given that before it. At the end it is the logits.
 
         `begin` is called once the skipped part is over.
         """
-        start, replaced = self.cuts[stage], {}
+        (start, stop), replaced = span, {}
 
         def skip(number: int, *_: Any, **__: Any) -> Any:
             if number == start - 1:
@@ -78,37 +92,37 @@ class Stages:
                 state[str(n)].clone() if str(n) in state else v for n, v in enumerate(form)
             )
 
-        def stop(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        def halt(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
             raise _StopError(forward(*args, **options))
 
         for number in range(start):
             replaced[self._layers[number]] = partial(skip, number)
-        if stage < len(self) - 1:
-            last = self._layers[self.cuts[stage + 1] - 1]
-            replaced[last] = partial(stop, last.forward)
+        if stop < self.end:
+            last = self._layers[stop - 1]
+            replaced[last] = partial(halt, last.forward)
         if not start:
             begin()
         try:
             with _forwards(replaced):
-                return {"0": self._model.backend.forward(tokens[None].to(self._model.device))}
+                return {"0": self.model.backend.forward(tokens[None].to(self.model.device))}
         except _StopError as stopped:
             output = stopped.output
-        self._forms.setdefault(self.cuts[stage + 1], output)
+        self._forms.setdefault(stop, output)
         items = [output] if isinstance(output, Tensor) else output
         return {str(n): item for n, item in enumerate(items) if isinstance(item, Tensor)}
 
     def _agrees(self) -> bool:
-        """Whether stages give the whole model's logits, each having been run for other tokens."""
+        """Check that layers run apart give the model's logits, with other tokens between them."""
         held = [id(p) for layer in self._layers for p in layer.parameters()]
         if len(set(held)) < len(held):  # layers that share weights cannot be measured apart
             return False
-        tokens, states = torch.arange(1, 9) % self._model.vocabulary, list[State]([{}, {}])
-        whole = self._model.logits(tokens)
+        tokens, states = torch.arange(1, 9) % self.model.vocabulary, list[State]([{}, {}])
+        whole = self.model.logits(tokens)
         try:
-            with self._model.running():
-                for stage in range(len(self)):
+            with self.model.running():
+                for span in pairwise(range(self.end + 1)):
                     pairs = zip((tokens, tokens.flip(0)), states, strict=True)
-                    states = [self.run(stage, ids, state) for ids, state in pairs]
+                    states = [self.run(span, ids, state) for ids, state in pairs]
         except (LookupError, TypeError, AttributeError, ValueError, RuntimeError):
             return False  # a layer missed what a skipped one should have left it
         return torch.allclose(states[0]["0"][0].float().cpu(), whole, rtol=1e-4, atol=1e-4)

@@ -1,7 +1,7 @@
 """The matrix lab: spectra, codecs, sweeps, what-ifs on a live model, and compressed files."""
 
 from workbench.weights import genesis, wbk
-from workbench.weights.calibration.calibrate import Calibration, calibrate
+from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.awq import Awq
 from workbench.weights.codecs.codec import Codec, RoundTrip, round_trip
@@ -16,6 +16,7 @@ from workbench.weights.codecs.nvfp4 import Nvfp4
 from workbench.weights.codecs.outliers import KeptOutliers
 from workbench.weights.codecs.pruning import Pruned
 from workbench.weights.codecs.rounding import Rounding
+from workbench.weights.engine import calibrate
 from workbench.weights.heal import Healed, heal
 from workbench.weights.lab.allocate import allocate
 from workbench.weights.lab.error_budget import error_budget

@@ -1,8 +1,9 @@
-"""One weight matrix on the bench, with its inputs and the factorings already paid for."""
+"""One weight matrix, with its inputs and the factorings already paid for."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -19,6 +20,7 @@ from workbench.weights.calibration.calibrate import Calibration, check_calibrati
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.svd import Factors
 
+T = TypeVar("T")
 Source = StrPath | TensorSource | torch.nn.Module
 
 
@@ -58,7 +60,7 @@ class Matrix:
                     f"{len(stats.covariance)}"
                 )
         self.beside: Mapping[str, str] = {}  # its model's matrices, by each name that they have
-        self._factors: dict[bool, Factors] = {}
+        self._factored: dict[Hashable, Any] = {}
         self._residual: Matrix | None = None
 
     def __repr__(self) -> str:
@@ -70,21 +72,26 @@ class Matrix:
             raise InputError(f"{self.name}: has no input statistics; pass a calibration")
         return self.inputs
 
+    def factored(self, key: Hashable, factor: Callable[[], T]) -> T:
+        """Return a factoring of the weights or their inputs, computed once for all codecs."""
+        if key not in self._factored:
+            self._factored[key] = factor()
+        found: T = self._factored[key]
+        return found
+
     def factors(self, *, whiten: bool = False) -> Factors:
-        """The whole decomposition, computed once; every rank is a slice of it."""
-        if whiten not in self._factors:
-            inputs = self.require_inputs() if whiten else None
-            self._factors[whiten] = svd.factorize(self.weight, inputs=inputs)
-        return self._factors[whiten]
+        """Return the whole decomposition. Every rank is a slice of it."""
+        inputs = self.require_inputs() if whiten else None
+        return self.factored(("svd", whiten), lambda: svd.factorize(self.weight, inputs=inputs))
 
     @cached_property
     def singular_values(self) -> Tensor:
-        if False in self._factors:
-            return self._factors[False].singular_values
+        if ("svd", False) in self._factored:
+            return self.factors().singular_values
         return svd.singular_values(self.weight)
 
     def residual(self, approximation: Tensor) -> "Matrix":
-        """What `approximation` misses. The latest one is kept, and its factors with it."""
+        """Return what `approximation` misses. The latest one is kept, and its factors with it."""
         missed = self.weight - approximation
         if self._residual is None or not torch.equal(self._residual.weight, missed):
             self._residual = Matrix(missed, self.name, inputs=self.inputs)
@@ -94,11 +101,11 @@ class Matrix:
         return 8 * nbytes / self.weight.numel()
 
     def weight_error(self, difference: Tensor) -> float:
-        """The Frobenius norm of a change to the weights, over that of the weights."""
+        """Return the Frobenius norm of a change to the weights, over that of the weights."""
         return _root_ratio(_energy(difference), self.weight_energy)
 
     def output_error(self, difference: Tensor) -> float:
-        """RMS change of the outputs over their RMS; NaN if no inputs are known."""
+        """Return the RMS change of the outputs over their RMS; NaN if no inputs are known."""
         if self.scoring_covariance is None:
             return math.nan
         return _root_ratio(_energy(difference, self.scoring_covariance), self.output_energy)
@@ -146,14 +153,15 @@ def open_source(source: Source) -> TensorSource:
 
 
 def load_matrix(source: Source, name: str, calibration: Calibration | None = None) -> Matrix:
-    """One matrix of a checkpoint or live model, by name or by a pattern that fits only it."""
+    """Read one matrix of a checkpoint or live model, by name or by a pattern that fits only it."""
     source = open_source(source)
     info = source.find(name)
     inputs = held_out = None
     if calibration:
         check_calibration(calibration)
         calibration.check_model(source, [info.name])
-        inputs = calibration.inputs[calibration.key(info.name)]
+        calibration.check_covers([info.name])
+        inputs = calibration.inputs[info.name]
         held_out = calibration.held_out.get(info.name)
     weight = source.matrix(info.name)
     matrix = Matrix(weight, info.name, inputs=inputs, held_out=held_out, nbytes=info.nbytes)
@@ -164,6 +172,6 @@ def load_matrix(source: Source, name: str, calibration: Calibration | None = Non
 def load_matrices(
     source: Source, select: Patterns | None = None, calibration: Calibration | None = None
 ) -> Iterator[Matrix]:
-    """The selected matrices, read one at a time."""
+    """Read the selected matrices, one at a time."""
     opened = open_source(source)
     return (load_matrix(opened, name, calibration) for name in opened.select(select))

@@ -1,166 +1,140 @@
-"""What compressing a model takes in memory, disk and time, from its shapes and a short probe."""
+"""What writing a model takes in memory and disk, and the refusals that come before the long work."""
 
-import math
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-
-from workbench.checkpoints.names import layer_and_role
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.core import display
-from workbench.core.memory import gigabytes
-from workbench.models import stages
-from workbench.models.paging import fastest_float32, running_bytes
-from workbench.models.texts import DEFAULT_WINDOW
-from workbench.weights.calibration.layerwise import expert_of, routed_share
-from workbench.weights.quantize.steps import Rounder
+from workbench.core.errors import InputError, log, naming
+from workbench.core.files import StrPath
+from workbench.core.memory import Allowance, gigabytes
+from workbench.models.load import implied_by
+from workbench.models.transformers_loading import NotCausalError
+from workbench.weights.calibration.layerwise import Layerwise, calibration_disk
+from workbench.weights.calibration.windows import default_tokens
+from workbench.weights.engine import Engine
 
-_CODING_BYTES = 13  # for each weight of the matrix in hand
+_THINNEST = 8  # a matrix with fewer rows or columns is kept exactly
+_ADVICE = "; --method data-free codes a .wbk without running the model"
 _CODING_WORKSPACE = 300_000_000
-# Measured times over those of the bare products and of one plain coding.
-_CALIBRATING, _CODING = 1.5, 1.5
 
 
 @dataclass(frozen=True, repr=False)
-class Needs:
-    """All but `seconds` are bytes: the expected peak, the least that would do, and so on."""
+class Needs(display.Result):
+    """Bytes: the least `memory` that is accepted, `disk` for work in progress, and a `download`."""
 
     memory: int
-    least_memory: int
     disk: int
-    download: int
-    seconds: float
+    download: int = 0
 
-    def __repr__(self) -> str:
-        minutes = self.seconds / 60
-        duration = f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{minutes:.1f} minutes"
-        return (
-            f"about {duration}, {gigabytes(self.memory)} of memory (at least "
-            f"{gigabytes(self.least_memory)}), {gigabytes(self.disk)} of disk for work in "
-            f"progress, and {gigabytes(self.download)} to download"
-        )
-
-    def _repr_html_(self) -> str:
-        return display.paragraph(repr(self))
-
-
-class Workload:
-    """A model's matrices, calibrated on `tokens`."""
-
-    def __init__(self, catalog: Catalog, tokens: int, *, factors: bool) -> None:
-        self._factors = factors  # whether it is coded with covariances, measured now or before
-        self._catalog, self._tokens = catalog, tokens
-        self._matrices = list(catalog.matrices.values())
-        layers: dict[int, list[MatrixInfo]] = defaultdict(list)
-        for info in self._matrices:
-            if (number := layer_and_role(info.name)[0]) is not None:
-                layers[number].append(info)
-        self._layer = max(layers.values(), key=_weights, default=self._matrices)
-        self._per_stage = (
-            min(len(layers), stages.STAGE_WEIGHTS // max(_weights(self._layer), 1)) or 1
-        )
-        self._stages = math.ceil(len(layers) / self._per_stage)
-        self._widest = max(info.shape[1] for info in self._matrices)
-        self._routed = routed_share(catalog)
-
-    def _per_token(self, infos: Iterable[MatrixInfo], cost: Callable[[int, int], float]) -> float:
-        return sum(cost(*i.shape) * (1 if expert_of(i) is None else self._routed) for i in infos)
-
-    def calibrating_bytes(self, *, whole: bool = False) -> int:
-        """The least for a stage, or for the `whole` model as one."""
-        infos, count = (self._matrices, 1) if whole else (self._layer, self._per_stage)
-        covariances = 4 * sum(i.shape[1] ** 2 for i in infos if not expert_of(i))
-        # Each product's input and output are kept, with their gradients and what lies between.
-        activations = 14 * DEFAULT_WINDOW * self._per_token(infos, lambda a, b: a + b)
-        stage = count * (covariances + activations) + 8 * self._widest**2
-        return int(stage + running_bytes(self._catalog, logits=3))
-
-    @property
-    def job_bytes(self) -> int:
-        """The largest matrix with its feedback."""
-        return max(4 * b * (a + b * self._factors) for a, b in (i.shape for i in self._matrices))
-
-    @property
-    def coding_bytes(self) -> int:
-        shapes = (info.shape for info in self._matrices)
-        coding = max(_CODING_BYTES * a * b + 8 * b * b * self._factors for a, b in shapes)
-        return coding + min(_CODING_WORKSPACE, 4 * coding)
-
-    @property
-    def least_bytes(self) -> int:
-        return max(
-            self.coding_bytes,
-            18 * self._widest**2 * self._factors,
-            self.calibrating_bytes() if self._tokens else 0,
-        )
-
-    def useful_bytes(self) -> int:
-        """With room to keep a stage's weights."""
-        if not self._tokens:
-            return self.least_bytes
-        experts = 4 * self._per_stage * sum(i.shape[1] ** 2 for i in self._layer if expert_of(i))
-        kept = max(
-            _weights(self._layer) * self._per_stage, *(_weights([i]) for i in self._matrices)
-        )
-        return max(self.least_bytes, self.calibrating_bytes() + max(4 * kept, experts))
-
-    def disk_bytes(self, output: int) -> int:
-        """States, then covariances and their factors as triangles, then coded matrices twice."""
-        width = self._catalog.size("hidden_size", "n_embd", "d_model") or self._widest
-        states = 4 * self._tokens * width * (self._stages + 1) * (self._stages > 1)
-        return max(states, self._covariance_values() * 4 * self._factors + 2 * output) + output
-
-    def _covariance_values(self) -> int:
-        """Key, value and up read what their neighbours do."""
-        shared = ("k_proj", "v_proj", "up_proj", "w3", "attn_k", "attn_v", "ffn_up")
-        own = (i for i in self._matrices if not any(f".{part}" in i.name for part in shared))
-        return sum(info.shape[1] ** 2 for info in own)
-
-    def seconds(self) -> dict[str, float]:
-        """By the names of their progress loops."""
-        flop, coding, copying = _probe()
-        used = [
-            i
-            for i in self._matrices
-            if i.kind != "embedding" or i.name in self._catalog.aliases.values()
+    def _parts(self) -> list[display.Part]:
+        return [
+            f"at least {gigabytes(self.memory)} of memory, about {gigabytes(self.disk)} of disk "
+            f"for work in progress, and {gigabytes(self.download)} to download",
+            "With the weights at hand, it will also count what a window takes"
+            * bool(self.download),
         ]
-        forward = self._per_token(used, lambda a, b: 2 * a * b) * flop
-        sums = self._per_token(used, lambda _, b: 0.7 * b * b) * flop
-        feedback = sum(a * b * b for a, b in (i.shape for i in self._matrices)) * flop
-        factoring = sum(
-            b**3 / 3 * flop + 30 * b * b * copying for _, b in (i.shape for i in self._matrices)
+
+
+class NotFetchedError(Exception):
+    """Ends a dry run that would have to download weights, with the `Needs` that the config shows."""
+
+
+def is_coded(info: MatrixInfo) -> bool:
+    """Routers stay exact: they are small, and the gradient is blind to a change of expert."""
+    return info.kind != "router" and min(info.shape) >= _THINNEST
+
+
+def coding_bytes(infos: Iterable[MatrixInfo], *, calibrated: bool, per_weight: int = 13) -> int:
+    """Return the memory that coding the largest of these matrices takes, with its covariance."""
+    shapes = [info.shape for info in infos] or [(1, 1)]
+    coding = max(per_weight * a * b + 8 * b * b * calibrated for a, b in shapes)
+    factoring = max(18 * b * b for _, b in shapes) * calibrated
+    return max(coding + min(_CODING_WORKSPACE, 4 * coding), factoring)
+
+
+def _disk_bytes(model: Catalog, tokens: int, output: int) -> int:
+    """Return the disk for the calibration, as much for its factors, and coded matrices twice."""
+    names = list(model.matrices) * bool(tokens)
+    return calibration_disk(model, names, tokens) + calibration_disk(model, names, 0) + 3 * output
+
+
+def engine_for_writing(
+    source: StrPath | Checkpoint | Engine,
+    accept: Callable[[Mapping[str, Any]], object] | None = None,
+    *,
+    calibrated: bool = True,
+    fetch: bool = True,
+    **options: Any,
+) -> Engine:
+    """Open a checkpoint. Make each refusal that its config allows, and `accept`'s, before a fetch."""
+
+    def check(name: str, config: Mapping[str, Any], download: int) -> None:
+        with naming(name):
+            if accept:
+                accept(config)
+        try:
+            implied = implied_by(name, config)
+        except InputError as error:
+            if calibrated and not isinstance(error, NotCausalError):
+                raise InputError(f"{error}{_ADVICE}") from error
+            implied = Catalog(name, {}, config, {})
+        least = coding_bytes(implied.matrices.values(), calibrated=calibrated)
+        if download:
+            Allowance(options.get("memory")).require(f"{name}, for its matrices alone", least)
+        if download and not fetch:
+            disk = _disk_bytes(implied, default_tokens(implied) * calibrated, download // 4)
+            raise NotFetchedError(Needs(Allowance().asked(least), disk, download))
+
+    def opener(source: StrPath | Checkpoint) -> Checkpoint:
+        if (checkpoint := open_checkpoint(source, check=check)).is_gguf:
+            raise InputError(f"{checkpoint.name}: is GGUF; compress the checkpoint it came from")
+        return checkpoint
+
+    if isinstance(source, Engine) and options:
+        raise InputError(f"a study has its own settings, so it takes no {', '.join(options)}")
+    engine = source if isinstance(source, Engine) else Engine(source, opener=opener, **options)
+    if not isinstance(engine.source, Checkpoint):
+        raise InputError(
+            f"{engine.source.name}: a file is written from a checkpoint's name or path"
         )
-        return {
-            "reading ahead": _CALIBRATING * self._tokens * forward * (self._stages > 1),
-            "calibrating": _CALIBRATING * self._tokens * (2 * forward + sums),
-            "preparing": factoring * self._factors,
-            "coding": _CODING * (_weights(self._matrices) * coding + feedback * self._factors),
-        }
+    return engine
 
 
-def _weights(infos: Iterable[MatrixInfo]) -> int:
-    return sum(math.prod(info.shape) for info in infos)
+def check_needs(engine: Engine, output: int, *, calibrated: bool, scoring: int = 0) -> Needs:
+    """Make the last refusals before an `output` of so many bytes, and `scoring` in so many."""
+    source, tokens = engine.source, 0
+    least = max(coding_bytes(source.matrices.values(), calibrated=calibrated), scoring)
+    if calibrated:
+        planned, tokens = engine.planned_calibration, engine.tokens or default_tokens(source)
+        if isinstance(planned.inputs, Layerwise) and planned is not engine.given:
+            least = max(least, planned.inputs.least_bytes)
+        held = [info for name, info in source.matrices.items() if name in engine.model.matrices]
+        planned.check_covers(info.name for info in held if is_coded(info))
+        planned.check_model(source, [info.name for info in held])
+    engine.allowance.require(source.name, least, _ADVICE * calibrated)
+    engine.cache.reserve(disk := _disk_bytes(source, tokens, output))
+    return Needs(engine.allowance.asked(least), disk)
 
 
-def _probe() -> tuple[float, float, float]:
-    """Seconds for one operation of a product, to code one weight, and to read one."""
+def load_for_writing(engine: Engine) -> None:
+    """Load the model that a calibration runs, or say how to do without one."""
+    try:
+        _ = engine.stages
+    except NotCausalError:
+        raise
+    except InputError as error:
+        raise InputError(f"{error}{_ADVICE}") from error
 
-    def timed(work: Callable[[], object], rounds: int) -> float:
-        started = time.perf_counter()
-        for _ in range(rounds):
-            work()
-        return (time.perf_counter() - started) / rounds
 
-    values = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0))
-    rounder, stored = Rounder.data_free(values[:, :512]), values.bfloat16()
-    rounder.encode(values[:, :512], -2)  # the first call loads compiled code
-    with fastest_float32():
-        product = min(timed(lambda: values @ values, 4) for _ in range(2))
-    return (
-        product / (2 * 1024**3),
-        timed(lambda: rounder.encode(values[:, :512], -2), 1) / (1024 * 512),
-        timed(lambda: stored.clone().float(), 20) / 1024**2 * 3,  # fresh pages cost more
-    )
+def announce(engine: Engine, needs: Needs) -> None:
+    """Say where a command's work is kept, and how large it will get."""
+    if engine.cache.folder.suffix == ".work":
+        verb = "going on from" if any(engine.cache.sizes().values()) else "keeping"
+        log.info(
+            f"{verb} the work in {engine.cache.folder}, which will grow to about "
+            f"{gigabytes(needs.disk)}"
+        )

@@ -1,4 +1,4 @@
-"""A `Rounder` for each matrix of a job. Their feedback, which is large, waits on the shelf."""
+"""A `Rounder` for each matrix of a `.wbk`. Their feedback, which is large, waits in the cache."""
 
 import math
 import statistics
@@ -6,40 +6,48 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
+import safetensors.torch
 import torch
 
 from workbench.checkpoints.tensors import MatrixInfo
 from workbench.checkpoints.wbk_layout import Piece
-from workbench.core import memory
-from workbench.core.errors import InputError, warn
+from workbench.core.digest import digest, source_digest
+from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.models.transformers_loading import NotCausalError
-from workbench.weights.calibration.stats import InputStats, warn_if_idle
+from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.calibration.storage import from_triangle, lower_triangle
-from workbench.weights.job import Job
+from workbench.weights.engine import Engine
 from workbench.weights.quantize.error_feedback import Feedback
 from workbench.weights.quantize.low_rank_term import common_part
 from workbench.weights.quantize.steps import Rounder, feedback_for, shrinking_blocks
+from workbench.weights.settings import Settings
+
+_CODE = source_digest("coding", "weights/quantize", "weights/rounders.py", "weights/svd.py")
 
 
 class Rounders:
-    def __init__(self, job: Job, matrices: Mapping[str, MatrixInfo]) -> None:
-        self._job, self._matrices = job, matrices
-        self._device = None if job.device.type == "cpu" else job.device
-        self._feedback_keys: dict[str, str] = {}
+    def __init__(
+        self, engine: Engine, matrices: Mapping[str, MatrixInfo], settings: Settings, fitted: bool
+    ) -> None:
+        self._engine, self._matrices, self._settings = engine, matrices, settings
+        self._fitted = fitted
+        self._device = None if str(engine.device or "cpu") == "cpu" else engine.device
+        self._digest = digest(_CODE, settings, fitted and engine.calibration_digest)
+        self._first_reader: dict[str, str] = {}  # of each matrix's inputs, whose feedback it shares
         self.factors: dict[str, Piece] = {}  # of a common part, with no bytes yet for the rest
+
+    def key(self, *parts: object) -> str:
+        return self._engine.key("matrices", self._digest, *parts)
 
     @cached_property
     def outlines(self) -> dict[str, Rounder]:
-        """Without their feedback's weights: enough to estimate a size. The first use calibrates."""
-        job, rounders = self._job, dict(self._calibrated)
+        """The rounders without their feedback's weights, which is enough to estimate a size."""
+        settings, rounders = self._settings, dict(self._calibrated)
         # A matrix with no statistics gets the precision, for its size, that is usual for the rest.
         usual = statistics.median([-rounder.typical for rounder in rounders.values()] or [0])
         for name in progress([name for name in self._matrices if name not in rounders], "reading"):
-            step = job.settings.data_free_token_step if self._matrices[name].is_of_tokens else 1.0
-            rounders[name] = Rounder.data_free(
-                job.checkpoint.matrix(name), step * 2**usual, job.settings
-            )
+            step = settings.data_free_token_step if self._matrices[name].is_of_tokens else 1.0
+            rounders[name] = Rounder.data_free(self.weight(name), step * 2**usual, settings)
         return rounders
 
     @property
@@ -47,71 +55,66 @@ class Rounders:
         return sum(math.prod(self._matrices[name].shape) for name in self._calibrated)
 
     def weight(self, name: str) -> torch.Tensor:
-        """What is left to round, beside its `factors`."""
-        weight = self._job.checkpoint.matrix(name)
+        """Return what is left to round, beside the matrix's `factors`."""
+        weight: torch.Tensor = self._engine.source.matrix(name)
         return self.factors[name].add_factors(weight, -1) if name in self.factors else weight
 
     def whole(self, name: str) -> Rounder:
         rounder = self.outlines[name]
-        if name not in self._feedback_keys:
+        if name not in self._first_reader or not self._settings.feedback:
             return rounder
-        triangle = self._job.shelf.get(f"weights of {self._feedback_keys[name]}")["triangle"]
+        triangle = self._factored(self._first_reader[name])["triangle"]
         weights = from_triangle(triangle, len(rounder.column_steps)).numpy()
         return replace(rounder, feedback=replace(rounder.feedback, weights=weights))
 
     @cached_property
     def _calibrated(self) -> dict[str, Rounder]:
-        job, rounders, covariance = self._job, dict[str, Rounder](), None
-        if job.data_free:
+        settings, rounders, covariance = self._settings, dict[str, Rounder](), None
+        if not self._fitted:
             return rounders
-        try:
-            inputs = job.calibration.inputs
-        except NotCausalError as error:
-            if job.given is not None:
-                raise
-            warn(f"{error}; coding it data-free, which costs one or two bits per weight")
-            return rounders
+        inputs = self._engine.calibration.inputs
         for name in progress([name for name in self._matrices if name in inputs], "preparing"):
-            memory.trim(memory.SLACK)
+            self._engine.allowance.tidy()
             if (stats := inputs[name]).sensitivity is None and not stats.is_empty:
                 raise InputError("this calibration was made without sensitivity=True")
             if stats.sensitivity is None or stats.is_empty or not stats.sensitivity.any():
                 continue
             if stats.covariance is not covariance:
-                covariance, key = stats.covariance, f"feedback for {name}"
-                feedback = self._feedback(key, stats)
-            if job.settings.feedback:
-                self._feedback_keys[name] = key
-            if (of_tokens := self._matrices[name].is_of_tokens) and job.settings.low_rank:
+                covariance, reader, feedback = stats.covariance, name, self._feedback(name)
+            self._first_reader[name] = reader
+            if (of_tokens := self._matrices[name].is_of_tokens) and settings.low_rank:
                 self._factor(name)
             rounders[name] = Rounder.calibrated(
-                self.weight(name), stats.sensitivity, feedback, job.settings, of_tokens=of_tokens
+                self.weight(name), stats.sensitivity, feedback, settings, of_tokens=of_tokens
             )
         warn_if_idle([name for name in self._matrices if name not in rounders])
         return rounders
 
     def _factor(self, name: str) -> None:
-        shelf, keys = self._job.shelf, [f"{part} of {name}" for part in ("left", "right", "rank")]
-        if keys[-1] not in shelf:
-            rank, *sides = common_part(self._job.checkpoint.matrix(name)) or (0, b"", b"")
-            for key, data in zip(keys, (*sides, bytes([rank])), strict=True):
-                shelf.write(key, data)
-        left, right, (rank,) = map(shelf.read, keys)
-        if rank:
-            self.factors[name] = Piece((b"", left, right), (rank,))
+        def stored() -> bytes:
+            rank, left, right = common_part(self._engine.source.matrix(name)) or (0, b"", b"")
+            return bytes([rank]) + len(left).to_bytes(8) + left + right
 
-    def _feedback(self, key: str, stats: InputStats) -> Feedback:
-        """Factored once, here, so that every worker and every resumed run rounds alike."""
-        shelf, settings = self._job.shelf, self._job.settings
-        if not settings.feedback:
-            return feedback_for(stats, settings)
-        if key not in shelf:
-            made = feedback_for(stats, settings, self._device)
-            shelf.put(
-                f"weights of {key}", {"triangle": lower_triangle(torch.from_numpy(made.weights))}
-            )
-            shelf.put(key, {"order": torch.tensor(made.order), "costs": torch.tensor(made.costs)})
-        order, costs = (shelf.get(key)[part].numpy() for part in ("order", "costs"))
-        return Feedback(
-            order, shrinking_blocks(len(order), settings.block), costs, None, self._device
-        )
+        data = self._engine.cache.once(self.key("common part", name), stored)
+        if rank := data[0]:
+            middle = 9 + int.from_bytes(data[1:9])
+            self.factors[name] = Piece((b"", data[9:middle], data[middle:]), (rank,))
+
+    def _feedback(self, name: str) -> Feedback:
+        if not self._settings.feedback:
+            return feedback_for(self._engine.calibration.inputs[name], self._settings)
+        stored = self._factored(name)
+        order, costs = (stored[part].numpy().copy() for part in ("order", "costs"))
+        blocks = shrinking_blocks(len(order), self._settings.block)
+        return Feedback(order, blocks, costs, None, self._device)
+
+    def _factored(self, name: str) -> dict[str, torch.Tensor]:
+        """Factor a covariance once, here, so that every worker and resumed run rounds alike."""
+
+        def stored() -> bytes:
+            made = feedback_for(self._engine.calibration.inputs[name], self._settings, self._device)
+            parts = {"order": torch.tensor(made.order), "costs": torch.tensor(made.costs)}
+            triangle = lower_triangle(torch.from_numpy(made.weights))
+            return safetensors.torch.save(parts | {"triangle": triangle})
+
+        return safetensors.torch.load(self._engine.cache.once(self.key("feedback", name), stored))

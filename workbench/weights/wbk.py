@@ -1,11 +1,11 @@
 """`.wbk`: a whole model in a chosen size, for storing and sending."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +18,25 @@ from workbench.checkpoints.tokenizers import has_tokenizer
 from workbench.checkpoints.wbk import WbkFile, read, restore, weight_count, write
 from workbench.checkpoints.wbk_layout import Contents, Entry, Listing, Piece
 from workbench.core.arguments import checked
+from workbench.core.cache import resuming
 from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
 from workbench.models.texts import Text, Texts
+from workbench.models.transformers_loading import NotCausalError
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.windows import BLEND
-from workbench.weights.job import Job, is_coded
+from workbench.weights.engine import Engine, Task
+from workbench.weights.needs import (
+    Needs,
+    announce,
+    check_needs,
+    coding_bytes,
+    engine_for_writing,
+    is_coded,
+    load_for_writing,
+)
 from workbench.weights.quantize.rate_control import fit
 from workbench.weights.quantize.steps import Rounder
 from workbench.weights.rounders import Rounders
@@ -38,48 +49,53 @@ DEFAULT_BITS, MOST_BITS = 4.0, 12.0
 _SETTINGS = ("config.json", "generation_config.json")
 
 
-class Shelved(NamedTuple):
-    """A coded matrix on the job's shelf."""
+class _Cached(NamedTuple):
+    """A coded matrix: the task that gives its bytes, and its line in the file's manifest."""
 
-    key: str
+    task: Task
     listing: Listing
 
 
 class Encoder:
-    """A checkpoint that is calibrated once, and can then be written at any size."""
+    """A checkpoint or a `Study` that is calibrated once, and can then be written at any size.
+
+    With a checkpoint, the `options` are `compress`'s: `calibration`, `blend`, `device`, `memory`
+    and `seed`.
+    """
 
     def __init__(
         self,
-        source: StrPath | Checkpoint,
+        source: StrPath | Checkpoint | Engine,
         *,
-        calibration: Texts | Calibration | None = None,
-        blend: float = BLEND,
         data_free: bool = False,
-        device: str | torch.device | None = None,
         settings: Settings = DEFAULTS,
-        memory: Size | None = None,
-        seed: int = 0,
+        **options: Any,
     ) -> None:
-        self.job = Job(
-            calibration=calibration,
-            blend=blend,
-            data_free=data_free,
-            device=device,
-            memory=memory,
-            seed=seed,
-            settings=settings,
-        )
-        self.checkpoint = checkpoint = self.job.open(source)
+        if data_free and options.get("calibration") is not None:
+            raise InputError("data-free coding uses no calibration")
+        if not isinstance(source, Engine):
+            options |= {
+                "tokens": settings.calibration_tokens,
+                "weighted_share": settings.weighted_share,
+            }
+        self.engine = engine = engine_for_writing(source, calibrated=not data_free, **options)
+        self.checkpoint = checkpoint = engine.source
         self._coded = {name: i for name, i in checkpoint.matrices.items() if is_coded(i)}
         if not self._coded:
             raise InputError(f"{checkpoint.name}: holds no matrix to compress")
-        self._contents = _contents(checkpoint, self._coded, self.job.texts)
+        self._contents = _contents(checkpoint, self._coded, engine.texts)
         self._exact = {
             entry.name: _exact_piece(checkpoint, entry.name)
             for entry in progress(self._contents.entries, "packing")
             if entry.coding == "exact"
         }
-        self._rounders = Rounders(self.job, self._coded)
+        self._fitted = not data_free and _can_run(engine)
+        self._rounders = Rounders(engine, self._coded, settings, self._fitted)
+
+    def needs(self, path: StrPath, *, size: Size | None = None, bits: float | None = None) -> Needs:
+        """Make every refusal that `write` would before it starts, and return what it will take."""
+        self.engine.check_output(path)
+        return check_needs(self.engine, self._budget(size, bits), calibrated=self._fitted)
 
     def write(
         self,
@@ -89,42 +105,35 @@ class Encoder:
         bits: float | None = None,
         executor: Executor | None = None,
     ) -> WbkFile:
-        self.job.check_output(path)
-        self.job.start(budget := self._budget(size, bits))
+        announce(self.engine, self.needs(path, size=size, bits=bits))
         self._contents = replace(self._contents, calibrated=self._rounders.calibrated_weights)
-        coded = self.fit(list(self._coded), budget, self._size, executor)
+        budget, rounders = self._budget(size, bits), self._rounders.outlines
+        with naming(self.checkpoint.name):
+            outlines = {name: rounders[name] for name in self._coded}
+            coded = fit(outlines, partial(self._code, executor), budget, self._size)
         written = write(path, self._chunks(coded))
         if self._contents.calibrated:
-            written.calibrated_on = self.job.calibration.summary
+            written.calibrated_on = self.engine.calibration.summary
         if written.nbytes < 0.99 * parse_size(size or budget):
             warn(f"{written.path.name}: only {written.nbytes:,} bytes; more would buy nothing")
         return written
 
-    def fit(
-        self,
-        names: Sequence[str],
-        budget: int,
-        size: Callable[[Mapping[str, Shelved]], int],
-        executor: Executor | None = None,
-    ) -> dict[str, Shelved]:
-        """Code these matrices so that their `size` fills the budget."""
-        rounders = {name: self._rounders.outlines[name] for name in names}
-        with naming(self.checkpoint.name):
-            return fit(rounders, partial(self._code, executor), budget, size)
-
-    def _code(self, executor: Executor | None, coarseness: Mapping[str, float]) -> list[Shelved]:
-        def arguments(name: str) -> tuple[Rounder, Tensor, float]:
-            return self._rounders.whole(name), self._rounders.weight(name), coarseness[name]
+    def _code(self, executor: Executor | None, coarseness: Mapping[str, float]) -> list[_Cached]:
+        def load(name: str) -> tuple[Rounder, Tensor]:
+            return self._rounders.whole(name), self._rounders.weight(name)
 
         # The search is deterministic, so a run that was killed asks for the same keys again.
-        jobs = {f"{name} at {c!r}": partial(arguments, name) for name, c in coarseness.items()}
-        self.job.shelve(Rounder.encode, jobs, "coding", executor)
-        pairs = zip(coarseness, jobs, strict=True)
-        return [Shelved(key, self._piece(name, key).listing) for name, key in pairs]
+        tasks = {
+            name: Task(self._rounders.key(name, step), partial(load, name), partial(_encode, step))
+            for name, step in coarseness.items()
+        }
+        each = coding_bytes(self._coded.values(), calibrated=self._fitted)
+        self.engine.run(tasks.values(), "coding", each, compiled=True, executor=executor)
+        return [_Cached(task, self._piece(name, task).listing) for name, task in tasks.items()]
 
-    def _piece(self, name: str, key: str | None) -> Piece:
+    def _piece(self, name: str, task: Task | None) -> Piece:
         piece = self._rounders.factors.get(name, Piece((b"",)))
-        return replace(piece, parts=(self.job.shelf.read(key), *piece.parts[1:])) if key else piece
+        return replace(piece, parts=(self.engine.result(task), *piece.parts[1:])) if task else piece
 
     def _budget(self, size: Size | None, bits: float | None) -> int:
         weights = weight_count(self.checkpoint)
@@ -143,7 +152,7 @@ class Encoder:
             )
         return min(size, fixed + math.floor(MOST_BITS * weights / 8))
 
-    def _listings(self, coded: Mapping[str, Shelved]) -> dict[str, list[Listing]]:
+    def _listings(self, coded: Mapping[str, _Cached]) -> dict[str, list[Listing]]:
         listings = {name: [piece.listing] for name, piece in self._exact.items()}
         for name, info in self._coded.items():
             listings.setdefault(info.tensor, []).append(
@@ -151,12 +160,12 @@ class Encoder:
             )
         return listings
 
-    def _size(self, coded: Mapping[str, Shelved]) -> int:
+    def _size(self, coded: Mapping[str, _Cached]) -> int:
         listings = self._listings(coded)
         pieces = sum(sum(piece.sizes) for listed in listings.values() for piece in listed)
         return pieces + sum(map(len, wbk_layout.head(self._contents, listings)))
 
-    def _chunks(self, coded: Mapping[str, Shelved]) -> Iterator[bytes]:
+    def _chunks(self, coded: Mapping[str, _Cached]) -> Iterator[bytes]:
         yield from wbk_layout.head(self._contents, self._listings(coded))
         names: dict[str, list[str]] = {}
         for name, info in self._coded.items():
@@ -165,7 +174,7 @@ class Encoder:
             if entry.name in self._exact:
                 yield from self._exact[entry.name].parts
             for name in names.get(entry.name, ()):
-                yield from self._piece(name, coded[name].key).parts
+                yield from self._piece(name, coded[name].task).parts
 
 
 @checked
@@ -192,18 +201,27 @@ def compress(
     The process stays within `memory` bytes. After a kill, the same call goes on from PATH.work.
     """
     check_output(path)
-    encoder = Encoder(
-        source,
-        calibration=calibration,
-        blend=blend,
-        data_free=data_free,
-        device=device,
-        settings=settings,
-        memory=memory,
-        seed=seed,
-    )
-    with encoder.job.resuming(path):
+    options = {"calibration": calibration, "blend": blend, "device": device, "memory": memory}
+    with resuming(path) as cache:
+        encoder = Encoder(
+            source, data_free=data_free, settings=settings, cache=cache, seed=seed, **options
+        )
         return encoder.write(path, size=size, bits=bits, executor=executor)
+
+
+def _encode(coarseness: float, loaded: tuple[Rounder, Tensor]) -> bytes:
+    return loaded[0].encode(loaded[1], coarseness)
+
+
+def _can_run(engine: Engine) -> bool:
+    try:
+        load_for_writing(engine)
+    except NotCausalError as error:
+        if engine.given is not None:
+            raise
+        warn(f"{error}; coding it data-free, which costs one or two bits per weight")
+        return False
+    return True
 
 
 def _contents(
@@ -220,7 +238,7 @@ def _contents(
 
 
 def packed_files(checkpoint: Checkpoint, texts: Sequence[Text]) -> tuple[dict[str, str], bytes]:
-    """The side files but the user's `texts`: some for the manifest, and a capsule of the rest."""
+    """Return the side files but the user's `texts`: some as text, and a capsule of the rest."""
     files = checkpoint.files_to_pack(text.path for text in texts)
     # A capsule must have a tokenizer at its heart. Without one, the manifest holds all the files.
     listed = [name for name in files if name in _SETTINGS or not has_tokenizer(checkpoint)]

@@ -1,52 +1,38 @@
-"""Run a model on text and record what flows into each of its matrices."""
+"""What flowed into each of a model's matrices on some text, in memory or in a file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
 from weakref import WeakSet
 
 import pandas as pd
-import torch
 
-from workbench.checkpoints.names import Patterns
-from workbench.checkpoints.shelf import Shelf
 from workbench.checkpoints.tensors import TensorSource
 from workbench.core import display
-from workbench.core.errors import InputError, check_count, printable
+from workbench.core.cache import DiskCache
+from workbench.core.digest import digest
+from workbench.core.errors import InputError, printable
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.hub import public_name
-from workbench.models.corpus import as_texts
-from workbench.models.load import ModelSource, load_model
-from workbench.models.model import Model
-from workbench.models.texts import Text, Texts
-from workbench.models.windows import window_length
+from workbench.models.texts import Text
 from workbench.weights.calibration import storage
 from workbench.weights.calibration.fingerprints import (
     Fingerprint,
     as_fingerprint,
-    fingerprints,
     is_same,
     vector_names,
 )
-from workbench.weights.calibration.layerwise import Layerwise, gather
+from workbench.weights.calibration.layerwise import Layerwise, Windows
 from workbench.weights.calibration.stats import InputStats
-from workbench.weights.calibration.windows import (
-    BLEND,
-    Windows,
-    check_blend,
-    default_tokens,
-    draw,
-    warn_if_poor,
-)
-from workbench.weights.settings import DEFAULTS
-
-_SINK_SHARE = 0.03  # with sensitivities, the gradient weighs each token instead
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
-    """Input statistics by matrix name: `inputs` to fit codecs to, `held_out` to judge them on."""
+    """Input statistics by matrix name: `inputs` to fit codecs to, `held_out` to judge them on.
+
+    Work that is based on it is kept in its `cache`. `unseen` are windows like those that it read.
+    """
 
     model: str
     texts: tuple[Text, ...]
@@ -57,14 +43,16 @@ class Calibration:
     fingerprints: Mapping[str, Fingerprint] = field(default_factory=dict)
     path: Path | None = None  # of the file that it was loaded from, which keeps only these:
     text_hashes: tuple[str, ...] = ()
+    unseen: Windows = ()
+    cache: DiskCache = field(default_factory=DiskCache)
     _checked: WeakSet[TensorSource] = field(default_factory=WeakSet, init=False)
 
     def save(self, path: StrPath) -> None:
         """Write it as safetensors: 2·inputs² bytes for each distinct input."""
         check_output(path, self.path, *(text.path for text in self.texts))
         texts = [
-            [public_name(t.name), t.origin, digest]
-            for t, digest in zip(self.texts, self._hashes, strict=True)
+            [public_name(t.name), t.origin, sha256]
+            for t, sha256 in zip(self.texts, self._hashes, strict=True)
         ]
         about = {
             "model": public_name(self.model),
@@ -87,7 +75,7 @@ class Calibration:
                 summary=printable(str(about.get("summary", ""))),
                 fingerprints={n: as_fingerprint(f) for n, f in dict(about["fingerprints"]).items()},
                 path=file,
-                text_hashes=tuple(digest for *_, digest in about["texts"]),
+                text_hashes=tuple(sha256 for *_, sha256 in about["texts"]),
             )
         except (LookupError, TypeError, ValueError):
             raise InputError(f"{path}: corrupt: its manifest is malformed") from None
@@ -96,11 +84,17 @@ class Calibration:
     def _hashes(self) -> tuple[str, ...]:
         return self.text_hashes or tuple(text.sha256 for text in self.texts)
 
+    @cached_property
+    def digest(self) -> str:
+        if isinstance(self.inputs, Layerwise):
+            return self.inputs.key
+        return digest([(name, digest(stats)) for name, stats in self.inputs.items()])
+
     def has_seen(self, text: Text) -> bool:
         return text.sha256 in self._hashes
 
     def check_model(self, source: TensorSource, names: Sequence[str]) -> None:
-        """One in memory may be lent to a changed model on purpose; a file is easily mistaken."""
+        """Refuse another model's file. One in memory may be lent to a changed model on purpose."""
         if not self.path:
             return
         vectors = [] if source in self._checked else vector_names(source)
@@ -112,17 +106,19 @@ class Calibration:
                 )
         self._checked.add(source)
 
-    def key(self, name: str) -> str:
-        """The name itself, once it is known to be covered."""
-        if name not in self.inputs:
-            raise InputError(f"the calibration of {self.model} does not cover {name}")
-        return name
+    def check_covers(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.inputs:
+                raise InputError(
+                    f"the calibration of {self.model} does not cover {name}; to cover all, make it "
+                    'with calibrate(model, "*")'
+                )
 
     def check_unseen(self, texts: Sequence[Text]) -> None:
-        _check_unseen(self._hashes, texts)
+        check_unseen(self._hashes, texts)
 
     def table(self) -> pd.DataFrame:
-        """Tokens seen by each matrix, and its strongest input channel's RMS over the median's."""
+        """List each matrix's tokens, and its strongest input channel's RMS over the median's."""
         rms = [stats.covariance.diagonal().sqrt() for stats in self.inputs.values()]
         return pd.DataFrame(
             {
@@ -147,76 +143,9 @@ def check_calibration(given: object) -> None:
         raise InputError(f"need the result of calibrate or Calibration.load; got {given!r:.60}")
 
 
-def calibrate(
-    model: ModelSource,
-    select: Patterns | None = None,
-    *,
-    text: Texts | None = None,
-    held_out: Texts | None = None,
-    window: int | None = None,
-    windows: int | Literal["auto"] | None = "auto",
-    tokens: int | None = None,
-    blend: float = BLEND,
-    sensitivity: bool = False,
-    device: str | torch.device | None = None,
-) -> Calibration:
-    """Record the inputs of the selected matrices, on the tokens that `compress` would read.
-
-    For another amount, give `tokens` in all, or `windows` for each text; `windows=None` reads all.
-    A `text` of your own is blended with the default texts, which get the `blend` share.
-    With `held_out` texts, also record inputs on those, so that output errors are measured on
-    text that no codec was fitted to. `sensitivity` also measures how much each output matters,
-    which takes a backward pass. Memory: 4·inputs² bytes for each distinct input.
-    """
-    check_blend(blend)
-    if tokens is not None:
-        check_count("tokens", tokens)
-        if windows != "auto":
-            raise InputError("give one of tokens and windows, not both")
-    elif windows is not None and windows != "auto":
-        check_count("windows", windows)
-    texts = as_texts(text, "calibration")
-    unseen = () if held_out is None else as_texts(held_out, "evaluation")
-    _check_unseen([text.sha256 for text in texts], unseen)  # before a download
-    model = load_model(model).on(device)
-    names, length = model.select(select), window_length(model, window)
-    each = None if windows == "auto" else windows
-    tokens = tokens or (default_tokens(model) if windows == "auto" else None)
-    sample = draw(model, texts, length, tokens, each=each, blend=blend)
-    _check_unseen([text.sha256 for text in sample.texts], unseen)
-    warn_if_poor(model, names, sample, tokens or (each and each * length * len(texts)))
-    share = DEFAULTS.weighted_share if sensitivity else None
-    held_back = draw(model, unseen, length, tokens, each=each).windows if unseen else []
-    return Calibration(
-        model.name,
-        sample.texts,
-        _record(model, names, sample.windows, share, _SINK_SHARE),
-        _record(model, names, held_back, None) if unseen else {},
-        summary=sample.summary,
-        fingerprints=fingerprints(model, names),
-    )
-
-
-def _check_unseen(hashes: Sequence[str], texts: Sequence[Text]) -> None:
+def check_unseen(hashes: Sequence[str], texts: Sequence[Text]) -> None:
     for text in texts:
         if text.sha256 in hashes:
             raise InputError(
                 f"{text.name}: was used for calibration, so it would flatter the score"
             )
-
-
-def _record(
-    model: Model,
-    names: Sequence[str],
-    windows: Windows,
-    weighted_share: float | None,
-    sink_share: float = 0,
-) -> Mapping[str, InputStats]:
-    live = model.names.live_matrices(names)
-    found = {name: InputStats.none(info.shape[1]) for name, info in live.items()}
-    walk = Layerwise(
-        model, live, windows, Shelf(), weighted_share=weighted_share, sink_share=sink_share
-    )
-    for _, measured in walk.run(walk.passes, found.get):
-        found |= measured
-    return {name: gather(model, name, found) for name in names}

@@ -1,14 +1,14 @@
 """Sums over text of what enters each matrix, and of how much its outputs matter."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
-from workbench.models.model import Model
-from workbench.models.stages import Stages, State
+from workbench.models.stages import Span, Stages, State
 from workbench.weights.calibration.hooks import Products
 from workbench.weights.calibration.stats import InputStats
 
@@ -17,12 +17,12 @@ _CACHED_VALUES = 1 << 19
 
 
 def _rows_in_cache(values: Tensor) -> int:
-    """Logits are too large to copy quickly, so we work on a few rows at a time."""
+    """Return how many rows to work on at a time: logits are too large to copy quickly."""
     return max(1, _CACHED_VALUES // values.shape[1])
 
 
 def _sums_of_squares(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Down each column, and along each row."""
+    """Return the sums of squares down each column, and along each row."""
     columns, rows = values.new_zeros(values.shape[1]), []
     for part in values.split(_rows_in_cache(values)):
         squares = part.square()
@@ -46,7 +46,7 @@ class _Gram:
         self.tokens += len(values)
 
     def add_weighted(self, values: Tensor, energy: Tensor, share: float) -> None:
-        """Each token counts for this `share` by its gradient's `energy`, over the usual."""
+        """Add tokens, each counting for this `share` by its gradient's `energy` over the mean."""
         self.energy += float(energy.sum())
         usual = self.energy / max(self.tokens + len(values), 1) or 1.0
         self.add(values * (1 - share + share * energy / usual).sqrt()[:, None])
@@ -72,15 +72,10 @@ class Recorder:
     """
 
     def __init__(
-        self,
-        model: Model,
-        stages: Stages,
-        stage: int,
-        live: Mapping[str, MatrixInfo],
-        sink_share: float = 0,
+        self, stages: Stages, span: Span, live: Mapping[str, MatrixInfo], sink_share: float = 0
     ) -> None:
         self._sink_share, self._length = sink_share, 0
-        self._model, self._stages, self._stage, self._live = model, stages, stage, live
+        self._stages, self._span, self._live = stages, span, live
         self._grams: dict[str, _Gram] = defaultdict(_Gram)
         self._same_as: dict[str, str] = {}
         self._last: tuple[Tensor | None, str] = (None, "")
@@ -89,8 +84,8 @@ class Recorder:
     def forward(self, tokens: Tensor, state: State, where: str) -> State:
         """Run the stage on a window, from the state before it."""
         self._where, self._has_begun, self._length = where, False, len(tokens)
-        with Products(self._model, self._live.values(), self._hear):
-            return self._stages.run(self._stage, tokens, state, self._begin)
+        with Products(self._stages.model, self._live.values(), self._hear):
+            return self._stages.run(self._span, tokens, state, self._begin)
 
     def _begin(self) -> None:
         self._has_begun = True
@@ -107,7 +102,7 @@ class Recorder:
         return output
 
     def _reader(self, name: str, rows: Tensor) -> str:
-        """Query, key and value read the very same tensor, as do gate and up: one sum serves."""
+        """Return the first matrix to read these rows. Query, key and value share one sum."""
         if rows is not self._last[0]:
             self._last = (rows, name)
         self._same_as[name] = self._last[1]
@@ -118,26 +113,20 @@ class Recorder:
         check_finite(values, f"in {self._where}, {what}")
         return values
 
-    def statistics(self, later: Callable[[str], InputStats | None]) -> dict[str, InputStats]:
-        """Of the matrices that a token reached. `later` gives those of the stages after this."""
+    def statistics(self) -> tuple[dict[str, InputStats], dict[str, InputStats]]:
+        """Return the statistics of the matrices that multiplied a token, and that looked one up."""
         found = {name: InputStats(gram.finish(), gram.tokens) for name, gram in self._grams.items()}
-        return {name: found[reader] for name, reader in self._same_as.items()}
+        return {name: found[reader] for name, reader in self._same_as.items()}, {}
 
 
 class SensitivityRecorder(Recorder):
     """Adds a backward pass from labels that the model samples itself: a Fisher estimate."""
 
     def __init__(
-        self,
-        model: Model,
-        stages: Stages,
-        stage: int,
-        live: Mapping[str, MatrixInfo],
-        weighted_share: float,
-        seed: int,
+        self, stages: Stages, span: Span, live: Mapping[str, MatrixInfo], weighted_share: float
     ) -> None:
-        super().__init__(model, stages, stage, live)
-        self._weighted_share, self._labels = weighted_share, torch.Generator().manual_seed(seed)
+        super().__init__(stages, span, live)
+        self._weighted_share = weighted_share
         self._uses: list[tuple[str, str, Tensor, Tensor]] = []
         self._squares: dict[str, Tensor] = {}
         self._lookups: dict[str, _Gram] = defaultdict(_Gram)
@@ -156,8 +145,10 @@ class SensitivityRecorder(Recorder):
             else output.clone()
         )
 
-    def backward(self, tokens: Tensor, state: State, pull: State | None, where: str) -> State:
-        """Given the loss's gradient after the stage (none for the last), that before it."""
+    def backward(
+        self, tokens: Tensor, state: State, later: State | None, where: str, seed: int
+    ) -> State:
+        """Return the loss's gradient before the stage, given the `later` one (none at the end)."""
         before = {
             key: value.requires_grad_() for key, value in state.items() if value.is_floating_point()
         }
@@ -165,15 +156,15 @@ class SensitivityRecorder(Recorder):
             after = self.forward(tokens, state, where)
         uses, self._uses, spread = self._uses, [], torch.zeros(0)
         self._tokens += len(tokens)
-        if pull is None:
-            gradient, spread = self._sample(self._checked(after["0"], "the output"))
-            pull = {"0": gradient[None]}
-        if not (ends := [key for key in pull if after[key].requires_grad]):
+        if later is None:
+            gradient, spread = _sample(self._checked(after["0"], "the output"), seed)
+            later = {"0": gradient[None]}
+        if not (ends := [key for key in later if after[key].requires_grad]):
             return {}
         gradients = torch.autograd.grad(
             [after[key] for key in ends],
             [*before.values(), *(output for *_, output in uses)],
-            [pull[key].to(after[key]) for key in ends],
+            [later[key].to(after[key]) for key in ends],
             materialize_grads=True,
         )
         shared: dict[tuple[str, int], tuple[Tensor, Tensor]] = {}
@@ -194,34 +185,38 @@ class SensitivityRecorder(Recorder):
             self._grams[reader].add_weighted(values, energy, self._weighted_share)
         return dict(zip(before, gradients, strict=False))
 
-    def _sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss's gradient at the logits for sampled labels, and its expected square."""
-        odds = logits.softmax(-1)
-        luck = torch.rand(len(odds), 1, generator=self._labels).to(odds)
-        running = (part.cumsum(-1) for part in odds.split(_rows_in_cache(odds)))
-        found = map(torch.searchsorted, running, luck.split(_rows_in_cache(odds)))
-        labels = torch.cat([*found]).clamp_max(odds.shape[1] - 1)
-        spread = (odds.sum(0) - _sums_of_squares(odds)[0]).clamp_min(0)
-        return odds.scatter_add_(1, labels, -torch.ones_like(luck)), spread
-
     def _look_up(self, name: str, ids: Tensor, gradient: Tensor) -> None:
         self._lookups[name].add(gradient)
         counts = ids.bincount(minlength=self._live[name].shape[0])
         self._counts[name] = self._counts.get(name, 0) + counts
 
-    def statistics(self, later: Callable[[str], InputStats | None]) -> dict[str, InputStats]:
-        found = {
-            name: InputStats(
-                stats.covariance, stats.tokens, self._squares[name].cpu() / self._tokens
-            )
-            for name, stats in super().statistics(later).items()
+    def statistics(self) -> tuple[dict[str, InputStats], dict[str, InputStats]]:
+        products = {
+            name: replace(stats, sensitivity=self._squares[name].cpu() / self._tokens)
+            for name, stats in super().statistics()[0].items()
         }
         # For an embedding the sides swap: tokens pick the rows, and gradients weigh the columns.
-        for name, gram in self._lookups.items():
-            covariance, rows = gram.finish(), self._counts[name].cpu() / self._tokens
-            head = found.get(name) or later(name)
-            if head and head.sensitivity is not None:
-                covariance += head.covariance * head.sensitivity.sum()
-                rows = (rows + head.sensitivity / head.sensitivity.sum()) / 2
-            found[name] = InputStats(covariance, gram.tokens, rows)
-        return found
+        lookups = {
+            name: InputStats(gram.finish(), gram.tokens, self._counts[name].cpu() / self._tokens)
+            for name, gram in self._lookups.items()
+        }
+        return products, lookups
+
+
+def _sample(logits: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """Return the loss's gradient at the logits for sampled labels, and its expected square."""
+    odds = logits.softmax(-1)
+    luck = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds)
+    running = (part.cumsum(-1) for part in odds.split(_rows_in_cache(odds)))
+    found = map(torch.searchsorted, running, luck.split(_rows_in_cache(odds)))
+    labels = torch.cat([*found]).clamp_max(odds.shape[1] - 1)
+    spread = (odds.sum(0) - _sums_of_squares(odds)[0]).clamp_min(0)
+    return odds.scatter_add_(1, labels, -torch.ones_like(luck)), spread
+
+
+def tied(lookup: InputStats, head: InputStats) -> InputStats:
+    """Combine the statistics of an embedding's two uses, where it is also the head."""
+    assert lookup.sensitivity is not None and head.sensitivity is not None
+    total = head.sensitivity.sum()
+    rows = (lookup.sensitivity + head.sensitivity / total) / 2
+    return InputStats(lookup.covariance + head.covariance * total, lookup.tokens, rows)

@@ -25,14 +25,14 @@ class InputStats:
 
     @classmethod
     def of(cls, rows: Tensor | ArrayLike) -> "InputStats":
-        """Statistics of input vectors, given as [..., inputs]."""
+        """Return the statistics of input vectors, given as [..., inputs]."""
         values = torch.atleast_2d(torch.as_tensor(rows)).detach().cpu().flatten(0, -2).double()
         check_finite(values, "the input rows")
         return cls(values.T @ values / max(len(values), 1), len(values))
 
     @classmethod
     def none(cls, inputs: int) -> "InputStats":
-        """Those of a matrix that no token reached."""
+        """Return the statistics of a matrix that no token reached."""
         return cls(torch.zeros(()).expand(inputs, inputs), 0)
 
     @property
@@ -48,7 +48,7 @@ class InputStats:
         dtype: torch.dtype = torch.float64,
         device: torch.device | None = None,
     ) -> Tensor:
-        """Lower-triangular L: L·Lᵀ is the damped covariance in `order`, over its mean variance.
+        """Return the Cholesky factor of the damped covariance in `order`, over its mean variance.
 
         A share of each channel's `own` variance makes collinear channels invertible without
         drowning weak ones beside an outlier; a share of the `mean` covers those that are all zero.
@@ -67,14 +67,14 @@ class InputStats:
         return root
 
 
-def drawn(stakes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """At most `count` indices, evenly spaced by stake, and how many each stands for."""
-    if len(stakes) <= count or not stakes.any():
-        return stakes.nonzero()[:, 0], torch.ones(int(stakes.count_nonzero()))
-    shares = stakes.double() / stakes.double().sum()
+def importance_sample(weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return at most `count` indices, evenly spaced by weight, and how many each stands for."""
+    if len(weights) <= count or not weights.any():
+        return weights.nonzero()[:, 0], torch.ones(int(weights.count_nonzero()))
+    shares = weights.double() / weights.double().sum()
     marks = (torch.arange(count).double() + 0.5) / count
-    drawn, times = torch.searchsorted(shares.cumsum(0), marks).unique(return_counts=True)
-    return drawn, times / (count * shares[drawn])
+    chosen, times = torch.searchsorted(shares.cumsum(0), marks).unique(return_counts=True)
+    return chosen, times / (count * shares[chosen])
 
 
 def warn_if_idle(names: Sequence[str]) -> None:

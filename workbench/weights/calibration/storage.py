@@ -34,16 +34,20 @@ def lower_triangle(matrix: Tensor) -> Tensor:
 
 
 def from_triangle(values: Tensor, size: int) -> Tensor:
-    """With zeros above the diagonal."""
+    """Return the square matrix with this lower triangle, and zeros above it."""
     matrix = torch.zeros(size, size)
     matrix.numpy()[np.tri(size, dtype=bool)] = values.numpy()
     return matrix
 
 
+def symmetric(lower: Tensor) -> Tensor:
+    return lower.add_(lower.tril(-1).T)
+
+
 def write(
     path: StrPath, groups: Mapping[str, Mapping[str, InputStats]], about: Mapping[str, Any]
 ) -> None:
-    """Holds one matrix's statistics at a time, and so goes through them twice."""
+    """Write groups of statistics. It holds one matrix's at a time, and so reads them twice."""
     tensors: list[Pending] = []
     manifest: dict[str, dict[str, list[Any]]] = {}
     checksums: list[int] = []
@@ -76,7 +80,7 @@ def write(
 
 
 def _checksum(values: Tensor) -> int:
-    """As a signed number, like the entry that holds it."""
+    """Return the CRC-32 as a signed number, like the entry that holds it."""
     return int(np.uint32(zlib.crc32(values.numpy().data)).view(np.int32))
 
 
@@ -93,36 +97,36 @@ def _entry(file: Any, entry: str, what: str) -> Tensor:
 
 
 class StoredInputs(Mapping[str, InputStats]):
-    """Statistics by name. `places` has the file and the manifest's record of each."""
+    """Statistics by name, from a file and the manifest's `records` of them."""
 
-    def __init__(self, places: dict[str, tuple[Path, list[Any]]], owner: object = None) -> None:
-        self.places, self._owner = places, owner  # the files may last only as long as their owner
+    def __init__(self, path: Path, records: dict[str, list[Any]]) -> None:
+        self._path, self._records = path, records
         self._last: tuple[object, Tensor] = (None, torch.zeros(0))  # neighbours share a covariance
 
     def __getitem__(self, name: str) -> InputStats:
-        path, (width, tokens, covariance, sensitivity) = self.places[name]
+        path, (width, tokens, covariance, sensitivity) = self._path, self._records[name]
         if covariance is None:
             return InputStats.none(width)
         what = f"{path}: corrupt: {name}"
         with _opened(path) as file:
-            if self._last[0] != (path, covariance):
+            if self._last[0] != covariance:
                 self._last = (None, torch.zeros(0))
                 matrix = from_triangle(_entry(file, covariance, what), width)
                 check_finite(matrix, f"{path}: the covariance of {name}")
-                self._last = (path, covariance), matrix.add_(matrix.tril(-1).T)
+                self._last = covariance, symmetric(matrix)
             rows = None if sensitivity is None else _entry(file, sensitivity, what).clone()
         if rows is not None and not ((rows >= 0) & rows.isfinite()).all():
             raise InputError(f"{what} has an impossible sensitivity")
         return InputStats(self._last[1], tokens, rows)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.places
+        return name in self._records
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.places)
+        return iter(self._records)
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self._records)
 
 
 def _opened(path: Path) -> Any:
@@ -133,7 +137,7 @@ def _opened(path: Path) -> Any:
 
 
 def read(path: Path) -> tuple[dict[str, StoredInputs], dict[str, Any]]:
-    """The groups, and the rest of the manifest. Checks the structure, and reads no statistics."""
+    """Return the groups and the rest of the manifest, checked. No statistics are read yet."""
     with _opened(path) as file:
         metadata = file.metadata() or {}
         views = {name: file.get_slice(name) for name in list(file.keys())}
@@ -165,8 +169,4 @@ def read(path: Path) -> tuple[dict[str, StoredInputs], dict[str, Any]]:
                 raise ValueError(width)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise InputError(f"{path}: corrupt: its manifest does not describe its entries") from None
-    places = {
-        key: {name: (path, record) for name, record in group.items()}
-        for key, group in groups.items()
-    }
-    return {key: StoredInputs(found) for key, found in places.items()}, about
+    return {key: StoredInputs(path, group) for key, group in groups.items()}, about

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -14,15 +15,14 @@ from workbench.core.errors import InputError, warn
 from workbench.core.hub import public_name
 from workbench.models.corpus import DefaultText, Passage, default_texts
 from workbench.models.model import Model
-from workbench.models.texts import Text
-from workbench.models.windows import cut_windows, text_tokens
-from workbench.weights.calibration.layerwise import expert_of, routed_share
+from workbench.models.texts import Text, evenly
+from workbench.models.windows import cut_windows, text_tokens, window_length
+from workbench.weights.calibration.layerwise import Windows, expert_of, routed_share
 
 BLEND = 0.25
 _TOKENS_PER_INPUT, _STEP, _LEAST_TOKENS, _MOST_TOKENS = 5, 2048, 16_384, 32_768
 _PHRASE, _DRAWN_FROM = 3, 4
-
-Windows = list[tuple[str, Tensor]]  # each with where it came from
+UNSEEN_WINDOWS, UNSEEN_LENGTH = 4, 256
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Sample:
 
 
 def default_tokens(model: Catalog) -> int:
-    """Five tokens for each input of the widest matrix, within bounds: see docs/calibration.md.
+    """Return five tokens for each input of the widest matrix, within bounds: see docs/calibration.md.
 
     An expert sees only its share of the tokens, so it counts as that much wider.
     """
@@ -61,7 +61,7 @@ def draw(
     blend: float = 0,
     seed: int = 0,
 ) -> Sample:
-    """About `tokens` in equal shares of the texts, or `each` windows of each; else all of them.
+    """Draw about `tokens` in equal shares of the texts, or `each` windows of each; else all of them.
 
     The default calibration texts get the `blend` share, and any `tokens` that are left unfilled.
     If one of ours is among the `texts` already, nothing is blended in.
@@ -78,13 +78,40 @@ def draw(
     rest = max(math.ceil(own * blend / (1 - blend)), (tokens or 0) - own)
     added = draw(model, defaults, length, rest, seed=seed)
     summary += f", blended with {added.summary}"
-    return Sample((*texts, *defaults), windows + added.windows, summary)
+    return Sample((*texts, *defaults), [*windows, *added.windows], summary)
+
+
+def draw_unseen(model: Model, texts: Sequence[Text], read: Windows) -> Windows:
+    """Draw a few short windows that share next to nothing with those `read`.
+
+    They come from the caller's own texts as far as those have any left, and then from ours.
+    """
+    length = min(UNSEEN_LENGTH, window_length(model, None))
+    seen = {phrase for _, ids in read for phrase in _phrases(ids, 8)}
+
+    def is_new(ids: Tensor) -> bool:
+        return len(_phrases(ids, 8) & seen) < len(ids) / 5
+
+    own = [text for text in texts if text.content and not isinstance(text, DefaultText)]
+    found = []
+    for text in own:
+        with suppress(InputError):  # it is shorter than one of these
+            found += _windows(model, text, length, 8 * length * UNSEEN_WINDOWS, 0)
+    if len(found := [window for window in found if is_new(window[1])]) >= UNSEEN_WINDOWS:
+        return [found[n] for n in evenly(range(len(found)), UNSEEN_WINDOWS)]
+    ours = [text for text in texts if isinstance(text, DefaultText)] or default_texts("calibration")
+    backwards = [DefaultText.of(text.name, "", text.passages[::-1]) for text in ours]
+    return [*found, *draw(model, backwards, length, length * UNSEEN_WINDOWS).windows]
+
+
+def _phrases(ids: Tensor, length: int) -> set[tuple[int, ...]]:
+    return set(map(tuple, ids.unfold(0, min(length, len(ids)), 1).tolist()))
 
 
 def warn_if_poor(model: Model, names: Sequence[str], sample: Sample, asked: int | None) -> None:
     """Warn if the texts, and not the number of tokens `asked` for, cannot fill a covariance."""
-    runs = (ids.unfold(0, min(_PHRASE, len(ids)), 1).tolist() for _, ids in sample.windows)
-    tokens, phrases = _count(sample.windows), len({tuple(p) for run in runs for p in run})
+    tokens = _count(sample.windows)
+    phrases = len({phrase for _, ids in sample.windows for phrase in _phrases(ids, _PHRASE)})
     widest = max(model.matrices[name].shape[1] for name in names)
     if phrases < widest and (asked is None or tokens < 0.9 * asked or phrases < tokens / 4):
         warn(
@@ -99,7 +126,7 @@ def _count(windows: Windows) -> int:
 
 
 def _windows(model: Model, text: Text, length: int, tokens: int | None, seed: int) -> Windows:
-    """Seed 0 spaces them evenly. Another draws them from among more."""
+    """Cut windows from a text: evenly spaced with seed 0, and else drawn from among more."""
     if isinstance(text, DefaultText) and not text.answers_only:
         cut = _of_every_kind(model, text, length, tokens, seed)
     else:
@@ -114,7 +141,7 @@ def _windows(model: Model, text: Text, length: int, tokens: int | None, seed: in
 def _of_every_kind(
     model: Model, text: DefaultText, length: int, tokens: int | None, seed: int
 ) -> list[Tensor]:
-    """Windows in which each kind has the share of the tokens that it has of the passages.
+    """Cut windows in which each kind has the share of the tokens that it has of the passages.
 
     Evenly spaced ones would go mostly to the scripts that the tokenizer spells worst.
     """

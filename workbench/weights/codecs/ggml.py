@@ -1,6 +1,7 @@
 """llama.cpp's block types, filled by `gguf` or by our own search."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -11,7 +12,7 @@ from workbench.coding.ggml_formats import FORMATS
 from workbench.core.errors import InputError, check_choice, naming
 from workbench.weights.codecs.codec import Codec, Shape, check_length
 from workbench.weights.matrix import Matrix
-from workbench.weights.quantize.ggml import encode
+from workbench.weights.quantize.ggml import encode, group_feedback
 
 GGML_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4")
 _METHODS = {
@@ -98,4 +99,8 @@ class SearchedGgml(GgmlBlocks):
             inputs = replace(inputs, covariance=inputs.covariance.diagonal().diag())
         self.check_width(matrix.name, matrix.shape[1])
         with naming(matrix.name):
-            return encode(matrix.weight, inputs, FORMATS[self.type])
+            format = FORMATS[self.type]
+            factor = partial(group_feedback, matrix.weight, inputs, format.group)
+            return encode(
+                matrix.weight, matrix.factored((self.using, format.group), factor), format
+            )

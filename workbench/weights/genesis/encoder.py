@@ -20,10 +20,11 @@ from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
 from workbench.models.corpus import as_texts
 from workbench.models.texts import Texts
-from workbench.weights.calibration.calibrate import Calibration, calibrate
+from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats, warn_if_idle
 from workbench.weights.calibration.windows import BLEND
 from workbench.weights.codecs.codec import warn_if_no_saving
+from workbench.weights.engine import calibrate
 from workbench.weights.svd import Factors, break_even_rank, factorize, rank_for_energy
 
 FEED_FORWARD_RANK, OTHER_RANK = 128, 64
@@ -84,7 +85,9 @@ def compress(
         # A tower for vision or audio is not in the model that reads text.
         others = {i.name: InputStats.none(i.shape[1]) for i in infos}
         calibration = replace(calibration, inputs={**others, **calibration.inputs})
-    names = [calibration.key(info.name) for info in infos if calibration]
+    names = [info.name for info in infos if calibration]
+    if calibration:
+        calibration.check_covers(names)
     inputs = calibration.inputs if calibration else {}
     if calibration:
         calibration.check_model(checkpoint, names)

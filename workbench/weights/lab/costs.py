@@ -1,79 +1,64 @@
 """What one codec on one matrix costs, in bytes and in KL. Each pair is worked out once.
 
 A change δ to row i adds about ½·gᵢ·δ·H·δ to the KL, for the row's sensitivity g and the inputs'
-covariance H. That is the KL's second-order term, with each row taken apart from all others.
+covariance H. That is the KL's second-order term, with each row taken apart from all others. It is
+far off for the few matrices that matter most, so theirs is corrected by running the model.
 """
 
+import json
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-from weakref import WeakKeyDictionary
+from functools import cache, cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role, without_expert
-from workbench.checkpoints.tensors import TensorSource
-from workbench.checkpoints.wbk import is_mask, weight_count
+from workbench.core.digest import source_digest
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.models.model import Model
-from workbench.weights.calibration.calibrate import Calibration
-from workbench.weights.calibration.stats import InputStats, drawn
+from workbench.models.windows import TokenWindow
+from workbench.weights.calibration.stats import InputStats, importance_sample
+from workbench.weights.calibration.windows import draw_unseen
 from workbench.weights.codecs.codec import Codec, run_codec
-from workbench.weights.lab.identity import identity
-from workbench.weights.matrix import Matrix, Source, load_matrix, open_source
+from workbench.weights.codecs.gptq import Gptq
+from workbench.weights.codecs.rounding import Rounding
+from workbench.weights.engine import Engine, Task
+from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.measure import Runner
+from workbench.weights.lab.routing import Importance, Routing
+from workbench.weights.matrix import Matrix
 
+_CODE = source_digest("weights/lab/costs.py", "weights/lab/measure.py")
 _SAMPLED_ROWS, _ROWS_PER_SAMPLE = 128, 64
 _FEW_TOKENS = 0.5
+_CORRECTED = 12
 
 
 @dataclass(frozen=True)
 class Cost:
-    """`error` is the RMS change of the outputs over their RMS, weighted as the KL is."""
+    """`error` is the RMS change of the outputs over their RMS, weighted as the KL is.
+
+    `kl` is the second-order term times its measured `correction`.
+    """
 
     nbytes: int
     kl: float
     error: float
-
-
-@dataclass(frozen=True)
-class Stake:
-    """The `kl` of a change as large as the matrix itself, and the `tokens` that reached it."""
-
-    kl: float
-    tokens: int
+    calibrated: bool = False
+    correction: float = 1.0
 
 
 class Costs:
-    """The costs known for a model and a calibration. They last as long as both do."""
+    """The costs of codecs on an engine's matrices, under its calibration."""
 
-    def __init__(self, source: Source, calibration: Calibration) -> None:
-        if not isinstance(calibration, Calibration):
-            raise InputError(
-                f'need a calibrate(model, "*", sensitivity=True); got {calibration!r:.60}'
-            )
-        self.source, self.calibration = open_source(source), calibration
-        shelves = _KEPT.setdefault(calibration, WeakKeyDictionary())
-        owner, version = _weights_of(self.source)
-        self.kept: dict[Hashable, Any] = shelves.setdefault(owner, {}).setdefault(version, {})
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.source, self.runner = engine, engine.source, Runner(engine)
 
-    @property
-    def weights(self) -> int:
-        return weight_count(self.source)
-
-    @property
-    def other_bytes(self) -> int:
-        """What the model's norms, biases and other tensors that are no matrices take."""
-        if "other bytes" not in self.kept:
-            stored = sum(info.nbytes for info in self.source.tensors.values() if not is_mask(info))
-            self.kept["other bytes"] = stored - sum(i.nbytes for i in self.source.matrices.values())
-        return int(self.kept["other bytes"])
-
-    def of(self, codecs: Mapping[str, Codec]) -> dict[str, Cost]:
-        """The cost of each matrix under its codec."""
+    def of(self, codecs: Assignment) -> dict[str, Cost]:
+        """Return the cost of each matrix under its codec."""
         costs = {}
         for name, (cost,) in self.options({n: [codec] for n, codec in codecs.items()}).items():
             if isinstance(cost, str):
@@ -82,59 +67,108 @@ class Costs:
         return costs
 
     def options(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
-        """The cost of each choice for each matrix; or, where a codec refuses it, the reason."""
-        distinct = {id(codec): codec for codecs in choices.values() for codec in codecs}
-        pages = {
-            at: self.kept.setdefault(("costs", identity(codec)), {})
-            for at, codec in distinct.items()
-        }
-        missing = {
-            name: new
-            for name, codecs in choices.items()
-            if (new := [codec for codec in codecs if name not in pages[id(codec)]])
-        }
-        self._check_covered(missing)
-        for name, codecs in progress(missing.items(), "costing"):
-            trial = self._trial(name)
-            for codec in codecs:
-                try:
-                    pages[id(codec)][name] = trial.cost(codec)
-                except InputError as refusal:
-                    pages[id(codec)][name] = str(refusal)
-        return {name: [pages[id(c)][name] for c in codecs] for name, codecs in choices.items()}
+        """Return each choice's cost for each matrix; or, where a codec refuses it, the reason."""
+        found = self._second_order(choices)
+        for name in progress([name for name in self.heaviest if name in found], "correcting"):
+            found[name] = [self._corrected(name, cost) for cost in found[name]]
+        return found
 
-    def stakes(self, names: Iterable[str]) -> dict[str, Stake]:
-        wanted, known = list(names), self.kept.setdefault("stakes", {})
-        self._check_covered(missing := [name for name in wanted if name not in known])
-        for name in progress(missing, "costing"):
-            self._trial(name)
-        return {name: known[name] for name in wanted}
+    def _second_order(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
+        self.engine.calibration.check_covers(choices)
+        coder = Coder(self.engine)
+        loader = cache(lambda name, inputs: partial(self._sample, coder, name, inputs))
+
+        def task(name: str, codec: Codec) -> Task:
+            inputs = coder.inputs_for(codec)
+            load = loader(name, "pooled" if inputs == "pooled" else "own")
+            work = partial(_cost, codec, inputs != "none")
+            return Task(self._key(name, coder.digest(codec)), load, work)
+
+        def cost(task: Task) -> Cost | str:
+            stored = json.loads(self.engine.result(task))
+            return stored if isinstance(stored, str) else Cost(*stored)
+
+        tasks = {name: [task(name, codec) for codec in codecs] for name, codecs in choices.items()}
+        pairs = [(name, codec) for name, codecs in choices.items() for codec in codecs]
+        coder.run((task for listed in tasks.values() for task in listed), pairs, "costing")
+        return {name: [*map(cost, listed)] for name, listed in tasks.items()}
+
+    def _key(self, *parts: object) -> str:
+        return self.engine.key("costs", _CODE, self.engine.calibration_digest, *parts)
+
+    @cached_property
+    def importances(self) -> dict[str, Importance]:
+        """Those of all calibrated matrices."""
+
+        def importance(name: str) -> tuple[float, float, int]:
+            rows = self._sample(Coder(self.engine), name, "own")
+            energies = rows.matrix.weight.square().mean(1).double()
+            noise = float(rows.sensitivity.double() @ energies) * float(rows.covariance.trace()) / 2
+            return rows.whole_kl, noise, rows.tokens
+
+        def all_of_them() -> dict[str, tuple[float, float, int]]:
+            names = [n for n in self.source.matrices if n in self.engine.calibration.inputs]
+            return {name: importance(name) for name in progress(names, "weighing")}
+
+        stored = self.engine.cache.json(self._key("importances"), all_of_them)
+        return {name: Importance(*values) for name, values in stored.items()}
+
+    @cached_property
+    def routing(self) -> Routing:
+        return Routing.of(self.source.matrices, self.importances)
+
+    @cached_property
+    def heaviest(self) -> list[str]:
+        """The matrices in which noise does the most harm, whose costs are corrected."""
+        harms = {n: each.noise_kl for n, each in self.importances.items() if each.tokens}
+        return sorted(harms, key=lambda name: -harms[name])[:_CORRECTED]
+
+    def _corrected(self, name: str, cost: Cost | str) -> Cost | str:
+        if isinstance(cost, str):
+            return cost
+        factor = self.correction(name, cost.calibrated)
+        return replace(cost, kl=cost.kl * factor, correction=factor)
+
+    def correction(self, name: str, calibrated: bool) -> float:
+        """Return measured over second-order KL, for 4 bits with or without error feedback."""
+        if name not in self.heaviest:
+            return 1.0
+        probe, coder = Gptq(4) if calibrated else Rounding(4), Coder(self.engine)
+
+        def measured() -> float:
+            (cost,) = self._second_order({name: [probe]})[name]
+            if isinstance(cost, str) or not cost.kl:
+                return 1.0
+            table = self.runner.per_token({name: partial(coder.decoded, name, probe)}, self._unseen)
+            alone = np.array([float(each == name) for each in self.source.matrices])
+            return self.routing.without_swaps(table["kl"].mean(), alone) / cost.kl
+
+        key = self._key(name, coder.digest(probe), [window.tokens for window in self._unseen])
+        return float(self.engine.cache.json(key, measured))
+
+    @cached_property
+    def _unseen(self) -> list[TokenWindow]:
+        """Windows that no codec was fitted to. A saved calibration holds no text, so it gets ours."""
+        windows = self.engine.calibration.unseen or draw_unseen(self.engine.model, (), ())
+        return [TokenWindow(tokens, 1) for _, tokens in windows if len(tokens) > 1]
 
     def of_change(self, name: str, changed: Tensor) -> float:
-        """The KL that these weights would add in the matrix's place."""
-        self._check_covered([name])
-        trial = self._trial(name)
-        return kl_of(trial.matrix.weight - changed, trial.sensitivity, trial.covariance)
+        """Return the KL that these weights would add in the matrix's place."""
+        self.engine.calibration.check_covers([name])
+        rows = self._sample(Coder(self.engine), name, "own")
+        kl = kl_of(rows.matrix.weight - changed, rows.sensitivity, rows.covariance)
+        return kl * self.correction(name, False)
 
-    def _check_covered(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self.calibration.inputs:
-                raise InputError(
-                    f"the calibration of {self.calibration.model} does not cover {name}; make it "
-                    'with calibrate(model, "*", sensitivity=True)'
-                )
+    def _sample(self, coder: Coder, name: str, inputs: str) -> "_RowSample":
+        matrix = coder.loader(name, inputs)()
+        own = matrix.require_inputs() if inputs == "own" else self.engine.calibration.inputs[name]
+        if own.is_empty:
+            return _RowSample(matrix, self._idle_statistics(name))
+        return _RowSample(matrix, replace(own, covariance=matrix.require_inputs().covariance))
 
-    def _trial(self, name: str) -> "_Trial":
-        matrix = load_matrix(self.source, name, self.calibration)
-        own = matrix.require_inputs()
-        trial = _Trial(matrix, self._stand_in(name) if own.is_empty else own)
-        stake = Stake(trial.stake, 0 if own.is_empty else own.tokens)
-        self.kept.setdefault("stakes", {})[name] = stake
-        return trial
-
-    def _stand_in(self, name: str) -> InputStats:
-        """No token reached it, yet other text's will. It counts as a fellow expert's one token."""
-        matrices, inputs = self.source.matrices, self.calibration.inputs
+    def _idle_statistics(self, name: str) -> InputStats:
+        """Count a matrix that no token reached as another expert's one token: other text will."""
+        matrices, inputs = self.source.matrices, self.engine.calibration.inputs
         info, role = matrices[name], layer_and_role(without_expert(name))[1]
         alike = [n for n, other in matrices.items() if other.shape == info.shape and n in inputs]
         alike.sort(key=lambda other: without_expert(other) != without_expert(name))
@@ -148,37 +182,45 @@ class Costs:
         return replace(InputStats.none(info.shape[1]), sensitivity=torch.zeros(info.shape[0]))
 
 
-class _Trial:
-    """One matrix, and a sample of its rows, drawn by how much they matter."""
+class _RowSample:
+    """One matrix, and a `sample` of its rows, chosen and weighted by how much they matter."""
 
     def __init__(self, matrix: Matrix, stats: InputStats) -> None:
-        self.matrix, self._tokens = matrix, stats.tokens
+        self.matrix, self.tokens = matrix, stats.tokens
         self.sensitivity = _sensitivity(matrix.name, stats).float()
         self.covariance = stats.covariance.float()
         count = max(_SAMPLED_ROWS, matrix.shape[0] // _ROWS_PER_SAMPLE)
-        self._sample, self._weights = matrix, self.sensitivity
+        count //= 1 + (without_expert(matrix.name) != matrix.name)  # a stack's errors average out
+        self.sample, self.weights = matrix, self.sensitivity
         if matrix.shape[0] > 2 * count and self.sensitivity.any() and matrix.weight.any():
-            rows, times = drawn(self.sensitivity * matrix.weight.norm(dim=1).square(), count)
+            energies = self.sensitivity * matrix.weight.norm(dim=1).square()
+            rows, times = importance_sample(energies, count)
             inputs = replace(matrix.require_inputs(), sensitivity=self.sensitivity[rows])
-            self._sample = Matrix(matrix.weight[rows], matrix.name, inputs=inputs)
-            self._weights = (self.sensitivity[rows] * times).float()
-        self.stake = kl_of(self._sample.weight, self._weights, self.covariance)
+            self.sample = Matrix(matrix.weight[rows], matrix.name, inputs=inputs)
+            self.weights = (self.sensitivity[rows] * times).float()
+        self.whole_kl = kl_of(self.sample.weight, self.weights, self.covariance)
 
-    def cost(self, codec: Codec) -> Cost:
-        nbytes = codec.size_by_rows(self.matrix.shape)
-        matrix, weights = (
-            (self.matrix, self.sensitivity) if nbytes is None else (self._sample, self._weights)
-        )
-        trip = run_codec(matrix, codec)
-        change = matrix.weight - trip.decoded
-        kl = kl_of(change, weights, self.covariance)
-        if trip.calibrated and self._tokens:
-            # It hid its errors where these tokens do not reach, but other text reaches further.
-            unseen = min(_FEW_TOKENS * matrix.shape[1] / self._tokens, 1.0)
-            spread = float(change.square() @ self.covariance.diagonal() @ weights) / 2
-            kl += unseen * max(spread - kl, 0.0)
-        error = math.sqrt(kl / self.stake) if self.stake else 0.0
-        return Cost(len(trip.data) if nbytes is None else nbytes, kl, error)
+
+def _cost(codec: Codec, gets_inputs: bool, rows: _RowSample) -> bytes:
+    """Return a `Cost`'s fields as JSON, or the codec's reason for refusing the matrix."""
+    nbytes = codec.size_by_rows(rows.matrix.shape)
+    matrix, weights = (
+        (rows.matrix, rows.sensitivity) if nbytes is None else (rows.sample, rows.weights)
+    )
+    try:
+        trip = run_codec(matrix if gets_inputs else Matrix(matrix.weight, matrix.name), codec)
+    except InputError as refusal:
+        return json.dumps(str(refusal)).encode()
+    change = matrix.weight - trip.decoded
+    kl = kl_of(change, weights, rows.covariance)
+    if trip.calibrated and rows.tokens:
+        # It hid its errors where these tokens do not reach, but other text reaches further.
+        unseen = min(_FEW_TOKENS * matrix.shape[1] / matrix.require_inputs().tokens, 1.0)
+        spread = float(change.square() @ rows.covariance.diagonal() @ weights) / 2
+        kl += unseen * max(spread - kl, 0.0)
+    error = math.sqrt(kl / rows.whole_kl) if rows.whole_kl else 0.0
+    size = len(trip.data) if nbytes is None else nbytes
+    return json.dumps([size, kl, error, trip.calibrated]).encode()
 
 
 def kl_of(change: Tensor, sensitivity: Tensor, covariance: Tensor) -> float:
@@ -190,16 +232,3 @@ def _sensitivity(name: str, stats: InputStats) -> Tensor:
     if stats.sensitivity is None:
         raise InputError(f"{name}: its calibration was made without sensitivity=True")
     return stats.sensitivity
-
-
-def _weights_of(source: TensorSource) -> tuple[object, Hashable]:
-    """What holds the weights, and a mark that differs once they have been edited."""
-    if isinstance(source, Model):
-        return source.module, tuple((id(p), p._version) for p in source.backend.parameters.values())
-    assert isinstance(source, Checkpoint)
-    states = ((path.resolve(), path.stat()) for path in source.files)
-    return Checkpoint, tuple((path, state.st_size, state.st_mtime_ns) for path, state in states)
-
-
-_KEPT: WeakKeyDictionary[Calibration, WeakKeyDictionary[Any, dict[Hashable, dict[Any, Any]]]]
-_KEPT = WeakKeyDictionary()

@@ -17,8 +17,7 @@ from workbench.models.scorer import Scorer
 from workbench.models.texts import Texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.lab.costs import Costs
-from workbench.weights.lab.predict import GROUPINGS, group_of
-from workbench.weights.lab.routing import routing
+from workbench.weights.lab.predict import GROUPINGS, costs_of, group_of
 
 
 def error_budget(
@@ -31,7 +30,7 @@ def error_budget(
     windows: int | None = 2,
     calibration: Calibration | None = None,
 ) -> pd.DataFrame:
-    """One row per "role", "layer", "tensor" or "matrix" that differs, the most harmful first.
+    """Return one row per "role", "layer", "tensor" or "matrix" that differs, by harm.
 
     `kl_alone` is the KL with only that group compressed, and `kl_restored` with all but it.
     `bytes` is what its originals take. The texts are scored together. The reference's
@@ -49,7 +48,7 @@ def error_budget(
     if not groups:
         raise InputError(f"{model.name} and {reference.name} have the same matrices")
     check_comparable(model, reference, texts)
-    predicted = calibration and _predicted(Costs(reference, calibration), model, groups)
+    predicted = calibration and _predicted(costs_of(reference, calibration), model, groups)
     scorer = Scorer.on(reference, texts, window, windows).against(reference, keep=True)
 
     def kl(host: Model, donor: Model, names: list[str]) -> float:
@@ -79,5 +78,5 @@ def _predicted(costs: Costs, model: Model, groups: Mapping[str, Sequence[str]]) 
     for names in progress(groups.values(), "predicting"):
         own = {name: costs.of_change(name, model.matrix(name)) for name in names}
         kl = np.array([own.get(name, 0.0) for name in costs.source.matrices])
-        found.append(routing(costs).whole(kl))
+        found.append(costs.routing.whole(kl))
     return found

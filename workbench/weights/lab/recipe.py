@@ -1,7 +1,7 @@
 """Which codec each matrix gets: lines of a selection and a codec, of which the last fit wins."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,11 +9,11 @@ import pandas as pd
 from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.tensors import Catalog
 from workbench.core import display
+from workbench.core.digest import digest
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath
 from workbench.weights.codecs.codec import Codec, check_codec
 from workbench.weights.lab import recipe_file
-from workbench.weights.lab.identity import identity
 from workbench.weights.lab.recipe_file import Selection
 from workbench.weights.matrix import Source, open_source
 
@@ -69,15 +69,16 @@ class Recipe(Mapping[Selection, Codec | None]):
 
     @classmethod
     def of(cls, codecs: Mapping[str, Codec | None], name: str = "") -> "Recipe":
-        """From a codec for each matrix by name, with one line for each codec."""
-        lines: dict[Hashable, tuple[list[str], Codec | None]] = {}
+        """Make a recipe with one line for each distinct codec, from a codec for each matrix."""
+        digests = {key: digest(codec) for key, codec in {id(c): c for c in codecs.values()}.items()}
+        lines: dict[str, tuple[list[str], Codec | None]] = {}
         for matrix, codec in codecs.items():
-            lines.setdefault(identity(codec), ([], codec))[0].append(matrix)
+            lines.setdefault(digests[id(codec)], ([], codec))[0].append(matrix)
         return cls(lines.values(), name)
 
     @property
     def method(self) -> str:
-        """With `setting`, what a table of results calls it, as it would a codec."""
+        """Its name in a table of results, together with `setting`, as for a codec."""
         return "recipe"
 
     @property
@@ -94,14 +95,14 @@ class Recipe(Mapping[Selection, Codec | None]):
         return "; ".join(f"{_shown(key)}: {label_of(codec)}" for key, codec in self.items())
 
     def codecs(self, source: Source | Catalog, select: Patterns | None = None) -> dict[str, Codec]:
-        """The codec of each matrix that it changes, in the model's order; or of those selected."""
+        """Return the codec of each (selected) matrix that it changes, in the model's order."""
         catalog = source if isinstance(source, Catalog) else open_source(source)
         found = self.resolve(lambda pattern: matching(catalog, pattern))
         names = catalog.matrices if select is None else catalog.select(select)
         return {name: codec for name in names if (codec := found.get(name)) is not None}
 
     def resolve(self, matches: Callable[[str], Iterable[str]]) -> dict[str, Codec | None]:
-        """The last word on each name that `matches` gives for some pattern."""
+        """Return the last line's codec for each name that `matches` gives for some pattern."""
         return {
             name: codec
             for selection, codec in self.items()
@@ -110,7 +111,7 @@ class Recipe(Mapping[Selection, Codec | None]):
         }
 
     def table(self, source: Source | None = None) -> pd.DataFrame:
-        """A row for each line. Given a model, also the number of matrices on which the line won."""
+        """List its lines. Given a model, also count the matrices on which each line won."""
         table = pd.DataFrame(
             [(_shown(key), label_of(codec)) for key, codec in self.items()],
             columns=["selection", "codec"],
@@ -165,7 +166,7 @@ def as_treatments(given: Treatment | Iterable[Treatment]) -> list[Codec | Recipe
 def assigned(
     source: Catalog, treatment: Codec | Recipe, select: Patterns | None
 ) -> dict[str, Codec]:
-    """A lone codec is for the selection; a recipe holds only within it, if there is one."""
+    """Return each matrix's codec: a lone codec for the selection, or a recipe within it."""
     if isinstance(treatment, Recipe):
         return treatment.codecs(source, select)
     return dict.fromkeys(source.select(select), treatment)
@@ -176,7 +177,7 @@ def label_of(codec: Codec | None) -> str:
 
 
 def matching(catalog: Catalog, pattern: str) -> Sequence[str]:
-    """A matrix's whole name selects it alone, without a search."""
+    """Return the matrices that a pattern selects. A whole name needs no search."""
     listed: Mapping[str, Any] = catalog.matrices
     return [pattern] if pattern in listed.keys() else catalog.select(pattern)  # noqa: SIM118
 

@@ -7,7 +7,7 @@ leads it for mild recipes. docs/recipes.md has the derivation.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -16,11 +16,19 @@ from numpy.typing import NDArray
 
 from workbench.checkpoints.names import layer_and_role, without_expert
 from workbench.checkpoints.tensors import MatrixInfo
-from workbench.weights.lab.costs import Costs, Stake
 
 Floats = NDArray[np.float64]
 
 _ORDER = {"attention": 0, "router": 1}  # within a layer; the rest follows
+
+
+@dataclass(frozen=True)
+class Importance:
+    """The second-order `kl` of losing a matrix, and of noise of its size; the `tokens` it saw."""
+
+    kl: float
+    noise_kl: float
+    tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,58 +43,53 @@ class Routing:
     reach: Floats
 
     def rates(self, kl: Floats) -> Floats:
-        """What changes of expert add for each nat of each matrix's `kl`; at the margin, half."""
+        """Return what changes of expert add for each nat of a matrix's `kl`; at the margin, half."""
         noise = np.sqrt(self.reach @ kl)
         per_square = np.divide(self.harm, noise, out=np.zeros_like(noise), where=noise > 0)
         return per_square @ self.reach
 
     def whole(self, kl: Floats) -> float:
-        """The model's KL, given each matrix's second-order one."""
+        """Return the model's KL, given each matrix's second-order one."""
         return float(kl.sum() + self.harm @ np.sqrt(self.reach @ kl))
 
+    def without_swaps(self, whole: float, shares: Floats) -> float:
+        """Return the second-order KL whose `whole` is this, if matrices have these `shares`."""
+        slope = float(self.harm @ np.sqrt(self.reach @ shares))
+        return ((math.sqrt(slope**2 + 4 * whole) - slope) / 2) ** 2
 
-def routing(costs: Costs) -> Routing:
-    """Of the routers that the calibration covers, over the model's matrices in their order."""
-    if "routing" not in costs.kept:
-        costs.kept["routing"] = _routing(costs)
-    found: Routing = costs.kept["routing"]
-    return found
-
-
-def _routing(costs: Costs) -> Routing:
-    matrices, inputs = costs.source.matrices, costs.calibration.inputs
-    places = {name: _place(info) for name, info in matrices.items()}
-    routers = [n for n, info in matrices.items() if info.kind == "router" and n in inputs]
-    stakes = costs.stakes(name for name in matrices if name in inputs) if routers else {}
-    harms, reaches = [], []
-    for router in routers:
-        place, own = places[router], stakes[router]
-        stacks: dict[str, list[Stake]] = {}
-        for name, stake in stakes.items():
-            if places[name][0] == place[0] and without_expert(name) != name:
-                stacks.setdefault(without_expert(name), []).append(stake)
-        before = sum(stake.kl for name, stake in stakes.items() if places[name] < place)
-        if stacks and own.kl and before:
-            harms.append(_harm([*stacks.values()], own.tokens))
-            reaches.append(
-                [1 / own.kl if n == router else (places[n] < place) / before for n in matrices]
-            )
-    return Routing(np.array(harms), np.array(reaches).reshape(len(harms), len(matrices)))
+    @classmethod
+    def of(cls, matrices: Mapping[str, MatrixInfo], known: Mapping[str, Importance]) -> "Routing":
+        """Model the routers whose importance is `known`, over the matrices in their order."""
+        places = {name: _place(info) for name, info in matrices.items()}
+        harms, reaches = [], []
+        for router in (name for name in known if matrices[name].kind == "router"):
+            place, own = places[router], known[router]
+            stacks: dict[str, list[Importance]] = {}
+            for name, each in known.items():
+                if places[name][0] == place[0] and without_expert(name) != name:
+                    stacks.setdefault(without_expert(name), []).append(each)
+            before = sum(each.kl for name, each in known.items() if places[name] < place)
+            if stacks and own.kl and before:
+                harms.append(_harm([*stacks.values()], own.tokens))
+                reaches.append(
+                    [1 / own.kl if n == router else (places[n] < place) / before for n in matrices]
+                )
+        return cls(np.array(harms), np.array(reaches).reshape(len(harms), len(matrices)))
 
 
-def _harm(stacks: Sequence[Sequence[Stake]], tokens: int) -> float:
-    """How many tokens swap if the logits are Gaussian, times the loss of one expert for another."""
+def _harm(stacks: Sequence[Sequence[Importance]], tokens: int) -> float:
+    """Return how many tokens swap if the logits are Gaussian, times the harm of one swap."""
     experts, normal = len(stacks[0]), NormalDist()
-    chosen = sum(stake.tokens for stake in stacks[0]) / tokens
+    chosen = sum(each.tokens for each in stacks[0]) / tokens
     if not 0 < chosen < experts:
         return 0.0
     swaps = experts * normal.pdf(normal.inv_cdf(chosen / experts)) / math.sqrt(math.pi)
-    all_lost = min(sum(stake.kl for stake in stack) for stack in stacks)
+    all_lost = min(sum(each.kl for each in stack) for stack in stacks)
     return swaps * 2 * all_lost / chosen
 
 
 def _place(info: MatrixInfo) -> tuple[float, int]:
-    """Its turn in the forward pass."""
+    """Return a matrix's turn in the forward pass."""
     if (layer := layer_and_role(info.name)[0]) is None:
         return (-1 if info.kind == "embedding" else math.inf), 0
     return layer, _ORDER.get(info.kind, len(_ORDER))

@@ -1,12 +1,11 @@
 """Many codecs on one or more matrices, as a tidy table."""
 
-import hashlib
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from itertools import chain, islice, pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +14,15 @@ import pandas as pd
 from workbench.checkpoints.names import match
 from workbench.checkpoints.tensors import check_finite
 from workbench.core.arguments import checked
-from workbench.core.errors import InputError, check_count
-from workbench.core.files import (
-    StrPath,
-    as_path,
-    atomic_file,
-    check_output,
-    locked,
-    read_json_object,
-)
+from workbench.core.cache import DiskCache
+from workbench.core.digest import digest
+from workbench.core.errors import check_count
+from workbench.core.files import StrPath, as_path
 from workbench.core.jobs import run_jobs
 from workbench.core.progress import progress
 from workbench.weights.codecs.codec import Codec, measure, run_codec
 from workbench.weights.codecs.low_rank import LowRank
+from workbench.weights.lab.coded import CODEC_CODE
 from workbench.weights.lab.recipe import Recipe, Treatment, as_treatments
 from workbench.weights.matrix import Matrix, check_matrix
 
@@ -41,12 +36,11 @@ def sweep(
     executor: Executor | None = None,
     journal: StrPath | None = None,
 ) -> pd.DataFrame:
-    """One row per matrix and codec: bytes written, and the errors after decoding them.
+    """Return one row per matrix and codec: bytes written, and the errors after decoding them.
 
     A `Recipe` gives a row for each of the matrices that it changes, with its label as `recipe`.
-    A `journal` is a folder that keeps each finished row, so that an interrupted sweep resumes. It
-    knows a codec by its label: empty it if you edit one. An `executor` gets one job per matrix, or
-    with a journal one per row.
+    A `journal` is a folder that keeps each finished row, such as a study's, so that no row is made
+    twice. An `executor` gets one job per matrix, or with a journal one per row.
     """
     listed = as_treatments(codecs)
     each = matrices if isinstance(matrices, Iterable) else [matrices]
@@ -55,9 +49,10 @@ def sweep(
     else:
         chosen = [{}] * len(listed)
     rows: dict[int, Row] = {}
-    labels: dict[int, str] = {}
+    keys: dict[int, str] = {}
+    cache = None if journal is None else DiskCache(as_path(journal), sys.maxsize)
 
-    def jobs() -> Iterator[tuple[Matrix, dict[int, Codec], Path | None]]:
+    def jobs() -> Iterator[tuple[Matrix, dict[int, Codec]]]:
         for number, matrix in enumerate(each):
             check_matrix(matrix)
             own = (
@@ -65,26 +60,24 @@ def sweep(
                 for treatment, found in zip(listed, chosen, strict=True)
             )
             numbered = {n: c for n, c in enumerate(own, number * len(listed)) if c is not None}
-            labels.update({place: codec.label for place, codec in numbered.items()})
-            if journal is None:
-                yield matrix, numbered, None
+            if cache is None:
+                yield matrix, numbered
                 continue
-            known = _read_page(page := as_path(journal) / f"{_fingerprint(matrix)}.json")
+            about = digest(
+                matrix.name, matrix.nbytes, matrix.weight, matrix.inputs, matrix.held_out
+            )
             for place, codec in numbered.items():
-                if codec.label in known:
-                    rows[place] = known[codec.label]
+                keys[place] = f"costs/{digest(about, codec, CODEC_CODE)}"
+                if (stored := cache.read(keys[place])) is None:
+                    yield matrix, {place: codec}
                 else:
-                    check_output(page)
-                    yield matrix, {place: codec}, page
+                    rows[place] = json.loads(stored)
 
-    def keep(result: tuple[dict[int, Row], Path | None]) -> None:
-        fresh, page = result
+    def keep(fresh: dict[int, Row]) -> None:
         rows.update(fresh)
-        if page:
-            labelled = {labels[place]: row for place, row in fresh.items()}
-            # Another sweep may share the journal.
-            with locked(page), atomic_file(page) as file:
-                file.write(json.dumps(_read_page(page) | labelled, default=float).encode())
+        for place, row in fresh.items():
+            if cache:
+                cache.write(keys[place], json.dumps(row, default=float).encode())
 
     total = len(each) * (len(listed) if journal else 1) if isinstance(each, list) else None
     for result in run_jobs(_rows, jobs(), total, "sweeping", executor, salvage=keep):
@@ -99,7 +92,7 @@ def sweep(
 def _resolved(
     matrices: Iterable[Matrix], treatments: Sequence[Codec | Recipe]
 ) -> tuple[Iterable[Matrix], list[dict[str, Codec | None]]]:
-    """The matrices again, and each recipe's codecs. A line may match any matrix of their model."""
+    """Return the matrices again, and each recipe's codecs. A line may match any of the model's."""
     rest = iter(matrices)
     seen = list(islice(rest, 1))
     if isinstance(matrices, list) or not (seen and seen[0].beside):
@@ -116,29 +109,11 @@ def _resolved(
     return matrices if isinstance(matrices, list) else chain(seen, rest), chosen
 
 
-def _rows(
-    matrix: Matrix, codecs: dict[int, Codec], page: Path | None
-) -> tuple[dict[int, Row], Path | None]:
+def _rows(matrix: Matrix, codecs: dict[int, Codec]) -> dict[int, Row]:
     return {
         place: run_codec(matrix, codec).row() | {"floor": codec.floor(matrix)}
         for place, codec in progress(codecs.items(), matrix.name)
-    }, page
-
-
-def _read_page(page: Path) -> dict[str, Row]:
-    known = read_json_object(page) if page.exists() else {}
-    if not all(isinstance(row, dict) for row in known.values()):
-        raise InputError(f"{page}: is not a page of a journal; remove it")
-    return known
-
-
-def _fingerprint(matrix: Matrix) -> str:
-    digest = hashlib.sha256(repr((matrix, matrix.inputs, matrix.held_out)).encode())
-    digest.update(matrix.weight.numpy().data)
-    for stats in filter(None, (matrix.inputs, matrix.held_out)):
-        for values in (stats.covariance, stats.sensitivity):
-            digest.update(b"" if values is None else values.contiguous().numpy().data)
-    return digest.hexdigest()[:32]
+    }
 
 
 @checked
@@ -150,7 +125,7 @@ def rank_sweep(
     whiten: bool = False,
     group: int | str = 32,
 ) -> pd.DataFrame:
-    """`sweep` over `LowRank` codecs of rising rank, 32 by default, for about the cost of one.
+    """Sweep `LowRank` codecs of rising rank, 32 by default, for about the cost of one.
 
     Components are rounded apart from each other, so a lower rank is a slice of a higher one.
     """

@@ -1,9 +1,8 @@
 """Try codecs on a live model, leaving the original as it was."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -17,20 +16,16 @@ from workbench.core.progress import progress
 from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
-from workbench.models.scorer import Scorer, score_passage
+from workbench.models.scorer import score_passage
 from workbench.models.spelling import Speller
 from workbench.models.texts import Texts
 from workbench.weights.calibration.calibrate import Calibration, check_calibration
 from workbench.weights.calibration.stats import warn_if_idle
-from workbench.weights.codecs.codec import (
-    Codec,
-    RoundTrip,
-    decode_checked,
-    run_codec,
-    warn_if_no_saving,
-)
-from workbench.weights.lab.identity import identity
-from workbench.weights.lab.recipe import Treatment, as_treatment, as_treatments, assigned
+from workbench.weights.codecs.codec import Codec, RoundTrip, decode_checked, warn_if_no_saving
+from workbench.weights.engine import Engine
+from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.measure import Runner
+from workbench.weights.lab.recipe import Recipe, Treatment, as_treatment, as_treatments, assigned
 from workbench.weights.matrix import load_matrix
 
 _NEXT_TOKENS = 5
@@ -38,7 +33,7 @@ _COLUMNS = ["matrix", "method", "setting", "bytes", "weight_error"]  # of a tabl
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WhatIf:
+class WhatIf(display.Result):
     """The changed `model`, a `table` row per changed matrix, and how many `weights` they hold."""
 
     model: Model
@@ -61,68 +56,15 @@ class WhatIf:
     def bits_per_weight(self) -> float:
         return 8 * self.nbytes / self.weights if self.weights else math.nan
 
-    def __repr__(self) -> str:
+    def _parts(self) -> list[display.Part]:
         if self.table.empty:
-            return f"{self.model.name}: no matrix is changed"
-        return (
+            return [f"{self.model.name}: no matrix is changed"]
+        return [
             f"{self.model.name}: {len(self.table)} matrices in {self.nbytes:,} bytes, "
             f"{self.bits_per_weight:.2f} bits per weight, "
             f"mean weight error {self.table['weight_error'].mean():.3f}"
-        ) + display.calibrated_share(self.calibrated, self.weights)
-
-    def _repr_html_(self) -> str:
-        return display.paragraph(repr(self))
-
-
-class Bench:
-    """Tries one recipe after another on a model, and encodes a matrix only once with each codec.
-
-    It keeps the encoded bytes. With `hold`, it keeps the matrices and their factors too.
-    """
-
-    def __init__(
-        self, model: Model, calibration: Calibration | None = None, *, hold: bool = False
-    ) -> None:
-        check_calibration(calibration)
-        self.model, self._calibration = model, calibration
-        load = partial(load_matrix, model, calibration=calibration)
-        self._load = cache(load) if hold else load
-        self._coded: dict[tuple[str, Hashable], tuple[bytes, dict[str, Any], bool]] = {}
-
-    def check(self, codecs: Mapping[str, Codec]) -> None:
-        for name, codec in codecs.items():
-            if self._calibration:
-                self._calibration.key(name)
-            elif codec.uses_inputs:
-                raise InputError(f"{name}: has no input statistics; pass a calibration")
-
-    def apply(self, codecs: Mapping[str, Codec], label: str) -> WhatIf:
-        self.check(codecs)
-        decoded, rows, fitted = {}, [], set()
-        for name, codec in progress(codecs.items(), "encoding"):
-            if (key := (name, identity(codec))) in self._coded:
-                shape = self.model.matrices[name].shape
-                decoded[name] = decode_checked(codec, self._coded[key][0], shape)
-            else:
-                trip = run_codec(self._load(name), codec)
-                decoded[name], self._coded[key] = (
-                    trip.decoded,
-                    (trip.data, trip.row(), trip.calibrated),
-                )
-            _, row, calibrated = self._coded[key]
-            rows.append(row)
-            if calibrated and not row["note"]:
-                fitted.add(name)
-        warn_if_idle([row["matrix"] for row in rows if row["note"]])
-        changed = self.model.with_matrices(decoded, f"{self.model.name} with {label}")
-        sizes = {name: matrix.numel() for name, matrix in decoded.items()}
-        table = pd.DataFrame(rows, columns=None if rows else _COLUMNS)
-        return WhatIf(changed, table, sum(sizes.values()), sum(map(sizes.__getitem__, fitted)))
-
-    def keep_only(self, plans: Iterable[Mapping[str, Codec]]) -> None:
-        """Drop the bytes that none of these will need."""
-        needed = {(name, identity(codec)) for plan in plans for name, codec in plan.items()}
-        self._coded = {key: coded for key, coded in self._coded.items() if key in needed}
+            + display.calibrated_share(self.calibrated, self.weights)
+        ]
 
 
 def what_if(
@@ -131,17 +73,46 @@ def what_if(
     select: Patterns | None = None,
     calibration: Calibration | None = None,
 ) -> WhatIf:
-    """A copy of the model whose selected matrices have been through the codec.
+    """Return a copy of the model whose selected matrices have been through the codec.
 
     A `Recipe` makes its own selections; `select` then narrows it.
     """
     treatment, model = as_treatment(codec), load_model(model)
-    codecs = assigned(model, treatment, select)
-    result = Bench(model, calibration).apply(codecs, treatment.label)
+    engine = _engine(model, calibration)
+    codecs, coder = _assignment(engine, treatment, select), Coder(engine)
+    coder.encode([codecs])
+    decoded, rows, fitted = {}, [], 0
+    for name, each in progress(codecs.items(), "decoding"):
+        coded, matrix = coder.coded(name, each), load_matrix(model, name, calibration)
+        decoded[name] = decode_checked(each, coded.data, matrix.shape)
+        rows.append(RoundTrip(matrix, each, coded.data, decoded[name], coded.calibrated).row())
+        fitted += decoded[name].numel() * (coded.calibrated and not coded.idle)
+    warn_if_idle([row["matrix"] for row in rows if row["note"]])
+    result = WhatIf(
+        model.with_matrices(decoded, f"{model.name} with {treatment.label}"),
+        pd.DataFrame(rows, columns=None if rows else _COLUMNS),
+        sum(matrix.numel() for matrix in decoded.values()),
+        fitted,
+    )
     if codecs:
         original = sum(model.matrices[name].nbytes for name in codecs)
         warn_if_no_saving(result.model.name, result.nbytes, original)
     return result
+
+
+def _engine(model: ModelSource, calibration: Calibration | None) -> Engine:
+    check_calibration(calibration)
+    return Engine(model, calibration=calibration)
+
+
+def _assignment(engine: Engine, treatment: Codec | Recipe, select: Patterns | None) -> Assignment:
+    """Return each matrix's codec, once the calibration that was given is known to serve them."""
+    codecs = assigned(engine.source, treatment, select)
+    if isinstance(engine.given, Calibration):
+        engine.given.check_covers(codecs)
+    elif fitted := [name for name, codec in codecs.items() if codec.uses_inputs]:
+        raise InputError(f"{fitted[0]}: has no input statistics; pass a calibration")
+    return codecs
 
 
 def compare(
@@ -154,45 +125,18 @@ def compare(
     window: int | None = None,
     windows: int | None = 2,
 ) -> pd.DataFrame:
-    """One row per codec or recipe, and text: the sizes, and the whole model's scores.
+    """Return one row per codec or recipe, and text: the sizes, and the whole model's scores.
 
-    `bytes` counts the changed matrices, and `model_bytes` everything. Holds those matrices, their
-    factors and the original's logits throughout, so that each is computed once.
+    `bytes` counts the changed matrices, and `model_bytes` everything. The work is kept with the
+    `calibration`, if there is one; a `Study` keeps it for other kernels too.
     """
     listed, texts = as_treatments(codecs), as_texts(text, "evaluation")
-    check_calibration(calibration)
+    engine = _engine(model, calibration)
     if calibration:
         calibration.check_unseen(texts)
-    model = load_model(model)
-    bench = Bench(model, calibration, hold=True)
-    plans = [assigned(model, treatment, select) for treatment in listed]
-    for plan in plans:
-        bench.check(plan)
-    scorers = [Scorer.on(model, [t], window, windows).against(model, keep=True) for t in texts]
-    chance = [scorer.uniform_kl for scorer in progress(scorers, "scoring the original")]
-    rows = []
-    for number, treatment in enumerate(progress(listed, "comparing")):
-        result = bench.apply(plans[number], treatment.label)
-        bench.keep_only(plans[number + 1 :])
-        is_codec = isinstance(treatment, Codec)
-        for item, scorer, uniform in zip(texts, scorers, chance, strict=True):
-            rows.append(
-                {
-                    "method": treatment.method,
-                    "setting": treatment.setting,
-                    "rank": result.table["rank"].max() if is_codec else math.nan,
-                    "bits": result.table["bits"].max() if is_codec else math.nan,
-                    "bytes": result.nbytes,
-                    "bits_per_weight": result.bits_per_weight,
-                    "model_bytes": result.model_bytes,
-                    "weight_error": result.table["weight_error"].mean(),
-                    "text": item.name,
-                    **scorer.score(result.model),
-                    "uniform_kl": uniform,
-                    "protocol": str(scorer.protocols[0]),
-                }
-            )
-    return pd.DataFrame(rows)
+    recipes = [(treatment, _assignment(engine, treatment, select)) for treatment in listed]
+    found = Runner(engine).measure(recipes, texts, window, windows)
+    return pd.DataFrame(each.row for by_text in found for each in by_text)
 
 
 class PassageScorer:
@@ -209,7 +153,7 @@ class PassageScorer:
         self.next_tokens = pd.Series(odds.tolist(), names)
 
     def effect(self, trip: RoundTrip) -> tuple[dict[str, float], NDArray[Any]]:
-        """Scores with this one matrix changed, and the new odds of `next_tokens`."""
+        """Return the scores with this one matrix changed, and the new odds of `next_tokens`."""
         logits = self._model.with_matrices({trip.matrix.name: trip.decoded}).logits(self._tokens)
         per_token, odds = score_passage(self._tokens, logits, self._original)
         scores = {"kl": per_token["kl"].mean(), "top1_agreement": per_token["agrees"].mean()}

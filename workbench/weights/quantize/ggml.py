@@ -7,7 +7,6 @@ on weights that have already moved to make up for the groups before it.
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from workbench.coding.ggml import Blocks
@@ -24,7 +23,7 @@ _ROWS_FOR_ORDER, _ENTRIES_AT_ONCE = 256, 2**21
 
 
 def group_feedback(weight: Tensor, inputs: InputStats | None, group: int) -> Feedback:
-    """Each `group` of neighbours shares a scale, so it stays together.
+    """Order and factor the inputs, keeping together each `group` that shares a scale.
 
     Those with strong inputs and large steps go first, while most is left to make up for them.
     """
@@ -48,24 +47,19 @@ def group_feedback(weight: Tensor, inputs: InputStats | None, group: int) -> Fee
     )
 
 
-def encode(weight: Tensor, inputs: InputStats | None, format: Format) -> bytes:
-    """The blocks of an [outputs, inputs] matrix; with no `inputs`, those nearest to it."""
-    feedback = group_feedback(weight, inputs, format.group)
+def encode(weight: Tensor, feedback: Feedback, format: Format) -> bytes:
+    """Return the blocks of an [outputs, inputs] matrix, given its `group_feedback`."""
     parts = weight.split(max(256, _ENTRIES_AT_ONCE // weight.shape[1]))
-    return b"".join(round_rows(part, feedback, format)[0].pack().tobytes() for part in parts)
+    return b"".join(_round_rows(part, feedback, format).pack().tobytes() for part in parts)
 
 
-def round_rows(weight: Tensor, feedback: Feedback, format: Format) -> tuple[Blocks, Tensor]:
-    """Also each row's δ·H·δ, for its error δ and the damped covariance H over its mean variance."""
+def _round_rows(weight: Tensor, feedback: Feedback, format: Format) -> Blocks:
     columns = weight.T.contiguous().numpy()
-    blocks, costs = Blocks(format, columns), np.zeros(len(weight))
-    weights, alone = feedback.weights, np.eye(format.group, dtype=np.float32)
+    blocks, alone = Blocks(format, columns), np.eye(format.group, dtype=np.float32)
 
     def round_group(group: slice, wanted: Floats) -> Floats:
-        lower = alone if weights is None else weights[group, group]
-        values = blocks.round(feedback.order[group], wanted, lower)
-        costs[:] += np.square(lower @ (wanted - values)).sum(0)
-        return values
+        lower = alone if feedback.weights is None else feedback.weights[group, group]
+        return blocks.round(feedback.order[group], wanted, lower)
 
     feedback.quantize(columns[feedback.order], round_group)
-    return blocks, torch.from_numpy(costs)
+    return blocks

@@ -1,0 +1,135 @@
+"""Which of llama.cpp's types each tensor of a GGUF file can take, as codecs for its matrices."""
+
+import math
+import statistics
+
+import numpy as np
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.coding.ggml_formats import FORMATS
+from workbench.convert.contents import GgufContents
+from workbench.core.errors import InputError, check_choice, warn
+from workbench.ggufio.writer import stored_bytes
+from workbench.weights.codecs.ggml import Ggml, GgmlBlocks, SearchedGgml
+from workbench.weights.lab.allocate import Candidates
+from workbench.weights.lab.coded import Assignment
+from workbench.weights.lab.costs import Costs
+from workbench.weights.lab.recipe import Recipe, label_of
+
+# What a tensor may get beside F16, by the block that divides its rows. The other types never win.
+_CHOICES = {
+    256: ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"),
+    32: ("IQ4_NL", "Q5_0", "Q5_1", "Q8_0"),
+}
+_CODECS = {kind: SearchedGgml(kind) for kind in (*_CHOICES[256], *_CHOICES[32])}
+
+Typed = tuple[Assignment, dict[str, str]]  # each matrix's codec, and each tensor's type
+
+
+def check_types(recipe: Recipe) -> None:
+    for codec in recipe.values():
+        if codec is not None and type(codec) not in (Ggml, SearchedGgml):
+            raise InputError(
+                f"GGUF has no type for {codec.label}; a recipe for it takes only "
+                'SearchedGgml("Q4_K"), Ggml("Q4_0") and their like. For any other, use '
+                "weights.what_if(model, recipe).model.save(folder)"
+            )
+
+
+class BlockTypes:
+    """The tensors that can take blocks, as `runs` of the rows of a checkpoint's `matrices`.
+
+    llama.cpp fixes the types of the others, such as the routers.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, contents: GgufContents) -> None:
+        self._checkpoint, self._contents = checkpoint, contents
+        self._plain = contents.plain_types("q8_0")
+        listed = {name: contents.rows(name) for name, kind in self._plain.items() if kind == "Q8_0"}
+        self.runs = {name: runs for name, runs in listed.items() if runs}
+        self.matrices = list({run.matrix: None for runs in self.runs.values() for run in runs})
+        if not self.runs:
+            raise InputError(f"{checkpoint.name}: no matrix has rows of a multiple of 32 weights")
+
+    def nbytes(self, tensor: str, type: str) -> int:
+        return stored_bytes(self._contents.tensors[tensor].shape, type)
+
+    def _choices(self, matrix: str) -> tuple[str, ...]:
+        return _CHOICES[32 if self._checkpoint.matrices[matrix].shape[1] % 256 else 256]
+
+    @property
+    def smallest(self) -> int:
+        least = {name: self._choices(runs[0].matrix)[0] for name, runs in self.runs.items()}
+        return self._contents.nbytes(self._plain | least)
+
+    def of_type(self, type: str) -> Typed:
+        """Give every tensor one type, or where its rows do not fit, the next of 32-weight blocks."""
+        check_choice("type", type := str(type).upper(), FORMATS)
+        wanted, tensors = FORMATS[type], self._contents.tensors
+        unfit = [name for name in self.runs if tensors[name].shape[-1] % wanted.block]
+        instead = next(kind for kind in _CHOICES[32] if FORMATS[kind].bits >= wanted.bits)
+        if unfit:
+            warn(
+                f"{type} needs rows of a multiple of {wanted.block} weights, so {len(unfit)} of "
+                f"{len(self.runs)} tensors, such as {unfit[0]}, get {instead}"
+            )
+        others = {run.matrix: SearchedGgml(instead) for name in unfit for run in self.runs[name]}
+        return self.of_recipe(Recipe.of(dict.fromkeys(self.matrices, SearchedGgml(type)) | others))
+
+    def of_recipe(self, recipe: Recipe, left: str | None = None) -> Typed:
+        """Give each tensor its matrices' type. One with none gets `left`, or else its stored type."""
+        check_types(recipe)
+        checkpoint, types = self._checkpoint, dict(self._plain)
+        wanted = recipe.codecs(checkpoint)
+        for name, (first, *others) in self.runs.items():
+            codec, info = wanted.get(first.matrix), checkpoint.matrices[first.matrix]
+            for other in (run.matrix for run in others if wanted.get(run.matrix) != codec):
+                raise InputError(
+                    f"GGUF holds one type for all of {name}, but {info.name} has {label_of(codec)} "
+                    f"and {other} has {label_of(wanted.get(other))}"
+                )
+            if isinstance(codec, GgmlBlocks):
+                codec.check_width(info.name, info.shape[1])
+                types[name] = codec.type
+            else:
+                stored = checkpoint.tensors[info.tensor].dtype
+                types[name] = left or (stored if stored in ("F16", "BF16") else "F32")
+        codecs = {name: wanted.pop(name) for name in self.matrices if name in wanted}
+        if rest := list(wanted):
+            warn(f"{len(rest)} of the recipe's matrices, such as {rest[0]}, take no blocks in GGUF")
+        return {name: codecs[name] for name in checkpoint.matrices if name in codecs}, types
+
+    def candidates(self, costs: Costs) -> Candidates:
+        """Cost the types of every tensor, at the bytes that each takes in the file."""
+        rows = {name: number for number, name in enumerate(self._checkpoint.matrices)}
+        columns, known = {kind: n for n, kind in enumerate([*_CODECS, "F16"])}, costs.importances
+        sizes, kls = np.zeros((2, len(rows), len(columns)))
+        groups: dict[str, list[str]] = {}  # matrices that share a tensor must share a type
+        for name, runs in self.runs.items():
+            joined = {m: None for run in runs for m in groups.get(run.matrix, [run.matrix])}
+            groups |= dict.fromkeys(joined, list(joined))
+            offered = (*self._choices(runs[0].matrix), "F16")
+            sizes[rows[runs[0].matrix]] += [
+                self.nbytes(name, kind) if kind in offered else np.inf for kind in columns
+            ]
+
+        def unit(name: str, kind: str) -> float:  # a bit more for each weight quarters the KL
+            return math.prod(self._checkpoint.matrices[name].shape) * math.pow(
+                4, -FORMATS[kind].bits
+            )
+
+        moved = [name for name in self.matrices if name in known and known[name].kl]
+        found = costs.options({name: [_CODECS[k] for k in self._choices(name)] for name in moved})
+        priced = {}
+        for name in moved:
+            for kind, cost in zip(self._choices(name), found[name], strict=True):
+                if isinstance(cost, str):
+                    raise InputError(cost)
+                priced[name, kind] = cost.kl
+        # A matrix that the text never moved is taken to matter as much as is usual for its size.
+        usual = statistics.median([kl / unit(*pair) for pair, kl in priced.items()] or [1.0])
+        for name, kind in ((name, kind) for name in self.matrices for kind in self._choices(name)):
+            kls[rows[name], columns[kind]] = priced.get((name, kind), usual * unit(name, kind))
+        rest = self._contents.nbytes(self._plain) - sum(self.nbytes(n, "Q8_0") for n in self.runs)
+        distinct = list({id(group): group for group in groups.values()}.values())
+        return Candidates(costs, [*_CODECS.values(), None], distinct, sizes, kls, rest)

@@ -1,0 +1,72 @@
+"""The memory that a computation takes, found by running it without its arithmetic.
+
+Each operation is asked only for the shapes of its outputs, and gets zeros whose pages are never
+touched. So a model's own code shows what it holds at once, whatever its family and however long the
+window, in little time and memory.
+"""
+
+import mmap
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_FRAGMENTATION = 1.25  # what the allocator holds, over what is in use
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """Return the most memory that `work` would take. Its values are wrong, so give it copies."""
+    with _Probe() as probe:
+        work()
+    return round(_FRAGMENTATION * probe.peak)
+
+
+class _Probe(TorchDispatchMode):
+    held = peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags or "_view" in func.name()
+        shapes = None if is_view else _on_meta(func, args, kwargs)
+        outputs = [each for each in tree_leaves(shapes) if isinstance(each, Tensor)]
+        # Ids, masks and a router's choices steer the computation, so they are worked out.
+        if not outputs or not all(each.is_floating_point() for each in outputs):
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        device = kwargs.get("device") or (tensors[0].device if tensors else "cpu")
+        return tree_map_only(Tensor, lambda like: self._zeros(like, device), shapes)
+
+    def _zeros(self, like: Tensor, device: Any) -> Tensor:
+        nbytes = like.untyped_storage().nbytes()
+        if nbytes and torch.device(device).type == "cpu":
+            flat = torch.frombuffer(
+                mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=like.dtype
+            )
+        else:
+            flat = torch.zeros(nbytes // like.itemsize, dtype=like.dtype, device=device)
+        self._count(nbytes)
+        weakref.finalize(flat.untyped_storage(), self._count, -nbytes)
+        return flat.new_empty(0).set_(flat.untyped_storage(), 0, like.shape, like.stride())
+
+    def _count(self, nbytes: int) -> None:
+        self.held += nbytes
+        self.peak = max(self.peak, self.held)
+
+
+def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
+    """Return an operation's outputs as shapes; None if those depend on its inputs' values."""
+
+    def shape(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    args, kwargs = tree_map_only(Tensor, shape, (args, kwargs))
+    try:
+        return func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    except (NotImplementedError, RuntimeError):
+        return None

@@ -1,0 +1,1 @@
+"""`Study`, and the record in its folder."""

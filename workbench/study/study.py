@@ -1,0 +1,209 @@
+"""A model, its texts and a folder that keeps all the work done on them."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench import convert
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.names import Patterns
+from workbench.core import display
+from workbench.core.cache import DiskCache, check_cache_folder
+from workbench.core.errors import InputError, check_count, warn
+from workbench.core.files import StrPath, as_path
+from workbench.core.memory import gigabytes
+from workbench.core.sizes import Size, parse_size
+from workbench.models.corpus import as_texts
+from workbench.models.evaluation import Evaluation
+from workbench.models.load import ModelSource
+from workbench.models.scorer import Protocol
+from workbench.models.texts import Text, Texts
+from workbench.study import record
+from workbench.weights import wbk
+from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.windows import BLEND
+from workbench.weights.codecs.codec import Codec
+from workbench.weights.engine import Engine, hash_weights
+from workbench.weights.lab.allocate import Candidates, budget_of
+from workbench.weights.lab.costs import Costs
+from workbench.weights.lab.measure import Measurement
+from workbench.weights.lab.predict import Prediction, checked_prediction
+from workbench.weights.lab.recipe import Lines, Recipe, Treatment, as_treatments, assigned
+
+
+class Study(Engine, display.Result):
+    """Predicts, measures and allocates recipes for one model, and never does the same work twice.
+
+    `calibration` is text for codecs to fit to, or a `Calibration`; `blend`, `tokens` and `seed` are
+    as for `compress`. Recipes are scored on `windows` windows of each `text`. The process stays
+    within `memory`, and the folder within `disk`: by default 10 GB, or more if calibrating needs it.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        folder: StrPath,
+        calibration: Texts | Calibration | None = None,
+        text: Texts | None = None,
+        windows: int | None = 4,
+        memory: Size | None = None,
+        seed: int = 0,
+        *,
+        window: int | None = None,
+        blend: float = BLEND,
+        tokens: int | None = None,
+        disk: Size | None = None,
+        device: str | torch.device | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        if windows is not None:
+            check_count("windows", windows)
+        self.folder, limit = (
+            as_path(folder).absolute(),
+            None if disk is None else parse_size(disk, "disk"),
+        )
+        check_cache_folder(self.folder, record.NAME)
+        earlier = record.read(self.folder) if (self.folder / record.NAME).exists() else None
+        self.text, self.window, self.windows = as_texts(text, "evaluation"), window, windows
+        reading: dict[str, Any] = {"blend": blend, "tokens": tokens, "seed": seed}
+        running: dict[str, Any] = {"memory": memory, "device": device, "executor": executor}
+        cache = DiskCache(self.folder, limit)
+        super().__init__(model, cache, calibration=calibration, **reading, **running)
+        self._check_unseen(self.text)
+        if earlier and earlier["model"]["sha256"] != self.weights_sha256:
+            raise InputError(
+                f"{folder}: is a study of {earlier['model']['name']}, whose weights were not those "
+                f"of {self.source.name}; choose another folder"
+            )
+        self._state = self._state_of_weights()
+        settings = {"windows": windows, "window": window, "disk": limit, **reading}
+        record.write(self, model, self.text, settings | {"memory": memory and parse_size(memory)})
+        if limit is not None:
+            cache.shrink(limit)
+
+    @classmethod
+    def open(cls, folder: StrPath, model: ModelSource | None = None, **changes: Any) -> "Study":
+        """Open a study as it was last set up, but for any `changes`. Give a `model` that moved."""
+        known = changes if model is None else changes | {"model": model}
+        return cls(folder=folder, **record.arguments(as_path(folder).absolute(), known))
+
+    def predict(self, recipe: Treatment, select: Patterns | None = None) -> Prediction:
+        """Estimate a recipe's size and KL, as `weights.predict` does."""
+        self._check_unchanged()
+        return checked_prediction(self.costs, recipe, select)
+
+    def allocate(
+        self,
+        codecs: Codec | Iterable[Codec],
+        size: Size | None = None,
+        *,
+        bits: float | None = None,
+        fixed: Lines = (),
+        select: Patterns | None = None,
+    ) -> Recipe:
+        """Return the recipe with the least predicted KL in a size, as `weights.allocate` does."""
+        self._check_unchanged()
+        budget = budget_of(self.source, size, bits)
+        return Candidates.of(self.costs, codecs, Recipe(fixed), select, budget).within(budget)
+
+    def measure(
+        self,
+        *recipes: Treatment | Iterable[Treatment],
+        select: Patterns | None = None,
+        **protocol: Any,
+    ) -> pd.DataFrame:
+        """Return a row for each recipe or codec, and text: `model_bytes`, `kl`, `kl_se` and more.
+
+        The `protocol` may give another `text`, `window` or `windows` than the study's.
+        """
+        listed = [each for given in recipes or [()] for each in as_treatments(given)]
+        found = self._measurements(listed, select, **protocol)
+        return pd.DataFrame(each.row for by_text in found for each in by_text)
+
+    def evaluate(
+        self, recipe: Treatment, select: Patterns | None = None, **protocol: Any
+    ) -> Evaluation:
+        """Measure one recipe, and return its scores for each token: `a.minus(b)` pairs two."""
+        (found,) = self._measurements(listed := as_treatments([recipe]), select, **protocol)
+        return Evaluation(
+            f"{self.source.name} with {listed[0].label}",
+            self.source.name,
+            pd.DataFrame(each.row for each in found).loc[:, "text":"top1_agreement"],
+            tuple(Protocol(**each.protocol) for each in found),
+            pd.DataFrame(),
+            per_token=tuple(each.per_token for each in found),
+        )
+
+    def _measurements(
+        self, recipes: Sequence[Codec | Recipe], select: Patterns | None, **protocol: Any
+    ) -> list[list[Measurement]]:
+        usual = {"text": self.text, "window": self.window, "windows": self.windows}
+        if unknown := protocol.keys() - usual.keys():
+            raise InputError(f"a protocol has text, window and windows, but no {min(unknown)}")
+        text, window, windows = (usual | protocol).values()
+        self._check_unseen(texts := as_texts(text, "evaluation"))
+        self._check_unchanged()
+        pairs = [(recipe, assigned(self.source, recipe, select)) for recipe in recipes]
+        return self.costs.runner.measure(pairs, texts, window, windows)
+
+    def write(self, path: StrPath, **target: Any) -> convert.CalibratedGguf | wbk.WbkFile:
+        """Write a .gguf or a .wbk of a `size` or `bits`; or a .gguf of a `type` or `recipe`.
+
+        A .gguf also takes `template` and `score`, as `convert.compress` does.
+        """
+        self._check_unchanged()
+        if (suffix := as_path(path).suffix.lower()) == ".gguf":
+            return convert.Encoder(self, template=target.pop("template", None)).write(
+                path, **target
+            )
+        if suffix != ".wbk":
+            raise InputError(f"{path}: the output's name must end in .gguf or .wbk")
+        if unknown := target.keys() - {"size", "bits"}:
+            raise InputError(
+                f"a .wbk has its own codec, so it takes size or bits, not {min(unknown)}"
+            )
+        return wbk.Encoder(self).write(path, **target)
+
+    def table(self) -> pd.DataFrame:
+        """Return all that was measured, in any kernel, oldest first, with its time and versions."""
+        keys = [key for key in self.cache.entries("results") if not key.endswith(".partial")]
+        found = [Measurement.from_bytes(data) for data in map(self.cache.read, keys) if data]
+        if len(found) < len(keys):
+            warn(f"{len(keys) - len(found)} results were damaged; measuring makes them again")
+        found.sort(key=lambda each: each.origin["time"])
+        return pd.DataFrame(each.row | each.origin for each in found)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its folder."""
+        return sum(self.cache.sizes().values()) + (self.folder / record.NAME).stat().st_size
+
+    def _check_unseen(self, texts: Sequence[Text]) -> None:
+        for text in filter(self.has_seen, texts):
+            raise InputError(f"{text.name}: is used for calibration, so it would flatter the score")
+
+    def _state_of_weights(self) -> object:
+        if not isinstance(self.source, Checkpoint):
+            return hash_weights(self.source)
+        return [(file.stat().st_size, file.stat().st_mtime_ns) for file in self.source.files]
+
+    def _check_unchanged(self) -> None:
+        if self._state_of_weights() != self._state:
+            raise InputError(f"{self.source.name}: its weights have changed; start another study")
+
+    def _parts(self) -> list[display.Part]:
+        kept = [f"{kind} {gigabytes(n)}" for kind, n in self.cache.sizes().items() if n >= 5e5]
+        return [
+            f"A study of {self.source.name} in {self.folder.name}, with "
+            f"{len(self.cache.entries('results'))} results",
+            f"It takes {gigabytes(self.nbytes)} of at most {gigabytes(self.cache.limit)}"
+            + f": {', '.join(kept)}" * bool(kept),
+        ]

@@ -1,0 +1,334 @@
+"""One model with its calibration, its memory and a cache: what studies and encoders work on."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.metadata import version
+from itertools import groupby
+from typing import Any, Literal
+
+import torch
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.names import Patterns
+from workbench.checkpoints.open import open_checkpoint
+from workbench.checkpoints.tensors import check_device
+from workbench.core.cache import DiskCache
+from workbench.core.digest import digest, source_digest
+from workbench.core.errors import InputError, check_count
+from workbench.core.files import StrPath, check_output
+from workbench.core.jobs import run_jobs, threads
+from workbench.core.memory import Allowance
+from workbench.core.progress import progress
+from workbench.core.side_files import CONFIG_FILES, TOKENIZER_FILES, matches
+from workbench.core.sizes import Size
+from workbench.models.corpus import as_texts, default_texts
+from workbench.models.load import ModelSource, load_model, load_paged
+from workbench.models.model import Model
+from workbench.models.stages import Stages, is_small
+from workbench.models.texts import Text, Texts
+from workbench.models.windows import window_length
+from workbench.weights.calibration.calibrate import Calibration, check_unseen
+from workbench.weights.calibration.fingerprints import fingerprints
+from workbench.weights.calibration.layerwise import Layerwise, Weighting, Windows
+from workbench.weights.calibration.windows import (
+    BLEND,
+    check_blend,
+    default_tokens,
+    draw,
+    draw_unseen,
+    warn_if_poor,
+)
+from workbench.weights.settings import DEFAULTS
+
+_RUNNING_CODE = source_digest("checkpoints", "families", "graph", "models")
+_CALIBRATING_CODE = source_digest("weights/calibration", "weights/engine.py")
+_SINK_SHARE = 0.03  # with sensitivities, the gradient weighs each token instead
+_MOST_IN_FLIGHT = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    """The cache's entry `key` is `work(load())`. Neighbours with the same `load` share its result."""
+
+    key: str
+    load: Callable[[], Any]
+    work: Callable[[Any], bytes]
+
+
+class Engine:
+    """Nothing is loaded or calibrated until it is needed. `source` names and reads the weights.
+
+    A `Calibration` that is given brings its own cache, unless there is another.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        cache: DiskCache | None = None,
+        *,
+        calibration: Texts | Calibration | None = None,
+        blend: float = BLEND,
+        tokens: int | None = None,
+        weighted_share: float = DEFAULTS.weighted_share,
+        memory: Size | None = None,
+        device: str | torch.device | None = None,
+        executor: Executor | None = None,
+        seed: int = 0,
+        opener: Callable[[Any], Checkpoint] = open_checkpoint,
+    ) -> None:
+        check_count("seed", seed, 0)
+        _check_amount(blend, tokens)
+        if calibration is not None and not isinstance(calibration, Calibration):
+            calibration = as_texts(calibration, "calibration")
+        self.given, self.blend, self.tokens, self.seed = calibration, blend, tokens, seed
+        self._weighted_share, self.executor = weighted_share, executor
+        self.allowance, self.device = Allowance(memory), device and check_device(device)
+        self.cache = cache or getattr(calibration, "cache", None) or DiskCache()
+        opened = model if isinstance(model, Model | torch.nn.Module) else opener(model)
+        is_paged = isinstance(opened, Checkpoint) and not opened.is_gguf
+        self.source: Any = opened if is_paged else load_model(opened)
+
+    @cached_property
+    def model(self) -> Model:
+        """The model that runs. Unless it is small or was loaded, its matrices stay on disk."""
+        if isinstance(self.source, Model) or is_small(self.source):
+            return load_model(self.source).on(self.device)
+        return load_paged(self.source, self.device or torch.device("cpu"))
+
+    @cached_property
+    def stages(self) -> Stages:
+        return Stages(self.model.with_lazy({}))
+
+    @property
+    def texts(self) -> tuple[Text, ...]:
+        """The calibration texts that the caller gave."""
+        return self.given.texts if isinstance(self.given, Calibration) else self.given or ()
+
+    @cached_property
+    def weights_sha256(self) -> str:
+        return hash_weights(self.source)
+
+    @cached_property
+    def _identity(self) -> str:
+        return digest(
+            self.weights_sha256,
+            _beside_weights(self.source),
+            str(self.device or "cpu"),
+            version("transformers"),
+            _RUNNING_CODE,
+        )
+
+    def key(self, kind: str, *parts: object) -> str:
+        """Return the cache's key for work on this model that also depends on these `parts`."""
+        return f"{kind}/{digest(self._identity, *parts)}"
+
+    @cached_property
+    def calibration_digest(self) -> str:
+        """What work that uses the `calibration` depends on. It is known without calibrating."""
+        if isinstance(self.given, Calibration):
+            return self.given.digest
+        texts = (*self.texts, *default_texts("calibration"))
+        settings = self.blend, self.tokens, self._weighted_share, self.seed
+        return digest([(t.sha256, t.answers_only) for t in texts], settings, _CALIBRATING_CODE)
+
+    def has_seen(self, text: Text) -> bool:
+        """Return whether the calibration reads this text."""
+        if isinstance(self.given, Calibration):
+            return self.given.has_seen(text)
+        defaults = default_texts("calibration") if self.blend or not self.given else ()
+        return text.sha256 in [each.sha256 for each in (*self.texts, *defaults)]
+
+    @cached_property
+    def planned_calibration(self) -> Calibration:
+        """The `calibration`, of which nothing may have been measured yet."""
+        if isinstance(self.given, Calibration):
+            return self.given
+        return self._plan("*", self.given, (), None, "auto", self.tokens, self.blend, True)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        """The statistics of every matrix, with sensitivities. The first use runs the model."""
+        planned = self.planned_calibration
+        return planned if planned is self.given else self._measured(planned)
+
+    def calibrate(
+        self,
+        select: Patterns | None = None,
+        *,
+        text: Texts | None = None,
+        held_out: Texts | None = None,
+        window: int | None = None,
+        windows: int | Literal["auto"] | None = "auto",
+        tokens: int | None = None,
+        blend: float = BLEND,
+        sensitivity: bool = False,
+    ) -> Calibration:
+        """Make another calibration, as `weights.calibrate` does, and keep it too."""
+        texts, unseen = _checked_texts(text, held_out, windows, tokens, blend)
+        planned = self._plan(select, texts, unseen, window, windows, tokens, blend, sensitivity)
+        return self._measured(planned)
+
+    def _plan(
+        self,
+        select: Patterns | None,
+        text: Texts | None,
+        held_out: Sequence[Text],
+        window: int | None,
+        windows: int | Literal["auto"] | None,
+        tokens: int | None,
+        blend: float,
+        sensitivity: bool,
+    ) -> Calibration:
+        model, texts = self.model, as_texts(text, "calibration")
+        names, length = model.select(select), window_length(model, window)
+        each = None if windows == "auto" else windows
+        tokens = tokens or (default_tokens(model) if windows == "auto" else None)
+        sample = draw(model, texts, length, tokens, each=each, blend=blend, seed=self.seed)
+        check_unseen([text.sha256 for text in sample.texts], held_out)
+        warn_if_poor(model, names, sample, tokens or (each and each * length * len(texts)))
+
+        def statistics(windows: Windows, weighting: Weighting) -> Layerwise:
+            key = self.key("calibration", _CALIBRATING_CODE)
+            return Layerwise(
+                self.stages, names, windows, weighting, self.cache, key, self.allowance
+            )
+
+        share = self._weighted_share if sensitivity else None
+        held_back = draw(model, held_out, length, tokens, each=each).windows if held_out else ()
+        return Calibration(
+            model.name,
+            sample.texts,
+            statistics(sample.windows, Weighting(share, _SINK_SHARE, self.seed)),
+            statistics(held_back, Weighting()) if held_out else {},
+            summary=sample.summary,
+            unseen=draw_unseen(model, sample.texts, sample.windows) if sensitivity else (),
+            cache=self.cache,
+        )
+
+    def _measured(self, planned: Calibration) -> Calibration:
+        for statistics in (planned.inputs, planned.held_out):
+            if isinstance(statistics, Layerwise):
+                statistics.run()
+        key = self.key("calibration", names := list(planned.inputs), _CALIBRATING_CODE)
+        marks = self.cache.json(key, lambda: fingerprints(self.model, names))
+        return replace(planned, fingerprints=marks)
+
+    def run(
+        self,
+        tasks: Iterable[Task],
+        what: str,
+        each: int,
+        *,
+        compiled: bool = False,
+        executor: Executor | None = None,
+    ) -> None:
+        """Do the tasks that the cache lacks, each in about `each` bytes of memory.
+
+        They go to this `executor` or the engine's, or else to threads if they are `compiled`.
+        """
+        missing = (task for task in tasks if task.key not in self.cache)
+        if not (groups := [list(group) for _, group in groupby(missing, lambda task: task.load)]):
+            return
+        self.allowance.require(self.source.name, each)
+        at_once = 1 + self.allowance.room(each) // (2 * each)
+        workers = min(torch.get_num_threads(), at_once) if compiled else 1
+        executor = executor or self.executor
+        in_flight = min(at_once, _MOST_IN_FLIGHT) if executor else workers + 1
+        jobs = ((group[0].load(), [task.work for task in group]) for group in groups)
+        with nullcontext(executor) if executor else threads(workers) as pool:
+            results = run_jobs(_do_tasks, jobs, len(groups), what, pool, in_flight=in_flight)
+            for found, group in zip(results, groups, strict=True):
+                for data, task in zip(found, group, strict=True):
+                    self.cache.write(task.key, data)
+                self.allowance.tidy()
+
+    def result(self, task: Task) -> bytes:
+        return self.cache.once(task.key, lambda: task.work(task.load()))
+
+    def check_output(self, path: StrPath, *others: StrPath | None) -> None:
+        """Refuse to write over the model, its calibration, its texts or the `others`."""
+        saved = self.given.path if isinstance(self.given, Calibration) else None
+        inputs = (*self.source.files, self.source.folder, saved, *others)
+        check_output(path, *inputs, *(text.path for text in self.texts))
+
+
+def calibrate(
+    model: ModelSource,
+    select: Patterns | None = None,
+    *,
+    text: Texts | None = None,
+    held_out: Texts | None = None,
+    window: int | None = None,
+    windows: int | Literal["auto"] | None = "auto",
+    tokens: int | None = None,
+    blend: float = BLEND,
+    sensitivity: bool = False,
+    device: str | torch.device | None = None,
+) -> Calibration:
+    """Record the inputs of the selected matrices, on the tokens that `compress` would read.
+
+    For another amount, give `tokens` in all, or `windows` for each text; `windows=None` reads all.
+    A `text` of your own is blended with the default texts, which get the `blend` share.
+    With `held_out` texts, also record inputs on those, so that output errors are measured on
+    text that no codec was fitted to. `sensitivity` also measures how much each output matters,
+    which takes a backward pass. It lies in a temporary folder: 2·inputs² bytes for each input.
+    """
+    texts, unseen = _checked_texts(text, held_out, windows, tokens, blend)  # before a download
+    engine = Engine(model, device=device)
+    planned = engine._plan(select, texts, unseen, window, windows, tokens, blend, sensitivity)
+    return engine._measured(planned)
+
+
+def _checked_texts(
+    text: Texts | None, held_out: Texts | None, windows: object, tokens: int | None, blend: float
+) -> tuple[Sequence[Text], Sequence[Text]]:
+    _check_amount(blend, tokens)
+    if tokens is not None and windows != "auto":
+        raise InputError("give one of tokens and windows, not both")
+    if windows is not None and windows != "auto":
+        check_count("windows", windows)
+    texts = as_texts(text, "calibration")
+    unseen = () if held_out is None else as_texts(held_out, "evaluation")
+    check_unseen([text.sha256 for text in texts], unseen)
+    return texts, unseen
+
+
+def _check_amount(blend: float, tokens: int | None) -> None:
+    check_blend(blend)
+    if tokens is not None:
+        check_count("tokens", tokens)
+
+
+def _do_tasks(subject: Any, works: Sequence[Callable[[Any], bytes]]) -> list[bytes]:
+    return [work(subject) for work in works]
+
+
+def hash_weights(source: Checkpoint | Model) -> str:
+    """Return the SHA-256 of the SHA-256s of a checkpoint's files, or of a model's parameters."""
+    whole = hashlib.sha256()
+    if isinstance(source, Model):
+        for parameter in source.module.parameters():
+            values = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+            whole.update(hashlib.sha256(values.numpy().data).digest())
+        return whole.hexdigest()
+    for path in progress(source.files, "identifying"):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
+
+
+def _beside_weights(source: Checkpoint | Model) -> object:
+    """Return all else that a model's outputs depend on. Only its logits show a hook on it."""
+    if isinstance(source, Checkpoint):
+        files = source.side_files().items()
+        return [(n, data) for n, data in files if matches(n, (*CONFIG_FILES, *TOKENIZER_FILES))]
+    with torch.no_grad():
+        logits = source.backend.forward(torch.arange(8, device=source.device)[None])
+    tokenizer, edits = source.tokenizer, getattr(source.module, "edits", ())
+    rules = getattr(tokenizer, "backend_tokenizer", None)
+    words = rules.to_str() if rules else tokenizer.get_vocab()
+    return repr(source.config), source.tensors, logits, edits, words, tokenizer.chat_template

@@ -1,0 +1,186 @@
+"""A changed model's scores, found a stage at a time from the first layer that changes."""
+
+import io
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from functools import cache, partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench import __version__
+from workbench.checkpoints.wbk import is_mask
+from workbench.core.digest import source_digest
+from workbench.core.progress import progress
+from workbench.models.activations import Activations
+from workbench.models.paging import LazyMatrices, reading_bytes
+from workbench.models.scorer import Scorer, score_window, scoring_bytes, summarize
+from workbench.models.texts import Text
+from workbench.models.windows import TokenWindow
+from workbench.weights.calibration.stats import warn_if_idle
+from workbench.weights.codecs.codec import Codec
+from workbench.weights.engine import Engine
+from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.recipe import Recipe
+
+_CODE = source_digest("weights/lab/measure.py")
+_WINDOWS_AT_ONCE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """One recipe on one text: its `row` of a table, and the scores of each token.
+
+    It is stored as Parquet: `per_token`, with the other fields as the table's `attrs`.
+    """
+
+    row: dict[str, Any]
+    protocol: dict[str, Any]
+    origin: dict[str, Any]
+    per_token: pd.DataFrame
+
+    def to_bytes(self) -> bytes:
+        table = self.per_token.copy()
+        table.attrs = {"row": self.row, "protocol": self.protocol, "origin": self.origin}
+        return table.to_parquet()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Measurement":
+        table = pd.read_parquet(io.BytesIO(data))
+        (row, protocol, origin), table.attrs = (
+            map(table.attrs.get, ("row", "protocol", "origin")),
+            {},
+        )
+        return cls(row, protocol, origin, table)
+
+
+def versions() -> dict[str, str]:
+    return {"workbench": __version__} | {n: version(n) for n in ("torch", "transformers", "numpy")}
+
+
+def model_bytes(engine: Engine) -> int:
+    """Return what the model takes as it is stored, without any attention masks."""
+    return sum(info.nbytes for info in engine.source.tensors.values() if not is_mask(info))
+
+
+class Runner:
+    """Scores changed models against the original, whose states and logits are kept."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._window_bytes = cache(lambda length: scoring_bytes(engine.model, length))
+
+    def least_bytes(self, changed: Iterable[str], length: int) -> int:
+        """Return the memory for a window, and for a changed matrix decoded beside the embedding."""
+        source = self._engine.source
+        largest = max((math.prod(source.matrices[name].shape) for name in changed), default=0)
+        return self._window_bytes(length) + reading_bytes(source) + 12 * largest
+
+    def per_token(self, changed: LazyMatrices, windows: Sequence[TokenWindow]) -> pd.DataFrame:
+        """Return `score_window`'s rows for the model with these matrices."""
+        engine, names = self._engine, self._engine.model.names
+        changed = {name: make for name, make in changed.items() if name in names.matrices}
+        places = [engine.stages.places(live)[0] for live in names.live_matrices(changed).values()]
+        start = min([*places, engine.stages.starts[-1]])
+        least = self.least_bytes(changed, max(len(window.tokens) for window in windows))
+        engine.allowance.require(engine.model.name, least)
+        room = engine.allowance.room(least, engine.model.device) // 2  # the other half for states
+        original = Activations(
+            engine.stages.on(engine.model.with_lazy({})), engine.cache, engine.key("activations")
+        )
+        stages, parts = engine.stages.on(engine.model.with_lazy(changed)), []
+        for first in range(0, len(windows), at_once := self._at_once(windows, room)):
+            batch = [window.tokens for window in windows[first : first + at_once]]
+            original.fill([*stages.starts, stages.end], batch, room)
+            states = [original.at(start, tokens) for tokens in batch]
+            for span in progress(stages.spans(start), "measuring"):
+                stages.model.keep(room)
+                for n, tokens in enumerate(progress(batch, "windows")):
+                    with stages.model.running():
+                        states[n] = stages.run(span, tokens, states[n])
+                    if span[1] == stages.end:
+                        after = stages.model.checked(states[n].pop("0")[0])
+                        before = stages.model.checked(original.at(stages.end, tokens)["0"][0])
+                        parts.append(score_window(first + n, windows[first + n], after, before))
+        return pd.concat(parts, ignore_index=True)
+
+    def _at_once(self, windows: Sequence[TokenWindow], room: int) -> int:
+        """Return how many windows go through a stage together, and so share its reading."""
+        width = self._engine.model.size("hidden_size", "n_embd", "d_model") or 1
+        return max(1, min(_WINDOWS_AT_ONCE, room // (4 * width * len(windows[0].tokens))))
+
+    def measure(
+        self,
+        recipes: Sequence[tuple[Codec | Recipe, Assignment]],
+        texts: Sequence[Text],
+        window: int | None,
+        windows: int | None,
+    ) -> list[list[Measurement]]:
+        """Return each recipe's measurement on each text: from the cache, or else made and kept."""
+        engine, coder = self._engine, Coder(self._engine)
+        protocols = [(text.name, text.sha256, text.answers_only, window, windows) for text in texts]
+        keys = []
+        for _, assignment in recipes:
+            codecs = [(name, coder.digest(codec)) for name, codec in assignment.items()]
+            keys.append([engine.key("results", _CODE, codecs, each) for each in protocols])
+        stored = {key: engine.cache.read(key) for row in keys for key in row}
+        missing = [n for n, row in enumerate(keys) if not all(stored[key] for key in row)]
+        scorers = [Scorer.on(engine.model, [t], window, windows) for t in texts] if missing else []
+        coder.encode([recipes[number][1] for number in missing])
+        for number in progress(missing, "comparing"):
+            todo = {k: s for k, s in zip(keys[number], scorers, strict=True) if not stored[k]}
+            for key, made in zip(
+                todo, self._made(coder, *recipes[number], [*todo.values()]), strict=False
+            ):
+                stored[key] = made.to_bytes()
+                engine.cache.write(key, stored[key] or b"")
+        found = [[Measurement.from_bytes(stored[key] or b"") for key in row] for row in keys]
+        for (recipe, _), measurements in zip(recipes, found, strict=True):
+            for each in measurements:  # the same codecs may have been measured under another name
+                each.row.update(method=recipe.method, setting=recipe.setting)
+        return found
+
+    def _made(
+        self, coder: Coder, recipe: Codec | Recipe, assignment: Assignment, scorers: list[Scorer]
+    ) -> Iterator[Measurement]:
+        changed = {name: partial(coder.decoded, name, codec) for name, codec in assignment.items()}
+        head, windows = (
+            self._sizes(coder, recipe, assignment),
+            [w for s in scorers for w in s.windows],
+        )
+        table, first = self.per_token(changed, windows), 0
+        origin = {"time": datetime.now(UTC).isoformat(), "seed": self._engine.seed, **versions()}
+        for scorer in scorers:
+            rows = table[table["window"].between(first, first + len(scorer.windows) - 1)]
+            rows = rows.assign(window=rows["window"] - first).reset_index(drop=True)
+            protocol, first = scorer.protocols[0], first + len(scorer.windows)
+            chance = math.log(self._engine.model.vocabulary) - rows["reference_entropy"].mean()
+            scores = {key: float(value) for key, value in summarize(rows).items()}
+            row = {**head, "text": protocol.text, **scores, "uniform_kl": float(chance)}
+            yield Measurement(row | {"protocol": str(protocol)}, asdict(protocol), origin, rows)
+
+    def _sizes(
+        self, coder: Coder, recipe: Codec | Recipe, assignment: Assignment
+    ) -> dict[str, Any]:
+        infos = [self._engine.source.matrices[name] for name in assignment]
+        nbytes, errors, idle = 0, [], []
+        for name, codec in assignment.items():
+            coded = coder.coded(name, codec)
+            nbytes, errors = nbytes + len(coded.data), [*errors, coded.weight_error]
+            idle += [name] * coded.idle
+        warn_if_idle(idle)
+        weights, rank = sum(math.prod(i.shape) for i in infos), getattr(recipe, "rank", None)
+        return {
+            "method": recipe.method,
+            "setting": recipe.setting,
+            "rank": math.nan if rank is None else int(min(rank, max(min(i.shape) for i in infos))),
+            "bits": np.asarray(getattr(recipe, "bits", math.nan)).item(),
+            "bytes": nbytes,
+            "bits_per_weight": 8 * nbytes / weights if weights else math.nan,
+            "model_bytes": model_bytes(self._engine) - sum(i.nbytes for i in infos) + nbytes,
+            "weight_error": sum(errors) / len(errors) if errors else math.nan,
+        }
