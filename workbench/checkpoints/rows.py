@@ -65,7 +65,7 @@ class Transform:
         return x if (self.scale, self.offset) == (1, 0) else x.float() * self.scale + self.offset
 
     def restore(self, converted: Tensor) -> Tensor:
-        """The chosen rows as they were stored, by group if there are groups."""
+        """Undo `convert`: return the chosen rows as they were stored, by group if there are any."""
         is_scaled = (self.scale, self.offset) != (1, 0)
         x = (converted - self.offset) / self.scale if is_scaled else converted
         if self.interleaved:
@@ -73,7 +73,7 @@ class Transform:
         return x.mT if self.transposed else x
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The least that each stored tensor must be, for a result of this shape."""
+        """Return the smallest stored shape that gives a result of this shape."""
         shape = shape[1:] if self.experts else shape
         shape = (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
         shape = (*shape[:-2], self.rows.stop, shape[-1]) if self.rows.stop else shape

@@ -20,7 +20,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class TypedKeys:
-    """A null counts as absent."""
+    """Keys whose values are checked for their type as they are read. A null counts as absent."""
 
     values: Mapping[str, Any]
 
@@ -39,7 +39,7 @@ class TypedKeys:
         return count
 
     def per_layer(self, key: str, kind: type, count: int, default: Any = _REQUIRED) -> list[Any]:
-        """One value for all layers, or a list, whose entries past `count` are for MTP layers."""
+        """Read one value for all layers, or a list. Entries past `count` are for MTP layers."""
         value = self.values.get(key)
         listed = value if isinstance(value, list) else [value] * count
         if len(listed) < count:
@@ -52,7 +52,7 @@ class TypedKeys:
             raise InputError(f"{key} = {value!r} is not implemented")
 
     def assumed(self, key: str, kind: type, default: Any) -> Any:
-        """For a key that llama.cpp does without, though the logits depend on it."""
+        """Read a key, and warn if it is missing: llama.cpp then assumes a `default` too."""
         if self.values.get(key) is None:
             warn(f"{key} is missing, so {default} is assumed, as llama.cpp does")
         return self.get(key, kind, default)

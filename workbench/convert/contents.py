@@ -23,7 +23,7 @@ _Q8_BLOCK, _VALUES_AT_ONCE = 32, 1 << 20
 
 @dataclass(frozen=True)
 class GgufContents:
-    """`rows` tells the checkpoint's rows that make up a tensor, if it is made of such.
+    """A GGUF file's keys and lazy tensors. `rows` gives the checkpoint's rows in a tensor.
 
     The tensors named in `precise` must stay float32.
     """
@@ -45,7 +45,7 @@ class GgufContents:
         )
 
     def plain_types(self, wanted: str) -> dict[str, str]:
-        """One of `TYPES` for each tensor that can take it."""
+        """Give each tensor the `wanted` one of `TYPES`, or a wider type if it cannot take that."""
 
         def fitting(tensor: Pending) -> str:
             # llama.cpp aborts on 16-bit norms, and a rounded router would pick other experts.
@@ -65,7 +65,7 @@ class GgufContents:
         types: Mapping[str, str],
         packed: Callable[[str], Iterable[bytes] | None] = lambda name: None,
     ) -> GgufFile:
-        """A tensor for which `packed` gives no blocks is rounded plainly."""
+        """Write the file. A tensor for which `packed` gives no blocks is rounded to nearest."""
         write_gguf(
             path,
             self._keys(types),
@@ -78,7 +78,7 @@ class GgufContents:
         return {name: (tensor.shape, types[name]) for name, tensor in self.tensors.items()}
 
     def _keys(self, types: Mapping[str, str]) -> dict[str, Any]:
-        """The file's type is only a label: that of the most weights."""
+        """Return the keys, with the file labelled by the type that holds the most weights."""
         weights = dict.fromkeys(types.values(), 0)
         for name, kind in types.items():
             weights[kind] += self.tensors[name].nbytes
@@ -91,7 +91,7 @@ class GgufContents:
 
 
 def copied_keys(file: Checkpoint) -> dict[str, Any]:
-    """Arrays and rare types keep their bytes, since llama.cpp is strict about types."""
+    """Copy a GGUF's keys. Arrays and rare types keep their bytes: llama.cpp is strict on types."""
     keys, header = {}, open_gguf(file.files[0]).parts[0]
     for name, key in header.keys.items():
         with reading(header.path, key.start) as reader:

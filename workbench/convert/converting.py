@@ -1,4 +1,4 @@
-"""Choose the conversion that a model needs."""
+"""Convert a checkpoint or a live graph to GGUF, without calibration."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -29,7 +29,7 @@ _LICENCE = {"license": "license", "license_name": "license.name", "license_link"
 
 
 def general_keys(source: str, plan: GgufPlan, files: Mapping[str, bytes]) -> dict[str, Any]:
-    """From the model's name, its tensors and its side files."""
+    """Return the `general` keys, from the model's name, its tensors and its side files."""
     path = Path(public_name(source))
     name = path.stem if path.suffix.lower() in (".gguf", ".wbk", ".safetensors") else path.name
     keys = {"name": loadable_name(name), "size_label": _size_label(name, plan)}
@@ -43,7 +43,7 @@ def general_keys(source: str, plan: GgufPlan, files: Mapping[str, bytes]) -> dic
 
 
 def _size_label(name: str, plan: GgufPlan) -> str:
-    """The author's, if the name has one, such as 135M; else counted, such as 8x7.2B."""
+    """Return the size in the model's name, such as 135M, or else count one, such as 8x7.2B."""
     sizes = {tensor: math.prod(shape) for tensor, shape in plan.shapes.items()}
     total, experts = sum(sizes.values()), plan.keys.get("expert_count", 0)
     routed = sum(size for tensor, size in sizes.items() if "_exps." in tensor)

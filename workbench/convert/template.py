@@ -1,4 +1,4 @@
-"""Any family, by way of a GGUF that llama.cpp's converter made of the same model.
+"""Convert any family, by way of a GGUF that llama.cpp's converter made of the same model.
 
 The template gives keys, names and shapes. Converters cut, join and reorder a matrix's rows, so each
 row is looked for, by value, among those of the checkpoint's matrices of the same layer.
@@ -72,12 +72,14 @@ def _match(checkpoint: Checkpoint, template: Checkpoint) -> dict[str, list[Rows]
     for layer, group in groupby(names, _layer):
         matrices = [info for info in checkpoint.matrices.values() if _layer(info.tensor) == layer]
         others = [info for info in checkpoint.tensors.values() if _layer(info.name) == layer]
-        marks = cache(lambda name, kind: _marks(checkpoint.matrix(name).to(DTYPES[kind])))
+        hashes = cache(lambda name, kind: _row_hashes(checkpoint.matrix(name).to(DTYPES[kind])))
         for name in group:
             info, values = template.tensors[name], template.tensor(name)
             if values.ndim > 1 and name.endswith("weight"):
                 alike = [m.name for m in matrices if m.shape[1] == info.shape[-1]]
-                if parts := _find_rows(_marks(values), {m: marks(m, info.dtype) for m in alike}):
+                if parts := _find_rows(
+                    _row_hashes(values), {m: hashes(m, info.dtype) for m in alike}
+                ):
                     found[name] = parts
                     continue
             # RoPE's factors come from the config, and so are in no tensor.
@@ -89,8 +91,8 @@ def _match(checkpoint: Checkpoint, template: Checkpoint) -> dict[str, list[Rows]
     return found
 
 
-def _marks(values: Tensor) -> list[int]:
-    """A 64-bit hash of each row."""
+def _row_hashes(values: Tensor) -> list[int]:
+    """Return a 64-bit hash of each row."""
     width, seeded = values.shape[-1], torch.Generator().manual_seed(0)
     salt = torch.randint(-(2**62), 2**62, (width,), generator=seeded)
     bits = values.reshape(-1, width).view(torch.int32 if values.itemsize == 4 else torch.int16)
@@ -99,15 +101,17 @@ def _marks(values: Tensor) -> list[int]:
 
 
 def _find_rows(wanted: list[int], matrices: Mapping[str, list[int]]) -> list[Rows]:
-    """The longest run that one matrix holds, again and again; nothing if a row is nowhere."""
-    places = {name: {mark: n for n, mark in enumerate(marks)} for name, marks in matrices.items()}
+    """Cover the `wanted` rows with the longest runs from `matrices`; nothing if one is missing."""
+    places = {
+        name: {digest: n for n, digest in enumerate(hashes)} for name, hashes in matrices.items()
+    }
     parts, at = [], 0
 
     def run(name: str) -> list[int]:
         if wanted[at : at + len(matrices[name])] == matrices[name]:  # keeps equal rows apart
             return list(range(len(matrices[name])))
         ahead = map(wanted.__getitem__, range(at, len(wanted)))
-        return [places[name][mark] for mark in takewhile(places[name].__contains__, ahead)]
+        return [places[name][digest] for digest in takewhile(places[name].__contains__, ahead)]
 
     while at < len(wanted):
         runs = {name: run(name) for name in matrices if wanted[at] in places[name]}
@@ -125,7 +129,7 @@ def negative_exp(values: Tensor) -> Tensor:
 
 
 def _is_among(values: Tensor, checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> bool:
-    """Whether a tensor that is no matrix holds these values in some order, less 1, or as logs."""
+    """Tell whether a stored vector holds these values in some order: as is, less 1, or as logs."""
     wanted = values.flatten().sort().values
     for info in infos:
         is_matrix = len(info.shape) == 2 and info.name.endswith("weight") and min(info.shape) > 1

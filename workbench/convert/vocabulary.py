@@ -27,7 +27,7 @@ Step = dict[str, Any]
 
 
 def tokenizer_keys(tokenizer: Any, plan: GgufPlan) -> dict[str, Any]:
-    """For a transformers tokenizer, filled up to the model's vocabulary."""
+    """Return the GGUF keys of a transformers tokenizer, padded to the model's vocabulary."""
     whole = json.loads(tokenizer.backend_tokenizer.to_str())
     model = whole["model"]
     if model["type"] != "BPE":
@@ -125,7 +125,7 @@ def _steps(step: Step | None, inner: str) -> list[Step]:
 def _sentencepiece(
     model: Mapping[str, Any], tokens: list[str], kinds: list[TokenType], steps: list[Step]
 ) -> dict[str, Any]:
-    """llama.cpp joins the pair whose token scores highest, so a merge's rank becomes a score."""
+    """Return SentencePiece's keys. llama.cpp merges by score, so ranks become scores."""
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     doubled = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
     match steps:

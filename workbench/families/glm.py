@@ -20,9 +20,9 @@ from workbench.families.plan import (
     GgufPlan,
     Stored,
     TensorTable,
-    ends,
     layer_of,
     layout_of,
+    outer_tensors,
     swiglu,
 )
 from workbench.families.rope import read_rope, rope_parameters
@@ -62,7 +62,7 @@ def plan(
     copy_indexers: bool = True,
     mtp: bool = True,
 ) -> GgufPlan:
-    """Without the `stored` names: no draft layers, and an indexer in each full layer."""
+    """Plan the GGUF. Without `stored`, assume no draft layers and an indexer in each full layer."""
     keys, roles = _keys(settings), _roles(settings, stored)
     count = len(roles)
     drafts = _draft_layers(settings, stored, count) if stored else 0
@@ -73,7 +73,7 @@ def plan(
     made = GgufPlan(
         {}, {}, lambda name: blocks <= layer_of(name) < count + drafts, ARCHITECTURE, keys
     )
-    made.add(ends(settings, stored, keys["embedding_length"]))
+    made.add(outer_tensors(settings, stored, keys["embedding_length"]))
     last_full, lacking = 0, 0
     for block, has_indexer in enumerate(_stored_roles(stored, blocks) if stored else roles):
         prefix = f"model.layers.{block}."
@@ -203,7 +203,7 @@ def _draft_head(keys: Mapping[str, Any], prefix: str, stored: Collection[str]) -
 
 
 def _draft_layers(settings: TypedKeys, stored: Collection[str], count: int) -> int:
-    """The tensors decide: saving from transformers drops them, yet leaves them in the config."""
+    """Count the stored draft layers. The config may list some that transformers dropped."""
     declared = settings.get("num_nextn_predict_layers", int, 0)
     check_count("num_nextn_predict_layers", declared, 0)
     found = len({n for n in map(layer_of, stored) if count <= n < count + declared})
@@ -246,7 +246,7 @@ def _keys(settings: TypedKeys) -> dict[str, Any]:
 
 
 def _declared_roles(settings: TypedKeys) -> list[bool] | None:
-    """True for a full layer, by the first of the three spellings that transformers finds."""
+    """Return whether each layer is full, by the first config key that transformers would read."""
     count, declared = settings.layer_count("num_hidden_layers"), []
     for key in ("indexer_types", "index_topk_pattern"):
         if (given := settings.values.get(key)) is not None:
@@ -285,7 +285,7 @@ def _roles(settings: TypedKeys, stored: Stored) -> list[bool]:
 
 
 def indexer_table(source: StrPath | Checkpoint | dict[str, Any]) -> pd.DataFrame:
-    """Each layer's role and whose pick of tokens it `uses`, from a checkpoint or a config alone."""
+    """List each layer's role, and whose indexer it `uses`, from a checkpoint or a config alone."""
     if isinstance(source, dict):
         roles = _roles(TypedKeys(source), None)
     else:

@@ -5,7 +5,7 @@ from typing import Any
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.rows import Transform
 from workbench.checkpoints.typed_keys import TypedKeys
-from workbench.families.plan import GgufPlan, Stored, TensorTable, ends
+from workbench.families.plan import GgufPlan, Stored, TensorTable, outer_tensors
 
 ARCHITECTURE = "gpt2"
 _SIZES = {
@@ -43,7 +43,7 @@ def plan(settings: TypedKeys, stored: Stored) -> GgufPlan:
     made = GgufPlan(
         {}, {}, lambda name: name.endswith((".attn.bias", ".masked_bias")), ARCHITECTURE, keys
     )
-    made.add(ends(settings, stored, width, f"{root}wte", f"{root}ln_f"))
+    made.add(outer_tensors(settings, stored, width, f"{root}wte", f"{root}ln_f"))
     made.add(
         {
             "output_norm.bias": (f"{root}ln_f.bias", (width,)),

@@ -14,8 +14,8 @@ from workbench.families.plan import (
     GgufPlan,
     Stored,
     TensorTable,
-    ends,
     layout_of,
+    outer_tensors,
     swiglu,
 )
 from workbench.families.rope import (
@@ -71,8 +71,8 @@ class LlamaVariant:
         rope = read_rope(settings, ["linear", "yarn", *by_pair])
         keys = self._keys(settings) | rope_keys(rope)
         plan = GgufPlan(ignores=_is_rope_table, architecture=self.architecture, keys=keys)
-        plan.add(ends(settings, stored, keys["embedding_length"]))
-        plan.hold(FACTORS, rope_factors(rope, keys["rope.dimension_count"]))
+        plan.add(outer_tensors(settings, stored, keys["embedding_length"]))
+        plan.add_constant(FACTORS, rope_factors(rope, keys["rope.dimension_count"]))
         for block in range(keys["block_count"]):
             prefix = f"model.layers.{block}."
             plan.add(

@@ -24,9 +24,9 @@ TensorTable = dict[str, tuple[str | Transform, Shape]]
 
 @dataclass(frozen=True)
 class GgufPlan:
-    """A tensor with no transform holds its `constants`, or zeros. `keys` lack their prefix.
+    """The shape of each GGUF tensor, how it is made, and the `keys` without their prefix.
 
-    `ignores` tells the stored tensors that rightly take no part.
+    A tensor with no transform holds its `constants`, or zeros. `ignores` tells unused stored ones.
     """
 
     shapes: dict[str, Shape] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class GgufPlan:
             self.shapes[name] = shape
             self.transforms[name] = replace(transform, name=prefix + transform.name)
 
-    def hold(self, name: str, values: Sequence[float]) -> None:
+    def add_constant(self, name: str, values: Sequence[float]) -> None:
         if values:
             self.shapes[name], self.constants[name] = (len(values),), values
 
@@ -61,7 +61,7 @@ class GgufPlan:
             )
 
     def checked(self, checkpoint: Catalog) -> "GgufPlan":
-        """This plan in the checkpoint's own names, if it accounts for every stored tensor."""
+        """Check the plan against every stored tensor; return it in the checkpoint's own names."""
         own = {
             unwrapped(n): checkpoint.aliases.get(n, n)
             for n in (*checkpoint.tensors, *checkpoint.aliases)
@@ -99,7 +99,7 @@ class GgufPlan:
         return transform.matrix_rows(checkpoint, self.shapes[name]) if transform else []
 
     def pieces(self, name: str, read: Callable[[str], Tensor]) -> Iterator[Tensor]:
-        """A tensor's values: whole, or an expert at a time if they are stored so."""
+        """Yield a tensor's values: whole, or an expert at a time if they are stored so."""
         if name in self.constants:
             yield torch.tensor(self.constants[name])
         elif name not in self.transforms:
@@ -111,7 +111,7 @@ class GgufPlan:
 
 
 def model_keys(file: Checkpoint) -> TypedKeys:
-    """A GGUF file's keys for its architecture, without their prefix."""
+    """Return a GGUF file's keys for its architecture, without their prefix."""
     if file.keys.get("general.type") == "adapter":
         raise InputError("is an adapter, not a model; apply it with Lora")
     prefix = f"{file.keys.get('general.architecture')}."
@@ -120,14 +120,14 @@ def model_keys(file: Checkpoint) -> TypedKeys:
     )
 
 
-def ends(
+def outer_tensors(
     settings: TypedKeys,
     stored: Stored,
     width: int,
     embedding: str = "model.embed_tokens",
     norm: str = "model.norm",
 ) -> TensorTable:
-    """The embedding, the last norm, and the head unless it is the embedding again."""
+    """List the tensors outside the layers: the embedding, the last norm, and an untied head."""
     table = (settings.size("vocab_size"), width)
     tied = settings.get("tie_word_embeddings", bool, stored is not None)
     head: TensorTable = {} if tied else {"output": ("lm_head", table)}
@@ -141,7 +141,7 @@ def swiglu(module: str, hidden: int, width: int, suffix: str = "") -> TensorTabl
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """Stored names. `{}` is an expert's number; with no `up`, its rows follow those of `gate`."""
+    """The stored names of experts. `{}` is a number; with no `up`, its rows follow `gate`'s."""
 
     router: str
     gate: str
@@ -175,7 +175,7 @@ FUSED = ExpertNames("mlp.gate", "mlp.experts.gate_up_proj", None, "mlp.experts.d
 
 
 def layout_of(layouts: Sequence[ExpertNames], prefix: str, stored: Stored) -> ExpertNames:
-    """transformers saves experts in either of two ways; the first is that of the hub."""
+    """Return the layout that the experts are stored in; by default the first, the hub's."""
     return next((x for x in layouts if prefix + x.down.format(0) in (stored or ())), layouts[0])
 
 

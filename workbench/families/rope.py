@@ -13,7 +13,7 @@ MOST_HEAD_WIDTH = 65536
 
 
 def read_rope(settings: TypedKeys, kinds: Sequence[str] = ()) -> TypedKeys:
-    """The RoPE settings, wherever the config has them. Scaling not among `kinds` is refused."""
+    """Read the RoPE settings, wherever the config has them. Refuse scaling not among `kinds`."""
     where = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
     inner = settings.get(where, dict, {})
     kind = inner.get("rope_type") or inner.get("type") or "default"
@@ -41,7 +41,7 @@ def rope_keys(rope: TypedKeys) -> dict[str, Any]:
 
 
 def rope_factors(rope: TypedKeys, width: int) -> tuple[float, ...]:
-    """How many times slower each pair turns; nothing if all turn as usual."""
+    """Return the divisor of each pair's frequency; nothing if RoPE is not scaled by pair."""
     if width > MOST_HEAD_WIDTH:
         raise InputError(f"head_dim is {width:,}; the limit is 1 to {MOST_HEAD_WIDTH:,}")
     match rope.get("rope_type", str):
@@ -58,7 +58,7 @@ def rope_factors(rope: TypedKeys, width: int) -> tuple[float, ...]:
 
 
 def _llama3_factors(rope: TypedKeys, width: int) -> tuple[float, ...]:
-    """Slow pairs turn `factor` times slower, fast ones as before, and those between are blended."""
+    """Divide low frequencies by `factor`, keep high ones, and interpolate between them."""
     keys = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor")
     base, factor, low, high = (rope.get(key, float) for key in keys)
     original = rope.size("original_max_position_embeddings")
@@ -72,7 +72,7 @@ def _llama3_factors(rope: TypedKeys, width: int) -> tuple[float, ...]:
 
 
 def rope_parameters(keys: TypedKeys, file: Checkpoint) -> dict[str, Any]:
-    """A file's RoPE as transformers spells it."""
+    """Return a GGUF file's RoPE settings as transformers' `rope_parameters`."""
     keys.refuse_unless("rope.scaling.type", "none", "linear", "yarn")
     for key in ("attn_factor", "yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor"):
         keys.refuse_unless(f"rope.scaling.{key}", *[1] * (key == "attn_factor"))

@@ -118,13 +118,13 @@ def _config(
 
 
 def as_step35(config: Config, plan: GgufPlan) -> GgufPlan:
-    """A plan for the graph, with what a file needs besides. llama.cpp's Step35 is never tied."""
+    """Turn the graph's plan into a file's: add its keys, its RoPE factors and an untied head."""
     file = GgufPlan(dict(plan.shapes), dict(plan.transforms), plan.ignores, "step35", _keys(config))
     file.shapes.setdefault("output.weight", plan.shapes["token_embd.weight"])
     file.transforms.setdefault("output.weight", plan.transforms["token_embd.weight"])
     if factors := config.full_rope.factors:
         pairs = max(config.full_rope.width, config.sliding_rope.width) // 2
-        file.hold(FACTORS, [*factors, *[1.0] * (pairs - len(factors))])
+        file.add_constant(FACTORS, [*factors, *[1.0] * (pairs - len(factors))])
     if config.max_tokens:
         warn(f"only the short longrope factors are written, for {config.max_tokens} tokens")
     return file

@@ -30,7 +30,8 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def hub_name(name: str) -> str:
-    """
+    """Return the checkpoint's name for a tensor of the graph.
+
     >>> hub_name("blk.3.attn_gate.weight"), hub_name("output.weight")
     ('model.layers.3.self_attn.g_proj.weight', 'lm_head.weight')
     """
@@ -40,7 +41,7 @@ def hub_name(name: str) -> str:
 
 
 def step3p5_plan(settings: TypedKeys, stored: Stored) -> tuple[Config, GgufPlan]:
-    """The `stored` tensor names decide the optional parts; without them, the config's flags do."""
+    """Map Step-3.5 onto the graph. The `stored` names, or the config, decide optional parts."""
     settings.refuse_unless("zero_centered", True)
     settings.refuse_unless("hidden_act", "silu")
     settings.refuse_unless("moe_router_activation", "sigmoid", "softmax")

@@ -46,7 +46,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Config:
-    """`context` is the trained length. `max_tokens` is set where longrope's short factors end.
+    """A model's sizes. `context` is the trained length; longrope may set `max_tokens`.
 
     With `tied`, the head is the embedding table, and has no tensor of its own.
     """
@@ -153,7 +153,7 @@ class Config:
         }
 
     def shapes(self) -> Shapes:
-        """Every tensor, by its GGUF name. Matrices are [outputs, inputs]."""
+        """Return every tensor's shape, by its GGUF name. Matrices are [outputs, inputs]."""
         table = (self.vocabulary, self.width)
         shapes: Shapes = {"token_embd.weight": table}
         for number in range(len(self.layers)):
@@ -172,7 +172,7 @@ class Config:
         return self.parameters - idle * len(self.moe_layers)
 
     def trace_points(self) -> list[str]:
-        """Every name that can be kept or edited, in the order of the forward pass."""
+        """List every name that can be kept or edited, in the order of the forward pass."""
         names = [
             f"{point}-{number}"
             for number, layer in enumerate(self.layers)
@@ -200,7 +200,7 @@ class Config:
         return [point for points, present in stages if present for point in points.split()]
 
     def table(self) -> pd.DataFrame:
-        """One row per layer."""
+        """Return a row for each layer."""
         routed = f"{self.top_k} of {self.experts} experts + shared"
         return pd.DataFrame(
             {

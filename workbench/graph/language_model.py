@@ -1,4 +1,4 @@
-"""What is built on a forward pass: generating, tracing, and changed copies."""
+"""The graph's methods beyond the forward pass: generating, tracing, and making changed copies."""
 
 import math
 from collections.abc import Mapping
@@ -95,7 +95,7 @@ class LanguageModel(nn.Module):
         seed: int = 0,
         stop: int | None = None,
     ) -> Tensor:
-        """Up to `count` ids that follow each row; at temperature 0, always the likeliest.
+        """Generate up to `count` ids after each row; at temperature 0, always the likeliest.
 
         A row that has reached the `stop` id repeats it until all have.
         """
@@ -124,7 +124,7 @@ class LanguageModel(nn.Module):
         tensors: Mapping[str, Tensor] | None = None,
         edits: Mapping[str, Editor] | None = None,
     ) -> Self:
-        """A model with another config, some other tensors or lasting edits. It shares the rest.
+        """Return a copy with another config, other tensors or lasting edits. It shares the rest.
 
         Hooks and replaced layers carry over, unless the config changes the tensors' shapes.
         """
@@ -172,7 +172,7 @@ def untied_shapes(config: Config) -> Shapes:
 
 
 def tie_head(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
-    """A tied head is the embedding's own parameter. Giving another head unties it."""
+    """Make a tied head the embedding's own parameter; untie it if another head is given."""
     table = tensors.get(_TABLE)
     if config.tied and table is not None and tensors.get(_HEAD, table) is table:
         return config, {**tensors, **dict.fromkeys((_TABLE, _HEAD), as_parameter(table))}
@@ -180,7 +180,7 @@ def tie_head(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
 
 
 def _merged(model: nn.Module, config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
-    """The model's tensors with these in their place. A tied head follows a new embedding."""
+    """Return the model's tensors with these replaced. A tied head follows a new embedding."""
     own: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     if config.tied and _HEAD in own and own[_HEAD] is own.get(_TABLE):
         del own[_HEAD]
@@ -189,7 +189,7 @@ def _merged(model: nn.Module, config: Config, tensors: Tensors) -> tuple[Config,
 
 
 def _sharing_copy(model: M, config: Config, tensors: Tensors) -> M:
-    """New modules that hold `config` and `tensors`, and otherwise what the old ones hold."""
+    """Copy the modules shallowly, and give the copies `config` and `tensors`."""
     own = dict(model.named_parameters(remove_duplicate=False))
     check_shapes(_shapes_of(own), _shapes_of(tensors))
 

@@ -148,7 +148,7 @@ class Experts(nn.Module):
     def forward(
         self, u: Tensor, choice: Tensor, weights: Tensor, stacks: Sequence[Tensor], tap: Tap
     ) -> Tensor:
-        """`stacks` are the gate, up and down matrices: each [E, outputs, inputs]."""
+        """Run the chosen experts. `stacks` are gate, up and down: each [E, outputs, inputs]."""
         w_gate, w_up, w_down = (stack.unbind() for stack in stacks)
         order = choice.flatten().argsort(stable=True)  # the B·T·K picks, by expert
         used, counts = (found.tolist() for found in choice.unique(return_counts=True))
@@ -227,7 +227,7 @@ class Block(nn.Module):
         cache: Cache | None = None,
         tap: Tap | None = None,
     ) -> Tensor:
-        """Alone it takes a `trace`; inside a model, the model's `cache` and `tap`."""
+        """Run the layer: alone with a `trace`, or inside a model with its `cache` and `tap`."""
         start, tap = cache.length if cache else 0, tap or Tap.of(self.config, trace).at(self.number)
         return self.run(x, range(start, start + x.shape[1]), cache, tap)
 
@@ -293,7 +293,7 @@ class Step35(LanguageModel):
         edits: Mapping[str, Editor] | None = None,
         last_only: bool = False,
     ) -> Tensor:
-        """`edits` maps trace points to functions that return their new values, for this run."""
+        """Return the logits. `edits` maps trace points to functions that change their values."""
         tokens = self._checked(tokens, cache.length if cache else 0)
         tap = Tap.of(self.config, trace, (*self.edits, *(edits or {}).items()))
         # The caller's cache changes only once the run is through, so an interrupt cannot spoil it.

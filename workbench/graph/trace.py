@@ -40,7 +40,7 @@ class Trace(Mapping[str, Tensor]):
         return len(self._values)
 
     def layers(self, point: str) -> dict[int, Tensor]:
-        """One point's values, by layer."""
+        """Return one point's values, by layer."""
         parts = ((*name.partition("-"), value) for name, value in self._values.items())
         return {int(layer): value for name, _, layer, value in parts if name == point and layer}
 
@@ -60,7 +60,7 @@ def points_matching(config: Config, pattern: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Tap:
-    """What the graph passes each named value through: edits first, then the trace."""
+    """The hook that each named value passes through: it applies edits, then records the value."""
 
     editors: Mapping[str, list[Editor]]
     keep: frozenset[str]

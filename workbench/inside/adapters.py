@@ -53,7 +53,7 @@ def _shifted(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def control_vectors(model: ModelSource, toward: TextOrTokens, away: TextOrTokens) -> Tensor:
-    """[layers, width]: each layer's mean output on one passage, less its mean on another."""
+    """Return [layers, width]: each layer's mean output on one passage, less that on another."""
     graph = as_graph(model)
 
     def means(passage: TextOrTokens) -> Tensor:

@@ -19,11 +19,11 @@ class Change(ABC):
 
     @abstractmethod
     def apply(self, model: Step35) -> Step35:
-        """The changed model; `model` stays as it was."""
+        """Return the changed model; `model` stays as it was."""
 
 
 def chosen_layers(layer: int | None, having: Sequence[int], what: str) -> Sequence[int]:
-    """`layer`, or with None every layer that has the part."""
+    """Return `layer`, or with None every layer `having` the part. Refuse one that lacks it."""
     if not having:
         raise InputError(f"this model has no layer with {what}")
     if layer is not None:
@@ -87,7 +87,7 @@ class DropExpert(Change):
 
 
 def _check_enough_experts(model: Step35) -> None:
-    """With too few left, top-k would quietly pick hidden experts."""
+    """Refuse a model with fewer experts left than top-k, which would pick dropped ones."""
     dropped: dict[str, set[int]] = {}
     for point, editor in model.edits:
         if isinstance(change := getattr(editor, "__self__", None), DropExpert):

@@ -32,7 +32,7 @@ _STARVED_SHARE = 0.5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Drift:
-    """A row of `layers` per layer and of `tokens` per token; by layer, each token's `flips`.
+    """How two models differ inside: tables of `layers` and `tokens`, and each layer's `flips`.
 
     `choices` holds each layer's experts as [before and after, tokens, top_k].
     docs/step35.md defines the columns.
@@ -50,7 +50,7 @@ class Drift:
         return 1 - row.get("kl_weights_only", math.nan) / row["kl"] if row["kl"] else math.nan
 
     def moves(self, layer: int | None = None) -> pd.DataFrame:
-        """A row for each pick that went to another expert, in one layer or in all.
+        """Return a row for each pick that went to another expert, in one layer or in all.
 
         Where a token changed several, they are paired in the order of their scores.
         """
@@ -67,14 +67,14 @@ class Drift:
         return pd.concat(frames, ignore_index=True)
 
     def row(self) -> dict[str, float]:
-        """The whole model: means over tokens and layers, and the count of starved experts."""
+        """Return the means over tokens and layers, and the count of starved experts."""
         means = self.tokens.filter(like="kl").mean().to_dict()
         means |= self.layers.drop(columns="layer").mean().to_dict()
         starved = self.layers["starved_experts"].sum(min_count=1)
         return {**{str(key): value for key, value in means.items()}, "starved_experts": starved}
 
     def colored(self, layer: int, count: int = 200) -> display.Html:
-        """The first `count` tokens. Those that changed expert are tinted, and say how many."""
+        """Show the first `count` tokens, each tinted and marked by how many experts it changed."""
         check_choice("a layer with experts", layer, self.flips)
         flips = [number or None for number in self.flips[layer][:count].tolist()]
         return display.tinted(self.tokens["token"][:count], flips)
@@ -150,7 +150,7 @@ def _traced(graph: Step35, ids: Tensor) -> tuple[Tensor, Trace]:
 
 
 def _replay(trace: Trace) -> dict[str, Editor]:
-    """Edits that force the traced choice of experts. Their weights are still the model's own."""
+    """Return edits that force the traced choice of experts, but not their weights."""
 
     def always(choice: Tensor) -> Editor:
         return lambda _: choice

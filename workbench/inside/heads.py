@@ -28,18 +28,18 @@ class Heads:
     attention: Mapping[int, NDArray[np.float32]]
 
     def window(self, layer: int) -> int | None:
-        """The sliding window, if it hides anything in this passage."""
+        """Return the sliding window, if it hides anything in this passage."""
         hides = self.config.layer(layer).sliding and self.config.window < len(self.tokens)
         return self.config.window if hides else None
 
     def hidden(self, layer: int) -> NDArray[np.bool_]:
-        """[tokens, tokens read]: the future, and what lies beyond the window."""
+        """Return the mask as [tokens, tokens read]: the future, and what lies beyond the window."""
         count = len(self.tokens)
         distance = np.subtract.outer(np.arange(count), np.arange(count))
         return np.asarray((distance < 0) | (distance >= (self.window(layer) or count)))
 
     def table(self) -> pd.DataFrame:
-        """One row per head.
+        """Return a row for each head.
 
         `first_token` is the mean attention on the first token, from the later tokens that can
         see it. `first_token_chance` is what even attention would give.

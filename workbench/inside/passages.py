@@ -20,7 +20,7 @@ def token_ids(graph: Step35, passage: str | Text) -> Tensor:
 
 
 def encode(graph: Step35, passage: TextOrTokens, least: int = 1) -> tuple[Tensor, Speller]:
-    """A passage as [1, time] token ids."""
+    """Return a passage as [1, time] token ids, and the speller of its tokens."""
     if isinstance(passage, str | Text):
         ids, speller = token_ids(graph, passage), Speller(graph.tokenizer)
     elif isinstance(passage, list | tuple) and any(isinstance(n, str | dict) for n in passage):

@@ -41,7 +41,7 @@ _STAGES = {
 
 @dataclass(frozen=True, eq=False)
 class LayerRoutes:
-    """One layer. The first three are [tokens, experts], the last three [tokens, top_k]."""
+    """One layer's routing. The first three are [tokens, experts], the rest [tokens, top_k]."""
 
     logits: Array
     scores: Array
@@ -67,7 +67,7 @@ class LayerRoutes:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Routes:
-    """`tokens` has a row per token, `stages` an entry per MoE layer, `clamps` a row per clamp."""
+    """Recorded routing: tables of `tokens` and `clamps`, and the `stages` of each MoE layer."""
 
     tokens: pd.DataFrame
     stages: Mapping[int, LayerRoutes]
@@ -78,7 +78,7 @@ class Routes:
         return self.stages[layer]
 
     def decision(self, layer: int, token: int = -1) -> pd.DataFrame:
-        """One token's routing, stage by stage, with a row per expert."""
+        """Return one token's routing, stage by stage, with a row per expert."""
         stages, count = self.at(layer), len(self.tokens)
         if not -count <= token < count:
             raise InputError(f"there is no token {token}; they are 0 to {count - 1}")
@@ -96,7 +96,7 @@ class Routes:
         )
 
     def experts(self) -> pd.DataFrame:
-        """One row per expert: its `share` of the layer's picks, and its output's mean norm."""
+        """Return each expert's `share` of its layer's picks, and its output's mean norm."""
         frames = []
         for layer, stages in self.stages.items():
             count, choice = stages.scores.shape[1], stages.choice.ravel()
@@ -112,12 +112,12 @@ class Routes:
         return pd.concat(frames, ignore_index=True)
 
     def by_text(self, layer: int) -> pd.DataFrame:
-        """Texts by experts: each expert's share of that text's picks."""
+        """Return texts by experts: each expert's share of that text's picks."""
         picks = _picks_by(self.tokens["text"].to_numpy(), self.at(layer).used)
         return picks.div(picks.sum(axis=1), axis=0).rename_axis(index="text", columns="expert")
 
     def coactivation(self, layer: int) -> pd.DataFrame:
-        """Experts by experts: tokens that use both, over what their loads alone would give."""
+        """Return how often each two experts are chosen together, over what their loads predict."""
         used = self.at(layer).used.astype(float)
         together = used.T @ used
         np.fill_diagonal(together, 0)
@@ -131,7 +131,7 @@ class Routes:
         return pd.DataFrame(together / np.where(expected > 0, expected, math.nan))
 
     def table(self) -> pd.DataFrame:
-        """One row per layer. docs/step35.md defines the columns."""
+        """Return a row for each layer. docs/step35.md defines the columns."""
         experts = self.experts()
         return pd.DataFrame(
             {
@@ -169,7 +169,7 @@ class Routes:
         return {"text_bits": information(labels), "text_bits_chance": float(np.mean(shuffled))}
 
     def colored(self, layer: int) -> display.Html:
-        """The text, each token tinted by its first expert and marked with that expert's number."""
+        """Show the text, with each token tinted and numbered by its first expert."""
         choice = self.at(layer).choice
         return display.tinted(self.tokens["token"], choice[:, 0].tolist())
 
@@ -182,7 +182,7 @@ class Routes:
 
 
 def domain_texts() -> tuple[Text, Text, Text]:
-    """The default prose and code, and JSON records: text new to the bundled model."""
+    """Return the default prose and code, and JSON records: text new to the bundled model."""
     letters = (chr(code) for code in range(0x21, 0x2C00, 5) if unicodedata.name(chr(code), ""))
     records = (
         {"name": unicodedata.name(c).title(), "code": ord(c), "kind": unicodedata.category(c)}
@@ -194,7 +194,7 @@ def domain_texts() -> tuple[Text, Text, Text]:
 
 
 def read_routes(model: ModelSource, passage: TextOrTokens) -> Routes:
-    """The routing of one passage."""
+    """Record the routing of one passage."""
     graph = as_graph(model)
     ids, spell = encode(graph, passage)
     return _record(graph, [(passage.name if isinstance(passage, Text) else "passage", ids)], spell)
@@ -207,7 +207,7 @@ def survey_routes(
     window: int | None = None,
     windows: int | None = 4,
 ) -> Routes:
-    """The routing of evenly spaced windows of each text; by default, of `domain_texts()`."""
+    """Record the routing of evenly spaced windows of each text; by default, of `domain_texts()`."""
     texts = domain_texts() if text is None else as_texts(text, "evaluation")
     runner = on_graph(model)
     length = window_length(runner, window)
@@ -260,7 +260,7 @@ def _clamp_hits(trace: Trace, layer: int, part: str, prefix: str, limit: float) 
 
 
 def listed(choice: Array) -> Array:
-    """Each token's experts as one text, from [tokens, top_k]."""
+    """Join each token's experts into one string, from [tokens, top_k]."""
     return np.array([" ".join(map(str, experts)) for experts in choice.tolist()], object)
 
 
@@ -269,7 +269,7 @@ def _picks_by(labels: Array, used: Array) -> pd.DataFrame:
 
 
 def _bits(counts: Array) -> float:
-    """Entropy, averaged over all axes but the last.
+    """Return the entropy in bits, averaged over all axes but the last.
 
     >>> _bits(np.array([2, 2, 0]))
     1.0

@@ -29,7 +29,7 @@ class Effect:
     first_token: str = ""
 
     def row(self) -> dict[str, Any]:
-        """Means per token, in nats."""
+        """Return the means per token, in nats."""
         tokens = self.tokens
         return {
             "change": self.label,
@@ -45,7 +45,7 @@ class Effect:
         )
 
     def likeliest(self, when: str) -> str:
-        """The three likeliest next tokens, "before" or "after" the change."""
+        """List the three likeliest next tokens, "before" or "after" the change."""
         rows = self.next_tokens.nlargest(3, when)[["next_token", when]].to_numpy()
         return ", ".join(f"{token!r} {odds:.0%}" for token, odds in rows)
 

@@ -29,26 +29,26 @@ class Backend(ABC):
 
     @abstractmethod
     def forward(self, tokens: Tensor) -> Tensor:
-        """[batch, time] ids to logits."""
+        """Return the logits of [batch, time] ids."""
 
     @abstractmethod
     def layers(self) -> tuple[str, list[torch.nn.Module]]:
-        """The name of the list that holds its layers, and those; none if that is not known."""
+        """Return the name of its list of layers, and the layers; none if they are not found."""
 
     @abstractmethod
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
-        """Up to `count` ids after each row, always the likeliest."""
+        """Generate up to `count` ids after each row, always the likeliest."""
 
     def conversion(self) -> Conversion:
         """Return how its checkpoint's tensors became its parameters; by default, unknown."""
         return Conversion(Catalog("", {}, self.config, {}), {})
 
     def as_stored(self, parameter: str, values: Tensor) -> Tensor:
-        """A whole parameter's values as its checkpoint has them."""
+        """Return a whole parameter's values as its checkpoint has them."""
         return values
 
     def module_with(self, changed: Mapping[str, Tensor]) -> Any:
-        """A copy of the module with these parameters, which shares all others."""
+        """Return a copy of the module with these parameters, which shares all others."""
         # deepcopy takes what its memo already holds, so this swaps tensors and keeps ties.
         memo = {id(t): t for t in (*self.parameters.values(), *self.module.buffers())}
         for name, tensor in changed.items():

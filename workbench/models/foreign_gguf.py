@@ -1,4 +1,4 @@
-"""A GGUF of an architecture that we have no table for: transformers' reader, llama.cpp's settings.
+"""Load a GGUF of a family outside the registry, by transformers but with llama.cpp's settings.
 
 transformers reads the tensors and the sizes. It passes over most other keys, and takes some other
 model's values in their place, so they are read here. A key that neither reads is refused.

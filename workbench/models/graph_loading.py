@@ -1,4 +1,4 @@
-"""From a hub id, a folder or a GGUF file to the graph, its config, or one of its layers."""
+"""Load the Step35 graph, its config or one of its layers, from a hub id, a folder or a GGUF."""
 
 import math
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ def load(
     dtype: str | torch.dtype = "float32",
     context: int | None = None,
 ) -> Step35:
-    """A Step35, Llama or GraniteMoE checkpoint on the graph; by default the bundled model.
+    """Load a Step35, Llama or GraniteMoE checkpoint on the graph; by default the bundled model.
 
     `context` matters only with longrope, where it picks the factors as llama.cpp's `-c` does.
     """
@@ -54,7 +54,7 @@ def build(
     *,
     lazy: bool = False,
 ) -> Step35:
-    """If `lazy`, matrices are left as zeros that take no memory."""
+    """Build the graph. If `lazy`, matrices are left as zeros that take no memory."""
     with naming(checkpoint.name):
         config, plan = graph_plan(checkpoint, context)
         plan = plan.checked(checkpoint)
@@ -67,7 +67,7 @@ def build(
 
 
 def load_config(source: GraphSource | None = None, *, context: int | None = None) -> Config:
-    """The model's shape and parameter counts. Reads and downloads no weights."""
+    """Return the model's shape and parameter counts. Reads and downloads no weights."""
     return _survey(sample_model() if source is None else source, context)[0]
 
 
@@ -79,7 +79,7 @@ def load_layer(
     dtype: str | torch.dtype = "float32",
     context: int | None = None,
 ) -> Block:
-    """One layer of a model of any size. Only the shards that hold it need be there."""
+    """Load one layer of a model of any size. Only the shards that hold it need be there."""
     (config, plan, shard_of), name, cast = _survey(source, context), _name(source), _dtype(dtype)
     with naming(name):
         shapes = config.layer_shapes(layer)
@@ -100,7 +100,7 @@ def _name(source: GraphSource) -> str:
 
 
 def _survey(source: GraphSource, context: int | None) -> tuple[Config, GgufPlan, dict[str, str]]:
-    """The plan, and the shard of each tensor if there is an index, without opening any shard."""
+    """Return the config, the plan and each tensor's shard, without opening any shard."""
     if context is not None:
         check_count("context", context)
     if not isinstance(source, Checkpoint):

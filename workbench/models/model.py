@@ -87,7 +87,7 @@ class Model(TensorSource):
         return gathered
 
     def tokenize(self, text: str) -> Tensor:
-        """Token ids, with no special token added."""
+        """Return the token ids, with no special token added."""
         if not isinstance(text, str):
             raise InputError(f"need one string to tokenize; got {type(text).__name__}")
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -106,7 +106,7 @@ class Model(TensorSource):
         )
 
     def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
-        """[time] token ids to [time, vocabulary] float32 logits."""
+        """Return the [time, vocabulary] float32 logits of [time] token ids."""
         tokens = self._as_ids(tokens)
         with self.running():
             logits = self.backend.forward(tokens[None].to(self.device))[0].float().cpu()
@@ -126,7 +126,7 @@ class Model(TensorSource):
         return ids.long()
 
     def generate(self, prompt: str | Sequence[Mapping[str, Any]], tokens: int = 24) -> str:
-        """What follows a text or a list of messages, when the likeliest token is always taken."""
+        """Continue a text or a list of messages, always with the likeliest token."""
         check_count("tokens", tokens)
         if isinstance(prompt, str):
             ids = torch.cat([self.start_tokens, self.tokenize(prompt)])
@@ -155,7 +155,7 @@ class Model(TensorSource):
             yield
 
     def with_matrices(self, matrices: Mapping[str, Tensor], name: str | None = None) -> Self:
-        """A copy with these [outputs, inputs] matrices. It shares every other tensor with this."""
+        """Return a copy with these [outputs, inputs] matrices, which shares every other tensor."""
         changed: dict[str, Tensor] = {}
         for key, values in matrices.items():
             info, matrix = self.find(key), torch.as_tensor(values)
@@ -185,14 +185,14 @@ class Model(TensorSource):
         return as_path(folder)
 
     def on(self, device: str | torch.device | None) -> Self:
-        """This model on a device such as "cuda": a copy, unless it is there already."""
+        """Return this model on a device such as "cuda": a copy, unless it is there already."""
         if device is None or (where := check_device(device)) == self.device:
             return self
         moved = {name: value.detach().to(where) for name, value in self.module.named_parameters()}
         return self._with(self.backend.module_with(moved).to(where), self.name)
 
     def paged(self, checkpoint: Checkpoint, device: torch.device) -> Self:
-        """A copy on a device, which reads its matrices from their checkpoint as it needs them."""
+        """Return a copy on a device, which reads its matrices from the checkpoint as needed."""
         pager, parameters = Pager(checkpoint, self.names, device), self.backend.parameters
         stand_ins = pager.stand_ins(parameters)
         taken = {id(parameters[name]) for name in stand_ins}

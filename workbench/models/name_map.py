@@ -41,7 +41,7 @@ class RowNumbers:
         return name in self._first
 
     def of(self, name: str, *, narrow: bool = False) -> Tensor:
-        """In the tensor's own shape; or if `narrow`, with only two inputs."""
+        """Return a tensor's stand-in: in its own shape, or if `narrow` with only two inputs."""
         (number, info), shape = self._first[name], self._stored.tensors[name].shape
         count = info.shape[0] * (shape[0] if len(shape) == 3 else 1)
         rows = (self._starts[number] + torch.arange(count)).int().view(*shape[:-2], -1, 1)
@@ -121,13 +121,13 @@ class NameMap(Catalog):
         return self.parts[name]
 
     def live_matrices(self, names: Iterable[str]) -> dict[str, MatrixInfo]:
-        """The module's matrices that hold these."""
+        """Return the module's matrices that hold rows of these matrices of the checkpoint."""
         return {part.live.name: part.live for name in names for part in self.parts_of(name)}
 
     def pageable(
         self, stored: Catalog, parameters: Mapping[str, Tensor]
     ) -> dict[str, list[MatrixInfo]]:
-        """The parameters that the `stored` matrices fill exactly, each with its own in order."""
+        """Return the parameters that `stored` matrices fill exactly, each with its matrices."""
         held: dict[str, list[MatrixInfo]] = {}
         for live in sorted(self.live.values(), key=lambda live: live.expert or 0):
             parts = [p for p in self.parts_in[live.name] if p.matrix in stored.matrices]

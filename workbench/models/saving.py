@@ -1,4 +1,4 @@
-"""A running model back to a checkpoint folder, in the names and layout that it came with."""
+"""Save a running model as a checkpoint folder, in the names and layout that it came with."""
 
 from typing import Any
 
@@ -19,12 +19,11 @@ _SHARD_BYTES = 2_000_000_000
 
 
 def save_like(checkpoint: Checkpoint, model: TensorSource, folder: StrPath, dtype: str) -> None:
-    """What the model does not hold, such as a vision tower, is copied from its checkpoint."""
+    """Save in a checkpoint's layout, and copy what the model lacks, such as a vision tower."""
 
     def make(name: str, _: torch.dtype) -> Tensor:
-        return (model if name in model.tensors or name in model.aliases else checkpoint).tensor(
-            name
-        )
+        is_held = name in model.tensors or name in model.aliases
+        return (model if is_held else checkpoint).tensor(name)
 
     tensors = pending_tensors(checkpoint, check_dtype(dtype), make)
     write_folder(
@@ -42,7 +41,7 @@ def save_graph(graph: Step35, model: TensorSource, folder: StrPath, dtype: str) 
 
 
 def save_module(backend: Backend, tokenizer: Any, folder: StrPath, dtype: str) -> None:
-    """One that came from GGUF or from no file goes through transformers' own writer."""
+    """Save with transformers' own writer, for a module that came from GGUF or from no file."""
     cast = {n: p.detach().to(check_dtype(dtype)) for n, p in backend.module.named_parameters()}
     module = backend.module_with(cast)
     needed = sum(tensor.nbytes for tensor in cast.values())

@@ -1,4 +1,4 @@
-"""From a checkpoint to a transformers module, through transformers' own Auto classes and rules."""
+"""Load a checkpoint as a transformers module, through transformers' own Auto classes and rules."""
 
 import copy
 import json
@@ -39,7 +39,7 @@ class NotCausalError(InputError):
 
 
 def skeleton(name: str, settings: Mapping[str, Any]) -> Any:
-    """The module that a config describes, with no memory behind its weights."""
+    """Build the module that a config describes, on the meta device."""
     import transformers
 
     if (kind := settings.get("model_type")) is None:
@@ -120,7 +120,7 @@ def conversion_from(checkpoint: Catalog, module: Any) -> Conversion:
 
 
 def load_module(checkpoint: Checkpoint, empty: Any, *, lazy: bool) -> tuple[Any, Conversion]:
-    """Fill a skeleton's like with float32 weights. If `lazy`, matrices are left as zeros."""
+    """Load a module of `empty`'s class as float32. If `lazy`, matrices are left as zeros."""
     # transformers allocates whatever the config describes, stored or not.
     if (implied := empty.num_parameters()) > 2 * checkpoint.parameters:
         raise InputError(
@@ -166,7 +166,7 @@ def _zeros(shape: Any) -> torch.Tensor:
 
 
 def checked(checkpoint: Checkpoint, module: Any, report: Mapping[str, Any]) -> Any:
-    """The module, if loading left no gap: transformers would fill it with random numbers."""
+    """Return the module, or refuse a missing tensor, which transformers would fill at random."""
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{checkpoint.name}: lacks {len(missing)} tensors, such as {missing[0]}")
     for name, stored, expected in sorted(report["mismatched_keys"]):
