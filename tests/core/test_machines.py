@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 from builders import ROOT, TINY_LLAMA
+from workbench.checkpoints.shelf import resumable
 
 from workbench import InputError, convert, models, weights
-from workbench.checkpoints.shelf import resumable
 from workbench.cli import main
 from workbench.core import jobs, memory
 from workbench.core.files import atomic_folder

@@ -63,7 +63,7 @@ class BlockTypes:
         return self._contents.nbytes(self._plain | least)
 
     def of_type(self, type: str) -> Typed:
-        """Give every tensor one type, or where its rows do not fit, the next of 32-weight blocks."""
+        """Give every tensor one type, or if its rows do not fit, the next with blocks of 32."""
         check_choice("type", type := str(type).upper(), FORMATS)
         wanted, tensors = FORMATS[type], self._contents.tensors
         unfit = [name for name in self.runs if tensors[name].shape[-1] % wanted.block]
@@ -77,7 +77,7 @@ class BlockTypes:
         return self.of_recipe(Recipe.of(dict.fromkeys(self.matrices, SearchedGgml(type)) | others))
 
     def of_recipe(self, recipe: Recipe, left: str | None = None) -> Typed:
-        """Give each tensor its matrices' type. One with none gets `left`, or else its stored type."""
+        """Give each tensor its matrices' type. One with none gets `left`, or its stored type."""
         check_types(recipe)
         checkpoint, types = self._checkpoint, dict(self._plain)
         wanted = recipe.codecs(checkpoint)
@@ -104,10 +104,10 @@ class BlockTypes:
         rows = {name: number for number, name in enumerate(self._checkpoint.matrices)}
         columns, known = {kind: n for n, kind in enumerate([*_CODECS, "F16"])}, costs.importances
         sizes, kls = np.zeros((2, len(rows), len(columns)))
-        groups: dict[str, list[str]] = {}  # matrices that share a tensor must share a type
+        groups: dict[str, tuple[str, ...]] = {}  # matrices that share a tensor must share a type
         for name, runs in self.runs.items():
             joined = {m: None for run in runs for m in groups.get(run.matrix, [run.matrix])}
-            groups |= dict.fromkeys(joined, list(joined))
+            groups |= dict.fromkeys(joined, tuple(joined))
             offered = (*self._choices(runs[0].matrix), "F16")
             sizes[rows[runs[0].matrix]] += [
                 self.nbytes(name, kind) if kind in offered else np.inf for kind in columns
@@ -128,8 +128,9 @@ class BlockTypes:
                 priced[name, kind] = cost.kl
         # A matrix that the text never moved is taken to matter as much as is usual for its size.
         usual = statistics.median([kl / unit(*pair) for pair, kl in priced.items()] or [1.0])
-        for name, kind in ((name, kind) for name in self.matrices for kind in self._choices(name)):
-            kls[rows[name], columns[kind]] = priced.get((name, kind), usual * unit(name, kind))
+        for name in self.matrices:
+            for kind in self._choices(name):
+                kls[rows[name], columns[kind]] = priced.get((name, kind), usual * unit(name, kind))
         rest = self._contents.nbytes(self._plain) - sum(self.nbytes(n, "Q8_0") for n in self.runs)
-        distinct = list({id(group): group for group in groups.values()}.values())
+        distinct = list(dict.fromkeys(groups.values()))
         return Candidates(costs, [*_CODECS.values(), None], distinct, sizes, kls, rest)

@@ -103,10 +103,10 @@ class Encoder:
         if type is not None:
             return self._types.of_type(type)
         if (budget := budget_of(self.checkpoint, size, bits)) < (least := self.smallest):
+            bits = math.ceil(800 * least / weight_count(self.checkpoint)) / 100
             raise InputError(
-                f"{self.checkpoint.name}: {budget:,} bytes is out of reach; its smallest GGUF takes "
-                f"{least:,} bytes, or {math.ceil(800 * least / weight_count(self.checkpoint)) / 100} "
-                "bits per weight. A .wbk file can be smaller"
+                f"{self.checkpoint.name}: {budget:,} bytes is out of reach; its smallest GGUF "
+                f"takes {least:,} bytes, or {bits} bits per weight. A .wbk file can be smaller"
             )
         return budget
 

@@ -94,7 +94,7 @@ def _library(module: str) -> tuple[str, str] | None:
     """Return the name and version of a module that is not the reader's own."""
     top = module.partition(".")[0]
     file = getattr(sys.modules.get(top), "__file__", None) or ""
-    if top in sys.builtin_module_names or file.startswith(_LIBRARIES) and top != "__main__":
+    if top in sys.builtin_module_names or (file.startswith(_LIBRARIES) and top != "__main__"):
         return module, str(getattr(sys.modules[top], "__version__", ""))
     return None
 

@@ -38,7 +38,7 @@ def trim() -> None:
 
 
 def free() -> int:
-    """Return the least of what the machine, a container, Slurm or systemd, and `ulimit` leave."""
+    """Return the least that the machine, a container, Slurm, systemd or `ulimit` leaves."""
     left, process = [psutil.virtual_memory().available], psutil.Process()
     if sys.platform == "linux":
         own = process.memory_info()
@@ -50,7 +50,7 @@ def free() -> int:
 
 
 def _room_in_groups() -> Iterator[int]:
-    """Yield what each cgroup leaves, from this process's own up to the root. Cached files are free."""
+    """Yield what each cgroup leaves, from our own up to the root. Cached files count as free."""
     lines = _OWN_GROUPS.read_text(errors="replace").splitlines() if _OWN_GROUPS.exists() else []
     own = {name: path for _, name, path in (line.split(":", 2) for line in lines)}
     for controller, (limit, use, total) in _GROUP_FILES.items():

@@ -35,10 +35,10 @@ def write(engine: Engine, model: object, texts: Sequence[Text], settings: dict[s
         path = as_path(model.name if isinstance(model, Checkpoint) else model)
         is_bundled = source.name == "the bundled model"
         about |= {"bundled": "sample-model"} if is_bundled else {"path": _relative(path, folder)}
-    if isinstance(engine.given, Calibration):
+    if engine.given:
         calibration: object = {"path": engine.given.path and _relative(engine.given.path, folder)}
     else:
-        calibration = [*map(_stored_text, engine.given or default_texts("calibration"))]
+        calibration = [*map(_stored_text, engine.texts)]
     record = {
         "format": FORMAT,
         "version": VERSION,
@@ -94,13 +94,9 @@ def _model(about: Mapping[str, str], folder: Path) -> str | Path:
     raise InputError(f"{folder}: its model, {about['name']}, is not at hand; give it as `model`")
 
 
-def _calibration(stored: Any, folder: Path) -> Sequence[Text] | Calibration | None:
+def _calibration(stored: Any, folder: Path) -> Sequence[Text] | Calibration:
     if isinstance(stored, list):
-        return (
-            None
-            if (texts := tuple(_texts(stored, folder))) == default_texts("calibration")
-            else texts
-        )
+        return _texts(stored, folder)
     if not stored["path"]:
         raise InputError(f"{folder}: its calibration was in memory; give it as `calibration`")
     return Calibration.load(folder / stored["path"])

@@ -40,7 +40,7 @@ class Study(Engine, display.Result):
 
     `calibration` is text for codecs to fit to, or a `Calibration`; `blend`, `tokens` and `seed` are
     as for `compress`. Recipes are scored on `windows` windows of each `text`. The process stays
-    within `memory`, and the folder within `disk`: by default 10 GB, or more if calibrating needs it.
+    within `memory`, and the folder within `disk`: by default 10 GB, or what calibrating needs.
     """
 
     def __init__(

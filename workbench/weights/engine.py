@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import groupby
 from typing import Any, Literal
@@ -18,30 +18,22 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import check_device
 from workbench.core.cache import DiskCache
 from workbench.core.digest import digest, source_digest
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import check_count
 from workbench.core.files import StrPath, check_output
 from workbench.core.jobs import run_jobs, threads
 from workbench.core.memory import Allowance
 from workbench.core.progress import progress
 from workbench.core.side_files import CONFIG_FILES, TOKENIZER_FILES, matches
 from workbench.core.sizes import Size
-from workbench.models.corpus import as_texts, default_texts
+from workbench.models.corpus import default_texts
 from workbench.models.load import ModelSource, load_model, load_paged
 from workbench.models.model import Model
 from workbench.models.stages import Stages, is_small
 from workbench.models.texts import Text, Texts
-from workbench.models.windows import window_length
-from workbench.weights.calibration.calibrate import Calibration, check_unseen
+from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.fingerprints import fingerprints
-from workbench.weights.calibration.layerwise import Layerwise, Weighting, Windows
-from workbench.weights.calibration.windows import (
-    BLEND,
-    check_blend,
-    default_tokens,
-    draw,
-    draw_unseen,
-    warn_if_poor,
-)
+from workbench.weights.calibration.layerwise import Layerwise, Weighting
+from workbench.weights.calibration.windows import BLEND, Reading, draw_unseen
 from workbench.weights.settings import DEFAULTS
 
 _RUNNING_CODE = source_digest("checkpoints", "families", "graph", "models")
@@ -52,7 +44,7 @@ _MOST_IN_FLIGHT = 64
 
 @dataclass(frozen=True)
 class Task:
-    """The cache's entry `key` is `work(load())`. Neighbours with the same `load` share its result."""
+    """The cache's entry `key` is `work(load())`. Neighbours with one `load` share its result."""
 
     key: str
     load: Callable[[], Any]
@@ -62,7 +54,7 @@ class Task:
 class Engine:
     """Nothing is loaded or calibrated until it is needed. `source` names and reads the weights.
 
-    A `Calibration` that is given brings its own cache, unless there is another.
+    A `Calibration` that is `given` brings its own cache, unless there is another.
     """
 
     def __init__(
@@ -81,10 +73,9 @@ class Engine:
         opener: Callable[[Any], Checkpoint] = open_checkpoint,
     ) -> None:
         check_count("seed", seed, 0)
-        _check_amount(blend, tokens)
-        if calibration is not None and not isinstance(calibration, Calibration):
-            calibration = as_texts(calibration, "calibration")
-        self.given, self.blend, self.tokens, self.seed = calibration, blend, tokens, seed
+        text = None if isinstance(calibration, Calibration) else calibration
+        self.reading = Reading(text=text, tokens=tokens, blend=blend, sensitivity=True)
+        self.given, self.seed = calibration if isinstance(calibration, Calibration) else None, seed
         self._weighted_share, self.executor = weighted_share, executor
         self.allowance, self.device = Allowance(memory), device and check_device(device)
         self.cache = cache or getattr(calibration, "cache", None) or DiskCache()
@@ -105,8 +96,8 @@ class Engine:
 
     @property
     def texts(self) -> tuple[Text, ...]:
-        """The calibration texts that the caller gave."""
-        return self.given.texts if isinstance(self.given, Calibration) else self.given or ()
+        """The calibration's texts, without any that are blended in."""
+        return self.given.texts if self.given else self.reading.texts
 
     @cached_property
     def weights_sha256(self) -> str:
@@ -129,83 +120,46 @@ class Engine:
     @cached_property
     def calibration_digest(self) -> str:
         """What work that uses the `calibration` depends on. It is known without calibrating."""
-        if isinstance(self.given, Calibration):
+        if self.given:
             return self.given.digest
-        texts = (*self.texts, *default_texts("calibration"))
-        settings = self.blend, self.tokens, self._weighted_share, self.seed
-        return digest([(t.sha256, t.answers_only) for t in texts], settings, _CALIBRATING_CODE)
+        texts = [(t.sha256, t.answers_only) for t in (*self.texts, *default_texts("calibration"))]
+        settings = self.reading.blend, self.reading.tokens, self._weighted_share, self.seed
+        return digest(texts, settings, _CALIBRATING_CODE)
 
     def has_seen(self, text: Text) -> bool:
         """Return whether the calibration reads this text."""
-        if isinstance(self.given, Calibration):
+        if self.given:
             return self.given.has_seen(text)
-        defaults = default_texts("calibration") if self.blend or not self.given else ()
+        defaults = default_texts("calibration") if self.reading.blend else ()
         return text.sha256 in [each.sha256 for each in (*self.texts, *defaults)]
 
     @cached_property
     def planned_calibration(self) -> Calibration:
         """The `calibration`, of which nothing may have been measured yet."""
-        if isinstance(self.given, Calibration):
-            return self.given
-        return self._plan("*", self.given, (), None, "auto", self.tokens, self.blend, True)
+        return self.given or self._plan("*", self.reading)
 
     @cached_property
     def calibration(self) -> Calibration:
         """The statistics of every matrix, with sensitivities. The first use runs the model."""
-        planned = self.planned_calibration
-        return planned if planned is self.given else self._measured(planned)
+        return self.given or self._measured(self.planned_calibration)
 
-    def calibrate(
-        self,
-        select: Patterns | None = None,
-        *,
-        text: Texts | None = None,
-        held_out: Texts | None = None,
-        window: int | None = None,
-        windows: int | Literal["auto"] | None = "auto",
-        tokens: int | None = None,
-        blend: float = BLEND,
-        sensitivity: bool = False,
-    ) -> Calibration:
-        """Make another calibration, as `weights.calibrate` does, and keep it too."""
-        texts, unseen = _checked_texts(text, held_out, windows, tokens, blend)
-        planned = self._plan(select, texts, unseen, window, windows, tokens, blend, sensitivity)
-        return self._measured(planned)
+    def calibrate(self, select: Patterns | None = None, **options: Any) -> Calibration:
+        """Make another calibration with the `options` of `weights.calibrate`, and keep it too."""
+        return self._measured(self._plan(select, Reading(**options)))
 
-    def _plan(
-        self,
-        select: Patterns | None,
-        text: Texts | None,
-        held_out: Sequence[Text],
-        window: int | None,
-        windows: int | Literal["auto"] | None,
-        tokens: int | None,
-        blend: float,
-        sensitivity: bool,
-    ) -> Calibration:
-        model, texts = self.model, as_texts(text, "calibration")
-        names, length = model.select(select), window_length(model, window)
-        each = None if windows == "auto" else windows
-        tokens = tokens or (default_tokens(model) if windows == "auto" else None)
-        sample = draw(model, texts, length, tokens, each=each, blend=blend, seed=self.seed)
-        check_unseen([text.sha256 for text in sample.texts], held_out)
-        warn_if_poor(model, names, sample, tokens or (each and each * length * len(texts)))
-
-        def statistics(windows: Windows, weighting: Weighting) -> Layerwise:
-            key = self.key("calibration", _CALIBRATING_CODE)
-            return Layerwise(
-                self.stages, names, windows, weighting, self.cache, key, self.allowance
-            )
-
-        share = self._weighted_share if sensitivity else None
-        held_back = draw(model, held_out, length, tokens, each=each).windows if held_out else ()
+    def _plan(self, select: Patterns | None, reading: Reading) -> Calibration:
+        names = self.model.select(select)
+        sample, held_out = reading.draw(self.model, names, self.seed)
+        key = self.key("calibration", _CALIBRATING_CODE)
+        statistics = partial(Layerwise, self.stages, names, self.cache, key, self.allowance)
+        share = self._weighted_share if reading.sensitivity else None
         return Calibration(
-            model.name,
+            self.model.name,
             sample.texts,
             statistics(sample.windows, Weighting(share, _SINK_SHARE, self.seed)),
-            statistics(held_back, Weighting()) if held_out else {},
+            statistics(held_out, Weighting()) if held_out else {},
             summary=sample.summary,
-            unseen=draw_unseen(model, sample.texts, sample.windows) if sensitivity else (),
+            unseen=draw_unseen(self.model, sample.texts, sample.windows),
             cache=self.cache,
         )
 
@@ -251,8 +205,7 @@ class Engine:
 
     def check_output(self, path: StrPath, *others: StrPath | None) -> None:
         """Refuse to write over the model, its calibration, its texts or the `others`."""
-        saved = self.given.path if isinstance(self.given, Calibration) else None
-        inputs = (*self.source.files, self.source.folder, saved, *others)
+        inputs = (*self.source.files, self.source.folder, self.given and self.given.path, *others)
         check_output(path, *inputs, *(text.path for text in self.texts))
 
 
@@ -277,30 +230,10 @@ def calibrate(
     text that no codec was fitted to. `sensitivity` also measures how much each output matters,
     which takes a backward pass. It lies in a temporary folder: 2·inputs² bytes for each input.
     """
-    texts, unseen = _checked_texts(text, held_out, windows, tokens, blend)  # before a download
+    amount: dict[str, Any] = {"window": window, "windows": windows, "tokens": tokens}
+    reading = Reading(text=text, held_out=held_out, blend=blend, sensitivity=sensitivity, **amount)
     engine = Engine(model, device=device)
-    planned = engine._plan(select, texts, unseen, window, windows, tokens, blend, sensitivity)
-    return engine._measured(planned)
-
-
-def _checked_texts(
-    text: Texts | None, held_out: Texts | None, windows: object, tokens: int | None, blend: float
-) -> tuple[Sequence[Text], Sequence[Text]]:
-    _check_amount(blend, tokens)
-    if tokens is not None and windows != "auto":
-        raise InputError("give one of tokens and windows, not both")
-    if windows is not None and windows != "auto":
-        check_count("windows", windows)
-    texts = as_texts(text, "calibration")
-    unseen = () if held_out is None else as_texts(held_out, "evaluation")
-    check_unseen([text.sha256 for text in texts], unseen)
-    return texts, unseen
-
-
-def _check_amount(blend: float, tokens: int | None) -> None:
-    check_blend(blend)
-    if tokens is not None:
-        check_count("tokens", tokens)
+    return engine._measured(engine._plan(select, reading))
 
 
 def _do_tasks(subject: Any, works: Sequence[Callable[[Any], bytes]]) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""What writing a model takes in memory and disk, and the refusals that come before the long work."""
+"""What writing a model takes in memory and disk, and the refusals before the long work."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Needs(display.Result):
 
 
 class NotFetchedError(Exception):
-    """Ends a dry run that would have to download weights, with the `Needs` that the config shows."""
+    """Ends a dry run that would download weights, with the `Needs` that the config shows."""
 
 
 def is_coded(info: MatrixInfo) -> bool:
@@ -70,7 +70,7 @@ def engine_for_writing(
     fetch: bool = True,
     **options: Any,
 ) -> Engine:
-    """Open a checkpoint. Make each refusal that its config allows, and `accept`'s, before a fetch."""
+    """Open a checkpoint. Each refusal that its config allows, and `accept`'s, precedes a fetch."""
 
     def check(name: str, config: Mapping[str, Any], download: int) -> None:
         with naming(name):
@@ -109,8 +109,11 @@ def check_needs(engine: Engine, output: int, *, calibrated: bool, scoring: int =
     source, tokens = engine.source, 0
     least = max(coding_bytes(source.matrices.values(), calibrated=calibrated), scoring)
     if calibrated:
-        planned, tokens = engine.planned_calibration, engine.tokens or default_tokens(source)
-        if isinstance(planned.inputs, Layerwise) and planned is not engine.given:
+        planned, tokens = (
+            engine.planned_calibration,
+            engine.reading.tokens or default_tokens(source),
+        )
+        if isinstance(planned.inputs, Layerwise) and not engine.given:
             least = max(least, planned.inputs.least_bytes)
         held = [info for name, info in source.matrices.items() if name in engine.model.matrices]
         planned.check_covers(info.name for info in held if is_coded(info))

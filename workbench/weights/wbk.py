@@ -217,7 +217,7 @@ def _can_run(engine: Engine) -> bool:
     try:
         load_for_writing(engine)
     except NotCausalError as error:
-        if engine.given is not None:
+        if engine.given or engine.reading.text is not None:
             raise
         warn(f"{error}; coding it data-free, which costs one or two bits per weight")
         return False

@@ -75,11 +75,11 @@ class Layerwise(Mapping[str, InputStats]):
         self,
         stages: Stages,
         names: Sequence[str],
-        windows: Windows,
-        weighting: Weighting,
         cache: DiskCache,
         key: str,
         allowance: Allowance,
+        windows: Windows,
+        weighting: Weighting,
     ) -> None:
         self._names, self._windows, self._weighting = dict.fromkeys(names), windows, weighting
         self._cache, self._allowance = cache, allowance

@@ -5,18 +5,21 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.tensors import Catalog
-from workbench.core.errors import InputError, warn
+from workbench.core.errors import InputError, check_count, warn
 from workbench.core.hub import public_name
-from workbench.models.corpus import DefaultText, Passage, default_texts
+from workbench.models.corpus import DefaultText, Passage, as_texts, default_texts
 from workbench.models.model import Model
-from workbench.models.texts import Text, evenly
+from workbench.models.texts import Text, Texts, evenly
 from workbench.models.windows import cut_windows, text_tokens, window_length
+from workbench.weights.calibration.calibrate import check_unseen
 from workbench.weights.calibration.layerwise import Windows, expert_of, routed_share
 
 BLEND = 0.25
@@ -35,7 +38,7 @@ class Sample:
 
 
 def default_tokens(model: Catalog) -> int:
-    """Return five tokens for each input of the widest matrix, within bounds: see docs/calibration.md.
+    """Return five tokens for each input of the widest matrix, within bounds.
 
     An expert sees only its share of the tokens, so it counts as that much wider.
     """
@@ -46,9 +49,47 @@ def default_tokens(model: Catalog) -> int:
     return min(max(needed, _LEAST_TOKENS), _MOST_TOKENS)
 
 
-def check_blend(blend: float) -> None:
-    if isinstance(blend, bool) or not isinstance(blend, int | float) or not 0 <= blend < 1:
-        raise InputError(f"blend must be a share from 0 up to, but not, 1; got {blend!r:.40}")
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What a calibration is asked to read and record. `weights.calibrate` explains each field."""
+
+    text: Texts | None = None
+    held_out: Texts | None = None
+    window: int | None = None
+    windows: int | Literal["auto"] | None = "auto"
+    tokens: int | None = None
+    blend: float = BLEND
+    sensitivity: bool = False
+
+    def __post_init__(self) -> None:
+        blend = self.blend
+        if isinstance(blend, bool) or not isinstance(blend, int | float) or not 0 <= blend < 1:
+            raise InputError(f"blend must be a share from 0 up to, but not, 1; got {blend!r:.40}")
+        if self.tokens is not None:
+            check_count("tokens", self.tokens)
+            if self.windows != "auto":
+                raise InputError("give one of tokens and windows, not both")
+        elif self.windows not in (None, "auto"):
+            check_count("windows", self.windows)
+        check_unseen([text.sha256 for text in self.texts], self._held_out)
+
+    @cached_property
+    def texts(self) -> tuple[Text, ...]:
+        return as_texts(self.text, "calibration")
+
+    @cached_property
+    def _held_out(self) -> tuple[Text, ...]:
+        return () if self.held_out is None else as_texts(self.held_out, "evaluation")
+
+    def draw(self, model: Model, names: Sequence[str], seed: int) -> tuple[Sample, Windows]:
+        """Draw the windows to fit these matrices to, and any that are held out."""
+        length, others = window_length(model, self.window), self._held_out
+        each = None if self.windows == "auto" else self.windows
+        tokens = self.tokens or (default_tokens(model) if self.windows == "auto" else None)
+        sample = draw(model, self.texts, length, tokens, each=each, blend=self.blend, seed=seed)
+        check_unseen([text.sha256 for text in sample.texts], others)
+        _warn_if_poor(model, names, sample, tokens or (each and each * length * len(self.texts)))
+        return sample, draw(model, others, length, tokens, each=each).windows if others else ()
 
 
 def draw(
@@ -61,7 +102,7 @@ def draw(
     blend: float = 0,
     seed: int = 0,
 ) -> Sample:
-    """Draw about `tokens` in equal shares of the texts, or `each` windows of each; else all of them.
+    """Draw about `tokens` in equal shares of the texts, or `each` windows of each, or all.
 
     The default calibration texts get the `blend` share, and any `tokens` that are left unfilled.
     If one of ours is among the `texts` already, nothing is blended in.
@@ -108,7 +149,7 @@ def _phrases(ids: Tensor, length: int) -> set[tuple[int, ...]]:
     return set(map(tuple, ids.unfold(0, min(length, len(ids)), 1).tolist()))
 
 
-def warn_if_poor(model: Model, names: Sequence[str], sample: Sample, asked: int | None) -> None:
+def _warn_if_poor(model: Model, names: Sequence[str], sample: Sample, asked: int | None) -> None:
     """Warn if the texts, and not the number of tokens `asked` for, cannot fill a covariance."""
     tokens = _count(sample.windows)
     phrases = len({phrase for _, ids in sample.windows for phrase in _phrases(ids, _PHRASE)})

@@ -42,7 +42,7 @@ class Coded:
 
 
 class Coder:
-    """Makes the tasks that take matrices through codecs. A codec is hashed once, so use it briefly."""
+    """Takes matrices through codecs. It hashes a codec only once, so make one for each call."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._digests = engine, dict[int, tuple[Codec, str]]()
@@ -50,7 +50,7 @@ class Coder:
 
     def inputs_for(self, codec: Codec) -> str:
         """Return which statistics a codec gets: "none", its matrix's "own", or "pooled" ones."""
-        if not (codec.uses_inputs or isinstance(self._engine.given, Calibration)):
+        if not (codec.uses_inputs or self._engine.given):
             return "none"
         return "pooled" if isinstance(codec, SearchedGgml) and codec.uses_inputs else "own"
 

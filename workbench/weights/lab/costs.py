@@ -148,7 +148,7 @@ class Costs:
 
     @cached_property
     def _unseen(self) -> list[TokenWindow]:
-        """Windows that no codec was fitted to. A saved calibration holds no text, so it gets ours."""
+        """Windows that no codec was fitted to. A saved calibration has no text, and gets ours."""
         windows = self.engine.calibration.unseen or draw_unseen(self.engine.model, (), ())
         return [TokenWindow(tokens, 1) for _, tokens in windows if len(tokens) > 1]
 

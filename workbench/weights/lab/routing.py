@@ -43,7 +43,7 @@ class Routing:
     reach: Floats
 
     def rates(self, kl: Floats) -> Floats:
-        """Return what changes of expert add for each nat of a matrix's `kl`; at the margin, half."""
+        """Return what changes of expert add for each nat of a matrix's `kl`; at the margin half."""
         noise = np.sqrt(self.reach @ kl)
         per_square = np.divide(self.harm, noise, out=np.zeros_like(noise), where=noise > 0)
         return per_square @ self.reach

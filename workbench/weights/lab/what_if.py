@@ -108,7 +108,7 @@ def _engine(model: ModelSource, calibration: Calibration | None) -> Engine:
 def _assignment(engine: Engine, treatment: Codec | Recipe, select: Patterns | None) -> Assignment:
     """Return each matrix's codec, once the calibration that was given is known to serve them."""
     codecs = assigned(engine.source, treatment, select)
-    if isinstance(engine.given, Calibration):
+    if engine.given:
         engine.given.check_covers(codecs)
     elif fitted := [name for name, codec in codecs.items() if codec.uses_inputs]:
         raise InputError(f"{fitted[0]}: has no input statistics; pass a calibration")
