@@ -26,7 +26,7 @@ source, rows = models.open_checkpoint(arguments.model), []
 if arguments.calibration:
     calibration = weights.Calibration.load(arguments.calibration)
 else:
-    calibration = wbk.Encoder(source).job.calibration
+    calibration = wbk.Encoder(source).engine.calibration
 scorer = Scorer(models.load_model(source), arguments.wikitext)
 with tempfile.TemporaryDirectory() as scratch:
     for idea in ("nothing", *IDEAS):

@@ -20,11 +20,11 @@ from family_builders import EXPERTS, GRANITE, PROMPT, byte_level, miniature
 from workbench import convert, models, weights
 from workbench.cli import main
 from workbench.coding.ggml_formats import FORMATS
-from workbench.convert import calibrated
 from workbench.convert.calibrated import Encoder, compress
 from workbench.core.errors import InputError, WorkbenchWarning
 from workbench.models.scorer import Scorer
 from workbench.models.windows import TokenWindow
+from workbench.weights.lab import coded
 
 
 def calibration_of(source, windows=2):
@@ -70,7 +70,7 @@ def test_a_size_is_never_exceeded_and_nearly_met(encoder, tmp_path):
 
 def test_bad_requests_are_refused_before_calibration(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "workbench.weights.job.calibrate_whole", lambda *_: pytest.fail("it calibrated")
+        "workbench.weights.engine.Engine._plan", lambda *_: pytest.fail("it calibrated")
     )
     least = Encoder(folder).smallest
     for options, message in [
@@ -142,9 +142,9 @@ def test_an_idle_expert_is_named_and_still_coded(wide, tmp_path):
     file = compress(wide.checkpoint, tmp_path / "a.gguf", type="Q4_K", calibration=calibration)
     assert len(idle) == 2 and set(file.idle) == set(idle) and idle[0] in repr(file)
     convert.to_gguf(wide.checkpoint, tmp_path / "exact.gguf", "f32")
-    coded, exact = (models.open_checkpoint(tmp_path / name) for name in ("a.gguf", "exact.gguf"))
+    rounded, exact = (models.open_checkpoint(tmp_path / name) for name in ("a.gguf", "exact.gguf"))
     for name in exact.select("expert_4"):
-        assert (coded.matrix(name) - exact.matrix(name)).norm() < 0.15 * exact.matrix(name).norm()
+        assert (rounded.matrix(name) - exact.matrix(name)).norm() < 0.15 * exact.matrix(name).norm()
     assert types_in(file.path)["blk.0.ffn_gate_inp.weight"] == "F32"
 
 
@@ -221,7 +221,7 @@ def test_the_command_goes_on_after_a_stop_and_ends_with_the_line_that_runs_it(
     (text := tmp_path / "code.txt").write_text(
         models.default_texts("calibration")[1].content[:3000]
     )
-    calls, encode = [], calibrated.encode
+    calls, encode = [], coded._encode
 
     def command(name):
         return main(
@@ -242,7 +242,7 @@ def test_the_command_goes_on_after_a_stop_and_ends_with_the_line_that_runs_it(
             raise KeyboardInterrupt
         return encode(*arguments)
 
-    monkeypatch.setattr(calibrated, "encode", stopping)
+    monkeypatch.setattr(coded, "_encode", stopping)
     assert [command("a.gguf"), command("a.gguf")] == [130, 0]
     in_two_runs = len(calls)
     assert command("b.gguf") == 0 and len(calls) - in_two_runs == in_two_runs - 1

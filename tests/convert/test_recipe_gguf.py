@@ -71,7 +71,7 @@ def test_llama_cpp_runs_it(model, calibration, tmp_path):
     ],
 )
 def test_a_recipe_that_gguf_cannot_hold_is_refused_first(lines, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.weights.job.Job.start", lambda *_: pytest.fail("it began"))
+    monkeypatch.setattr("workbench.weights.engine.Engine._plan", lambda *_: pytest.fail("it began"))
     with pytest.raises(InputError, match=message):
         convert.compress(models.sample_model(), tmp_path / "a.gguf", recipe=lines)
     assert not any(tmp_path.iterdir())

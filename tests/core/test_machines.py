@@ -10,11 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 from builders import ROOT, TINY_LLAMA
-from workbench.checkpoints.shelf import resumable
 
 from workbench import InputError, convert, models, weights
 from workbench.cli import main
 from workbench.core import jobs, memory
+from workbench.core.cache import resuming
 from workbench.core.files import atomic_folder
 from workbench.weights import genesis, wbk
 
@@ -64,8 +64,8 @@ def test_work_is_removed_where_an_open_file_cannot_be(tmp_path, monkeypatch):
         unlink(path, **options)
 
     monkeypatch.setattr(os, "unlink", as_on_windows)
-    with resumable(tmp_path / "a.work", "job") as shelf:
-        shelf.write("key", b"value")
+    with resuming(tmp_path / "a") as cache:
+        cache.write("matrices/key", b"value")
     assert not list(tmp_path.iterdir())
 
 

@@ -40,11 +40,12 @@ def test_a_family_is_scored_calibrated_compressed_and_restored(kind, tmp_path, m
     # Read from disk, one layer at a time, it gives the statistics of the whole model in memory.
     monkeypatch.setattr(stages, "STAGE_WEIGHTS", 1)
     monkeypatch.setattr("workbench.models.windows.DEFAULT_WINDOW", 64)
-    assert len(stages.Stages(model)) == 3
+    assert len(stages.Stages(model).spans()) == 3
     encoder = wbk.Encoder(folder, calibration=TEXT, settings=QUICK)
     for name in (name for name in names if stored.matrices[name].kind != "router"):
         for ours, plain in zip(
-            *(vars(c.inputs[name]).values() for c in (encoder.job.calibration, whole)), strict=True
+            *(vars(c.inputs[name]).values() for c in (encoder.engine.calibration, whole)),
+            strict=True,
         ):
             gap = torch.as_tensor(ours - plain).abs().max()
             assert gap <= 0.03 * torch.as_tensor(plain).abs().max(), name

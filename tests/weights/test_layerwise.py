@@ -12,11 +12,11 @@ from miniatures import HEAD, miniature
 
 from workbench import InputError, models, weights
 from workbench.cli import main
-from workbench.core import memory, progress
+from workbench.core import memory
 from workbench.models import paging, stages
 from workbench.models.load import load_paged
 from workbench.weights import wbk
-from workbench.weights.calibration.fisher import SensitivityRecorder
+from workbench.weights.calibration.layerwise import Layerwise
 from workbench.weights.quantize.steps import Rounder
 
 TEXT = models.Text("code", models.default_texts("calibration")[1].content[:6000])
@@ -46,16 +46,15 @@ def unbroken(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stages, "STAGE_WEIGHTS", 1)
         windows, matrices = (
-            counted(patch, SensitivityRecorder, "backward"),
+            counted(patch, Layerwise, "_record"),
             counted(patch, Rounder, "encode"),
         )
         file = wbk.compress(TINY_LLAMA, tmp_path_factory.mktemp("whole") / "a.wbk", **QUICK)
-    return file.path.read_bytes(), {"backward": len(windows), "encode": len(matrices)}
+    return file.path.read_bytes(), {"_record": len(windows), "encode": len(matrices)}
 
 
 @pytest.mark.parametrize(
-    ("owner", "step", "done", "again"),
-    [(SensitivityRecorder, "backward", 10, 1), (Rounder, "encode", 20, 2)],
+    ("owner", "step", "done", "again"), [(Layerwise, "_record", 10, 1), (Rounder, "encode", 20, 0)]
 )
 def test_a_stopped_run_goes_on_and_gives_the_same_bytes(
     owner, step, done, again, unbroken, tmp_path, monkeypatch
@@ -66,7 +65,7 @@ def test_a_stopped_run_goes_on_and_gives_the_same_bytes(
     assert [path.name for path in tmp_path.iterdir()] == ["a.wbk.work"]
     calls = counted(monkeypatch, owner, step)
     assert wbk.compress(TINY_LLAMA, tmp_path / "a.wbk", **QUICK).path.read_bytes() == unbroken[0]
-    # Done again: the one window of an unfinished layer, or the two probes that time the job.
+    # Done again: the one window of an unfinished layer.
     assert len(calls) == unbroken[1][step] - done + again
     assert [path.name for path in tmp_path.iterdir()] == ["a.wbk"]
 
@@ -88,25 +87,45 @@ def test_a_killed_command_goes_on_and_says_where_its_work_is(tmp_path, capsys, m
     assert (tmp_path / "a.wbk").read_bytes() == whole.path.read_bytes()
 
 
-@pytest.mark.parametrize("change", ["model", "text", "seed", "settings"])
-def test_the_work_of_another_job_is_not_reused(change, folder, tmp_path, monkeypatch):
-    def jobs_left(**options):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            counted(patch, SensitivityRecorder, "backward", 4)
-            wbk.compress(folder, tmp_path / "a.wbk", **QUICK | options)
-        return {path.name for path in (tmp_path / "a.wbk.work").glob("*/")}
+def stopped(folder, out, monkeypatch, step=(Layerwise, "_record", 7), **options):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        counted(patch, *step)
+        wbk.compress(folder, out, **QUICK | options)
+    return {path: path.read_bytes() for path in out.with_suffix(".wbk.work").glob("*/*")}
 
-    first = jobs_left()
-    assert jobs_left() == first
+
+@pytest.mark.parametrize("change", ["model", "text", "seed", "settings"])
+def test_other_settings_neither_reuse_nor_delete_the_work(change, folder, tmp_path, monkeypatch):
+    earlier = stopped(folder, tmp_path / "a.wbk", monkeypatch)
     if change == "model":
         edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].add_(0.01))
     options = {
         "text": {"calibration": models.Text("code", TEXT.content[1:])},
         "seed": {"seed": 1},
         "settings": {"settings": wbk.Settings(calibration_tokens=768, weighted_share=0)},
-    }
-    second = jobs_left(**options.get(change, {}))
-    assert len(second) == len(first) == 1 and second != first
+    }.get(change, {})
+    rerun, fresh = (wbk.compress(folder, tmp_path / n, **QUICK | options) for n in ("a.wbk", "b"))
+    assert rerun.path.read_bytes() == fresh.path.read_bytes()
+    left = {path: path.read_bytes() for path in tmp_path.glob("a.wbk.work/*/*")}
+    assert left == earlier != {}
+
+
+@pytest.mark.parametrize("step", [(Layerwise, "_record", 8), (Rounder, "encode", 20)])
+@pytest.mark.parametrize("every", [1, 3])
+def test_damaged_work_is_done_again(step, every, unbroken, tmp_path, monkeypatch):
+    work = stopped(TINY_LLAMA, tmp_path / "a.wbk", monkeypatch, step)
+    for path in sorted(work)[::every]:
+        data = bytearray(work[path])
+        data[len(data) // 2] ^= 64
+        path.write_bytes(data)
+    assert wbk.compress(TINY_LLAMA, tmp_path / "a.wbk", **QUICK).path.read_bytes() == unbroken[0]
+
+
+def test_joined_stages_give_the_same_file_in_fewer_runs(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.weights.calibration.layerwise._JOINED_STAGES", 10**9)
+    calls = counted(monkeypatch, Layerwise, "_record")
+    assert wbk.compress(TINY_LLAMA, tmp_path / "a.wbk", **QUICK).path.read_bytes() == unbroken[0]
+    assert 5 * len(calls) == unbroken[1]["_record"]
 
 
 def test_a_folder_in_the_way_is_left_alone_and_a_full_disk_is_found_first(tmp_path, monkeypatch):
@@ -125,7 +144,7 @@ def test_a_folder_in_the_way_is_left_alone_and_a_full_disk_is_found_first(tmp_pa
 def test_a_seed_draws_other_windows(tmp_path):
     first, again, other = (
         wbk.Encoder(TINY_LLAMA, seed=seed, **QUICK)
-        .job.calibration.inputs["model.layers.0.self_attn.q_proj.weight"]
+        .engine.calibration.inputs["model.layers.0.self_attn.q_proj.weight"]
         .covariance
         for seed in (1, 1, 2)
     )
@@ -134,10 +153,10 @@ def test_a_seed_draws_other_windows(tmp_path):
 
 def test_experts_in_several_passes_give_the_same_file(tmp_path, monkeypatch):
     miniature("mixtral", tmp_path / "model")
-    calls = counted(monkeypatch, SensitivityRecorder, "backward")
+    calls = counted(monkeypatch, Layerwise, "_record")
     roomy = wbk.compress(tmp_path / "model", tmp_path / "a.wbk", bits=6, **QUICK)
     windows = len(calls) // 3
-    monkeypatch.setattr(memory, "spare", lambda *_: 0)
+    monkeypatch.setattr(memory.Allowance, "room", lambda *_: 0)
     tight = wbk.compress(tmp_path / "model", tmp_path / "b.wbk", bits=6, **QUICK)
     assert len(calls) == (3 + 1 + 2 * 4) * windows
     assert tight.path.read_bytes() == roomy.path.read_bytes()
@@ -173,8 +192,7 @@ def test_layers_that_share_keys_are_one_stage(tmp_path):
     config |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "laurel_rank": 8}
     config |= {"vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 8}
     miniature("gemma3n_text", tmp_path, **config, activation_sparsity_pattern=[0.0] * 4)
-    found = stages.Stages(models.load_model(tmp_path))
-    assert found.is_indivisible and len(found) == 1
+    assert len(stages.Stages(models.load_model(tmp_path)).spans()) == 1
 
 
 def test_too_little_memory_is_refused_with_the_least(tmp_path, capsys):
@@ -217,25 +235,40 @@ def test_a_containers_limit_counts(files, tmp_path, monkeypatch):
 def test_a_dry_run_writes_nothing_and_knows_the_disk(tmp_path, capsys):
     assert main(["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk"), "--dry-run"]) == 0
     assert re.match(
-        r"about .* minutes, .* of memory .* of disk .* 0 MB to download", capsys.readouterr().out
+        r"at least .* of memory, .* of disk .* 0 MB to download", capsys.readouterr().out
     )
     assert not list(tmp_path.iterdir())
     encoder = wbk.Encoder(TINY_LLAMA, **QUICK)
     encoder.write(tmp_path / "a.wbk")
-    used = sum(
-        path.stat().st_size for path in [*encoder.job.shelf.folder.iterdir(), tmp_path / "a.wbk"]
-    )
-    assert 1 / 1.5 < encoder.job.plan(TINY_LLAMA, None, 4).disk / used < 1.5
+    used = sum(encoder.engine.cache.sizes().values()) + (tmp_path / "a.wbk").stat().st_size
+    assert 1 / 1.5 < encoder.needs(tmp_path / "a.wbk").disk / used < 1.5
 
 
-def test_one_bar_covers_a_whole_job():
-    with progress.whole_job({"first": 1, "second": 3}):
-        bar, seen = progress._job.get().bar, []
-        bar.update = lambda step: seen.append(step) or setattr(bar, "n", bar.n + step)
-        for _ in progress.progress("ab", "second"):
-            list(progress.progress("cd", "inner"))
-        list(progress.progress("ef", "unplanned"))
-    assert [step for step in seen if step] == [1.75, 0.75, 0.75, 0.75]
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("a.gguf", ["--size", "4"], "out of reach"),
+        ("a.gguf", ["--type", "Q4_K_M"], "type must be"),
+        ("a.gguf", [], "give one of"),
+        ("a.gguf", ["--bits", "6", "--template", "no.gguf"], "no.gguf"),
+        ("a.gguf", ["--bits", "6", "--memory", "50MB"], "needs at least"),
+        ("a.wbk", ["--size", "4"], "too small"),
+        ("taken.wbk", [], "holds something else"),
+    ],
+)
+def test_a_dry_run_refuses_what_the_real_one_does(name, flags, cause, tmp_path, capsys):
+    (tmp_path / "taken.wbk.work").write_text("mine")
+    for dry in (["--dry-run"], []):
+        assert main(["compress", str(TINY_LLAMA), str(tmp_path / name), *flags, *dry]) == 1
+        assert cause in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["taken.wbk.work"]
+
+
+def test_a_dry_run_refuses_a_family_that_has_no_gguf(tmp_path, capsys):
+    miniature("bloom", tmp_path / "model")
+    command = ["compress", str(tmp_path / "model"), "--bits", "8", "--dry-run"]
+    assert [main([*command, str(tmp_path / name)]) for name in ("a.wbk", "a.gguf")] == [0, 1]
+    assert "--template" in capsys.readouterr().err
 
 
 def test_a_scheduler_gives_the_serial_bytes(tmp_path):
@@ -248,6 +281,6 @@ def test_a_scheduler_gives_the_serial_bytes(tmp_path):
     with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
         spread = [*options, "--scheduler", cluster.scheduler_address]
         assert main(["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk"), *spread]) == 0
-        assert len(cluster.scheduler.task_prefixes["encode"].state_counts) > 0
+        assert len(cluster.scheduler.task_prefixes["_do_tasks"].state_counts) > 0
     assert main(["compress", str(TINY_LLAMA), str(tmp_path / "b.wbk"), *options]) == 0
     assert (tmp_path / "a.wbk").read_bytes() == (tmp_path / "b.wbk").read_bytes()

@@ -14,7 +14,7 @@ from typing import Any
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.core.errors import InputError
 from workbench.core.files import as_path, atomic_file, read_json_object
-from workbench.core.hub import hub_name, public_name, sample_model
+from workbench.core.hub import display_name, hub_name, public_name, sample_model
 from workbench.models.corpus import DefaultText, default_texts
 from workbench.models.texts import Text
 from workbench.weights.calibration.calibrate import Calibration
@@ -27,14 +27,15 @@ NAME, FORMAT, VERSION = "study.json", "workbench-study", 1
 def write(engine: Engine, model: object, texts: Sequence[Text], settings: dict[str, Any]) -> None:
     folder, source = engine.cache.folder, engine.source
     about = {"name": public_name(source.name), "sha256": engine.weights_sha256}
-    if isinstance(model, str) and (name := hub_name(model)) and isinstance(source, Checkpoint):
-        parts = source.files[0].parts
-        about |= {"hub": name["repo"], "revision": parts[parts.index("snapshots") + 1]}
-        about |= {"file": name["file"] or ""}
-    elif isinstance(model, str | os.PathLike | Checkpoint):
-        path = as_path(model.name if isinstance(model, Checkpoint) else model)
-        is_bundled = source.name == "the bundled model"
-        about |= {"bundled": "sample-model"} if is_bundled else {"path": _relative(path, folder)}
+    given = model.name if isinstance(model, Checkpoint) else model
+    if source.name == display_name(sample_model()) and engine.files:
+        about["bundled"] = sample_model().name
+    elif isinstance(given, str) and (name := hub_name(given)):
+        revision, _, file = engine.files[0].as_posix().rpartition("/snapshots/")[2].partition("/")
+        is_folder = file.endswith(".safetensors")
+        about |= {"hub": name["repo"], "revision": revision, "file": "" if is_folder else file}
+    elif isinstance(given, str | os.PathLike):
+        about["path"] = _relative(as_path(given), folder)
     if engine.given:
         calibration: object = {"path": engine.given.path and _relative(engine.given.path, folder)}
     else:

@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 
 from workbench import convert
-from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import Patterns
 from workbench.core import display
 from workbench.core.cache import DiskCache, check_cache_folder
@@ -27,7 +26,7 @@ from workbench.weights import wbk
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.windows import BLEND
 from workbench.weights.codecs.codec import Codec
-from workbench.weights.engine import Engine, hash_weights
+from workbench.weights.engine import Engine, hash_parameters
 from workbench.weights.lab.allocate import Candidates, budget_of
 from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.measure import Measurement
@@ -191,9 +190,9 @@ class Study(Engine, display.Result):
             raise InputError(f"{text.name}: is used for calibration, so it would flatter the score")
 
     def _state_of_weights(self) -> object:
-        if not isinstance(self.source, Checkpoint):
-            return hash_weights(self.source)
-        return [(file.stat().st_size, file.stat().st_mtime_ns) for file in self.source.files]
+        if not self.files:
+            return hash_parameters(self.source)
+        return [(file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
 
     def _check_unchanged(self) -> None:
         if self._state_of_weights() != self._state:

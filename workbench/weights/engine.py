@@ -82,6 +82,7 @@ class Engine:
         opened = model if isinstance(model, Model | torch.nn.Module) else opener(model)
         is_paged = isinstance(opened, Checkpoint) and not opened.is_gguf
         self.source: Any = opened if is_paged else load_model(opened)
+        self.files = opened.files if isinstance(opened, Checkpoint) else []
 
     @cached_property
     def model(self) -> Model:
@@ -101,7 +102,14 @@ class Engine:
 
     @cached_property
     def weights_sha256(self) -> str:
-        return hash_weights(self.source)
+        """The SHA-256 of the SHA-256s of the weights' files, or of a live model's parameters."""
+        if not self.files:
+            return hash_parameters(self.source)
+        whole = hashlib.sha256()
+        for path in progress(self.files, "identifying"):
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()
 
     @cached_property
     def _identity(self) -> str:
@@ -240,17 +248,11 @@ def _do_tasks(subject: Any, works: Sequence[Callable[[Any], bytes]]) -> list[byt
     return [work(subject) for work in works]
 
 
-def hash_weights(source: Checkpoint | Model) -> str:
-    """Return the SHA-256 of the SHA-256s of a checkpoint's files, or of a model's parameters."""
+def hash_parameters(model: Model) -> str:
     whole = hashlib.sha256()
-    if isinstance(source, Model):
-        for parameter in source.module.parameters():
-            values = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-            whole.update(hashlib.sha256(values.numpy().data).digest())
-        return whole.hexdigest()
-    for path in progress(source.files, "identifying"):
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
+    for parameter in model.module.parameters():
+        values = parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        whole.update(hashlib.sha256(values.numpy().data).digest())
     return whole.hexdigest()
 
 

@@ -1,6 +1,7 @@
 """GPTQ: `Rounding` with error feedback."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -32,7 +33,8 @@ class Gptq(Rounding):
         if inputs.is_empty:
             return super().encode(matrix)
         columns = even_blocks(matrix.shape[1], 1)
-        feedback = Feedback.of(inputs, columns, own=0, mean=DAMPING, dtype=torch.float64)
+        factor = partial(Feedback.of, inputs, columns, own=0, mean=DAMPING, dtype=torch.float64)
+        feedback = matrix.factored("gptq", factor)
         groups = Groups(self.group)
         steps = signed_steps(matrix.weight, self.bits, groups)
         divisors = groups.divisors(steps, matrix.shape).numpy().T[feedback.order]
