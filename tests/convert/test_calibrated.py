@@ -104,7 +104,7 @@ def test_calibration_and_the_choice_of_types_each_lower_the_kl(model, tmp_path):
     fixed = encoder.write(tmp_path / "fixed.gguf", type="Q5_0", score=False)
     chosen = encoder.write(tmp_path / "chosen.gguf", size=fixed.nbytes, score=False)
     kl = [mean_kl(source, model, unseen) for source in (plain, fixed.path, chosen.path)]
-    assert kl[2] < 0.85 * kl[1] and kl[1] < 0.65 * kl[0]
+    assert kl[2] < 0.85 * kl[1] and kl[1] < 0.6 * kl[0]
     assert 0.5 < chosen.predicted_kl / kl[2] < 2
 
 

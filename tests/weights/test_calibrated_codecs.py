@@ -9,7 +9,7 @@ import torch
 
 from workbench import InputError, models, weights
 from workbench.checkpoints.wbk_layout import Piece
-from workbench.coding import entropy
+from workbench.coding import entropy, trellis
 from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding, wbk
 from workbench.weights.quantize import plain
 from workbench.weights.quantize.low_rank_term import common_part
@@ -129,18 +129,30 @@ def test_calibrated_codecs_say_what_they_need():
         weights.round_trip(Matrix(torch.eye(2)), EntropyCoded(data_free=True))
 
 
-def test_the_fast_encoder_is_the_plain_one():
-    alike = []
-    for coarseness in (-6, -5, -4, -3, -2):
-        matrix = correlated(40, 150)
-        stats, sensitivity = matrix.inputs, torch.rand(40) ** 4
-        rounder = Rounder.calibrated(matrix.weight, sensitivity, feedback_for(stats))
-        arguments = stats.covariance, sensitivity, stats.tokens, coarseness, wbk.Settings()
-        slow = entropy.unpack(plain.encode(matrix.weight, *arguments), matrix.shape)
-        fast = entropy.unpack(rounder.encode(matrix.weight, coarseness), matrix.shape)
-        is_alike = torch.allclose(slow.values(), fast.values(), rtol=1e-5, atol=0)
-        alike.append(is_alike and np.abs(fast.levels).max() > 2)
-    assert sum(alike) >= 4  # once in a while, float32 takes the other of two paths that nearly tie
+@pytest.mark.parametrize("coarseness", [-6, -5, -4, -3, -2])
+def test_the_fast_encoder_is_the_plain_one(coarseness, monkeypatch):
+    matrix, search, fast_targets = correlated(200, 150), trellis.search, []
+    stats, sensitivity = matrix.inputs, torch.rand(200) ** 4
+
+    def recorded(targets, resting):
+        fast_targets.append(targets.copy())
+        return search(targets, resting)
+
+    def replayed(targets, resting):
+        # The fast encoder sums up to 150 float32 terms for a target, where the plain one has
+        # float64. Two paths that tie within that could part, so both search the same targets.
+        fast = fast_targets.pop(0)
+        assert np.abs(targets - fast).max() <= 150 * 2.0**-24 * np.abs(fast).max()
+        return search(fast, resting)
+
+    monkeypatch.setattr(trellis, "search", recorded)
+    rounder = Rounder.calibrated(matrix.weight, sensitivity, feedback_for(stats))
+    fast = entropy.unpack(rounder.encode(matrix.weight, coarseness), matrix.shape)
+    monkeypatch.setattr(trellis, "search", replayed)
+    arguments = stats.covariance, sensitivity, stats.tokens, coarseness, wbk.Settings()
+    slow = entropy.unpack(plain.encode(matrix.weight, *arguments), matrix.shape)
+    assert np.array_equal(slow.levels, fast.levels) and np.abs(fast.levels).max() > 2
+    torch.testing.assert_close(slow.values(), fast.values(), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("idea", ["feedback", "column_steps", "sensitivity", "trellis"])
