@@ -96,11 +96,11 @@ def fuzz_wbk(rng, path):
     def whole():
         file = wbk.read(path)
         tensors = {name: file.tensor(name).flatten().tolist() for name in file.tensors}
-        return tensors, file.config, file.contents.tokenizer
+        return tensors, file.config, file.manifest.tokenizer
 
     path.write_bytes(data := (FIXTURES / "wbk-v2/model.wbk").read_bytes())
     right, file = whole(), wbk.read(path)
-    contents, pieces = file.contents, file.pieces()
+    contents, pieces = file.manifest, file.pieces()
     _, _, manifest, capsule, *parts = layout.assemble(contents, pieces)
     text, weights = lzma.decompress(manifest, **layout._LZMA), b"".join(parts)
     while True:

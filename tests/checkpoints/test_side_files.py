@@ -51,7 +51,7 @@ def test_every_writer_takes_only_known_files_and_the_command_names_the_rest(run,
 def test_an_earlier_file_opens_whole_but_passes_nothing_private_on(tmp_path):
     file = wbk.compress(TINY_LLAMA, tmp_path / "a.wbk", data_free=True)
     capsule = tokenizer.pack({**tokenizer.read_files(TINY_LLAMA), "train.log": b"SECRET"}).data
-    chunks = wbk_layout.assemble(replace(file.contents, tokenizer=capsule), file.pieces())
+    chunks = wbk_layout.assemble(replace(file.manifest, tokenizer=capsule), file.pieces())
     (old := tmp_path / "old.wbk").write_bytes(b"".join(chunks))
     assert wbk.read(old).side_files()["train.log"] == b"SECRET"
     assert "train.log" in names(wbk.restore(old, tmp_path / "back").folder)

@@ -60,7 +60,7 @@ def test_a_family_is_scored_calibrated_compressed_and_restored(kind, tmp_path, m
         for n in names
         if file.entries[stored.matrices[n].tensor].coding != "exact"
     ]
-    assert file.contents.calibrated == sum(rows * columns for rows, columns in coded)
+    assert file.manifest.calibrated == sum(rows * columns for rows, columns in coded)
 
     def error(logits):
         return float((logits - right).norm(dim=1).median() / right.norm(dim=1).median())

@@ -14,9 +14,9 @@ from tokenizer_builders import KINDS, files_of, trained
 from workbench import InputError, tokenizer, widgets
 from workbench.cli import main
 from workbench.tokenizer import binary
-from workbench.tokenizer.table import Table
+from workbench.tokenizer.table import TokenTable
 from workbench.tokenizer.v1 import container
-from workbench.tokenizer.v1.rangecoder import Coder, Numbers, Weights
+from workbench.tokenizer.v1.rangecoder import Coder, FenwickTree, Numbers
 from workbench.tokenizer.v1.table_coding import decode_table, encode_table
 
 SOURCE = FIXTURES / "capsule/source"
@@ -62,7 +62,7 @@ def test_numbers_and_running_sums():
     assert [model.code(writer, value) for value in values] == values
     reader, model = Coder(writer.finish()), Numbers()
     assert [model.code(reader, None) for _ in values] == values
-    weights = Weights()
+    weights = FenwickTree()
     for index in range(100):
         weights.append(index % 7)
         weights.add(index // 2, 1)
@@ -79,7 +79,7 @@ def test_any_table_round_trips():
         merges = [tuple(rng.choices(words, k=2)) for _ in range(rng.choice([0, 1, 60]))]
         odd = [0.0, -0.0, -1.5, 1e-310, math.inf, -rng.random()]
         scores = [] if merges else rng.choices(odd, k=len(entries))
-        table = Table(entries, merges, scores, rng.choice(["", "#"]), rng.randbytes(3))
+        table = TokenTable(entries, merges, scores, rng.choice(["", "#"]), rng.randbytes(3))
         assert decode_table(*encode_table(table)) == table
 
 
@@ -193,7 +193,9 @@ def test_damage_under_a_valid_checksum_never_gives_wrong_files(base, packed):
 
 @pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "a\\..\\x", "C:x", ".git/config", ""])
 def test_no_name_leaves_the_folder(name, packed):
-    layout = binary.squeeze(b"\0\1" + binary.sized(name.encode()) + b"\1x\0", container._FAMILIAR)
+    layout = binary.compress(
+        b"\0\1" + binary.sized(name.encode()) + b"\1x\0", container._DICTIONARY
+    )
     with pytest.raises(InputError, match="not a safe file name"):
         tokenizer.unpack(replace(container.Sections.read(packed), layout=layout).to_bytes())
 
@@ -204,8 +206,8 @@ def test_what_inflates_past_the_limit_is_refused(packed, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("workbench.tokenizer.v1.table_coding.check_size", lambda *_: None)
         doubling = [("a" * 2**n,) * 2 for n in range(27)]
-        plain, numbers, merges = encode_table(Table([(0, "a")], doubling))
-    growing = replace(sections, spelled=binary.squeeze(plain, b""), numbers=numbers, merges=merges)
+        plain, numbers, merges = encode_table(TokenTable([(0, "a")], doubling))
+    growing = replace(sections, spelled=binary.compress(plain, b""), numbers=numbers, merges=merges)
     for bomb in (replace(sections, layout=b"\0" + zeros), growing):
         with pytest.raises(InputError, match="limit of 256,000,000 bytes"):
             tokenizer.unpack(bomb.to_bytes())

@@ -25,7 +25,7 @@ from workbench.weights import (
     Rounding,
 )
 from workbench.weights.codecs.hadamard import transform
-from workbench.weights.codecs.packing import Fields
+from workbench.weights.codecs.packing import Unpacker
 
 USING = ("weights", "variances", "covariance")
 CODECS = [
@@ -153,7 +153,7 @@ def test_fp8_takes_the_nearest_number_of_its_definition(name, mantissa, bias, la
 def test_nvfp4s_scales_and_codes_are_those_of_ggufs_type():
     weight = torch.randn(24, 128) * torch.rand(24, 1).add(0.1)
     data = Nvfp4().encode(Matrix(weight))
-    fields = Fields(data)
+    fields = Unpacker(data)
     unit, scales = fields.raw(torch.float32), fields.raw(torch.uint8, 48, 4)
     codes = fields.bit_planes(4, 48, 4, 2, 8)
     blocks = torch.cat([scales, (codes[:, :, 0] + 16 * codes[:, :, 1]).flatten(1)], 1).numpy()

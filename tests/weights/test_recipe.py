@@ -195,8 +195,8 @@ def test_an_own_codec_never_passes_for_the_built_in_one_of_its_name(tmp_path):
         ({"codec": {"Rounding": {"bit": 4}}}, "no argument 'bit', only bits, group"),
         ({"codec": {"Rounding": {"bits": 9}}}, "bits must be one of"),
         ({"codec": {"LowRank": {}}}, "missing .* 'rank'"),
-        ({"codec": {"LowRank": {"rank": 2, "whiten": "no"}}}, "whiten must be bool"),
-        ({"codec": {"Hadamard": {"base": 4}}}, "base must be Codec"),
+        ({"codec": {"LowRank": {"rank": 2, "whiten": "no"}}}, "whiten must be a bool"),
+        ({"codec": {"Hadamard": {"base": 4}}}, "base must be a Codec"),
     ],
 )
 def test_a_wrong_file_is_named_with_its_fault(change, message, tmp_path):

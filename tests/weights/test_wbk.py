@@ -248,8 +248,8 @@ def test_threads_write_and_restore_the_same_bytes(tmp_path, monkeypatch):
 )
 def test_a_false_shape_is_refused_before_it_is_filled(shape, message, file, tmp_path, monkeypatch):
     name = "model.layers.0.mlp.down_proj.weight"
-    entries = [replace(e, shape=shape) if e.name == name else e for e in file.contents.entries]
-    lie = wbk_layout.assemble(replace(file.contents, entries=entries), file.pieces())
+    entries = [replace(e, shape=shape) if e.name == name else e for e in file.manifest.entries]
+    lie = wbk_layout.assemble(replace(file.manifest, entries=entries), file.pieces())
     (tmp_path / "lie.wbk").write_bytes(b"".join(lie))
     monkeypatch.setattr("workbench.core.memory.free", lambda: 2 * 10**9)
     with pytest.raises(InputError, match=message):

@@ -1,12 +1,11 @@
 """Checkpoints on disk, read one tensor at a time. Knows nothing of the forward pass."""
 
-from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from workbench.checkpoints.tensors import TensorSource
 from workbench.core.errors import InputError, listed, log, warn
-from workbench.core.files import MAX_TEXT_BYTES, OUR_SUFFIXES, read_bytes
+from workbench.core.files import MAX_TEXT_BYTES, OUR_SUFFIXES, read_bytes, strip_bom
 from workbench.core.hub import INDEX
 from workbench.core.side_files import (
     CONFIG,
@@ -15,7 +14,7 @@ from workbench.core.side_files import (
     VOCABULARY_FILES,
     files_in,
     is_side_file,
-    leads_out,
+    links_outside,
     matches,
     without_paths,
 )
@@ -43,20 +42,20 @@ class Checkpoint(TensorSource):
         )
 
     def _side_paths(self) -> dict[str, Path]:
-        """Without a config it is a lone weight file, whose neighbours may be anything."""
+        """Find its side files. Beside a lone weight file, only a tokenizer's count."""
         paths = files_in(self.folder, ("*", *TOKENIZER_FILES) if self.config else TOKENIZER_FILES)
         named = {path.relative_to(self.folder).as_posix(): path for path in sorted(paths)}
         return {name: path for name, path in named.items() if is_side_file(name)}
 
     def side_files(self) -> dict[str, bytes]:
-        """The configs, tokenizer, licence and model card beside its weights, by name."""
+        """Read the configs, tokenizer, licence and model card beside its weights, by name."""
         return {name: read_bytes(path, MAX_TEXT_BYTES) for name, path in self._side_paths().items()}
 
     def shareable_files(self, private: Iterable[Path | None] = ()) -> dict[str, bytes]:
-        """The side files that an output may hold: none that is `private`, or lies elsewhere."""
+        """Read the side files, but for the `private` ones and links out of the folder."""
         files, withheld = {}, {path.resolve() for path in private if path}
         for name, path in self._side_paths().items():
-            if leads_out(path, self.folder):
+            if links_outside(path, self.folder):
                 cause = f"{self.name}: {name} is a link that leads out of the folder"
                 if matches(name, _INDISPENSABLE):
                     raise InputError(f"{cause}; put a copy of the file in its place")
@@ -66,7 +65,7 @@ class Checkpoint(TensorSource):
         return without_paths(files)
 
     def files_to_pack(self, private: Iterable[Path | None] = ()) -> dict[str, bytes]:
-        """`shareable_files`, and a note of all else in its folder."""
+        """Return `shareable_files`, and log what else in the folder is left out."""
         files = self.shareable_files(private)
         own = {INDEX, *(path.name for path in self.files), *(name.split("/")[0] for name in files)}
         left = [
@@ -80,8 +79,8 @@ class Checkpoint(TensorSource):
 
 
 def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
-    """Byte for byte, but for a BOM in a file that transformers reads: it would choke."""
+    """Write the files, without any BOM in those that transformers reads: it would fail."""
     for name, data in files.items():
         is_read = matches(name, (*CONFIG_FILES, *TOKENIZER_FILES))
         (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(data.removeprefix(BOM_UTF8 * is_read))
+        (folder / name).write_bytes(strip_bom(data) if is_read else data)

@@ -12,7 +12,7 @@ _OTHER_TABLES = "pos|wpe|per_layer"  # of positions, and those that Gemma has fo
 
 
 def embedding_and_head(tensors: Mapping[str, TensorInfo]) -> tuple[str | None, str | None]:
-    """The names of the two tables of tokens, as far as they are stored."""
+    """Return the names of the token embedding and the head; None for one that is not stored."""
     matrices = [name for name, info in tensors.items() if len(info.shape) == 2]
     tables = [n for n in matrices if kind_of(n) == "embedding" and not re.search(_OTHER_TABLES, n)]
     embedding = max(tables, key=lambda name: tensors[name].nbytes, default=None)
@@ -22,7 +22,7 @@ def embedding_and_head(tensors: Mapping[str, TensorInfo]) -> tuple[str | None, s
 def with_true_tie(
     config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
 ) -> Mapping[str, Any]:
-    """A head that is listed beside the embedding is its own, whatever the config says.
+    """Return the config, marked as untied if both a head and an embedding are stored.
 
     Fine-tuning often unties them and leaves the flag. transformers then keeps both too.
     """

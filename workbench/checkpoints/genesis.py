@@ -7,7 +7,7 @@ can be checked is checked before any factor is read.
 import math
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ class Block:
 
     @classmethod
     def of(cls, factors: Any, rank: int | None = None) -> "Block":
-        """From `weights.Factors`, or anything else with a `left` and a `right`."""
+        """Quantize `weights.Factors`, or anything else with a `left` and a `right`."""
         (u, u_scale), (v, v_scale) = (_to_int8(f[:rank].T) for f in (factors.left, factors.right))
         return cls(u, v, u_scale, v_scale)
 
@@ -84,7 +84,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Entry:
+class RecordInfo:
     """Where a record lies in the file."""
 
     name: str
@@ -96,12 +96,12 @@ class Entry:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GenesisFile:
+class GenesisFile(display.Result):
     """An open file. Iterating reads one `Record` at a time."""
 
     path: Path
     header: Header
-    entries: dict[str, Entry] = field(repr=False)
+    entries: dict[str, RecordInfo]
     nbytes: int
     calibrated: int | None = None  # how many weights; known only to whoever wrote the file
     calibrated_on: str = ""
@@ -119,7 +119,7 @@ class GenesisFile:
         return map(self.record, self.entries)
 
     def tensor(self, name: str) -> Tensor:
-        """One matrix, decoded to float32."""
+        """Decode one matrix to float32."""
         matrix = self.record(name).decode()
         check_finite(matrix, f"{self.path}: {name}")
         return matrix
@@ -141,18 +141,16 @@ class GenesisFile:
             rows, columns=["name", "rows", "columns", "rank", "residual_rank", "bytes"]
         )
 
-    def __repr__(self) -> str:
-        return (
+    def _parts(self) -> list[display.Part]:
+        share = display.calibrated_share(self.calibrated, self._weights, self.calibrated_on)
+        return [
             f"{self.path.name}: {len(self.entries):,} matrices in {self.nbytes:,} bytes, "
-            f"{self.bits_per_weight:.2f} bits per weight"
-        ) + display.calibrated_share(self.calibrated, self._weights, self.calibrated_on)
-
-    def _repr_html_(self) -> str:
-        return display.paragraph(repr(self))
+            f"{self.bits_per_weight:.2f} bits per weight{share}"
+        ]
 
 
 def record_bytes(name: str, shape: tuple[int, int], ranks: Iterable[int]) -> int:
-    """The size of a record with a block of each of these ranks."""
+    """Return the size of a record with a block of each of these ranks."""
     return 2 + len(name.encode()) + 8 + sum(12 + rank * sum(shape) for rank in ranks) + 1
 
 
@@ -160,7 +158,7 @@ def read(path: StrPath) -> GenesisFile:
     """Open a file and check its whole structure. Factors are read on demand."""
     with reading(path) as reader:
         header, count = _read_header(reader)
-        entries: dict[str, Entry] = {}
+        entries: dict[str, RecordInfo] = {}
         for _ in range(count):
             entry = _scan_record(reader)
             if entries.setdefault(entry.name, entry) is not entry:
@@ -181,11 +179,8 @@ def _read_header(reader: Reader) -> tuple[Header, int]:
         raise reader.error(f"corrupt: its header has the tag {tag!r}, not PERF")
     if count > MAX_RECORDS:
         raise reader.error(f"it claims {count:,} records; the limit is {MAX_RECORDS:,}")
-    fields: list[Any] = [
-        *numbers[:6],
-        tuple(numbers[6:]),
-        label.decode(errors="replace").rstrip(" "),
-    ]
+    label = label.decode(errors="replace").rstrip(" ")
+    fields: list[Any] = [*numbers[:6], tuple(numbers[6:]), label]
     return Header(*fields), count
 
 
@@ -211,7 +206,7 @@ def _read_block_head(reader: Reader, name: str) -> tuple[int, float, float]:
     return rank, u_scale, v_scale
 
 
-def _scan_record(reader: Reader) -> Entry:
+def _scan_record(reader: Reader) -> RecordInfo:
     start = reader.position
     name, shape = _read_name_and_shape(reader)
 
@@ -222,7 +217,7 @@ def _scan_record(reader: Reader) -> Entry:
 
     rank = skip_block()
     residual_rank = skip_block() if reader.take(1, name) != b"\0" else 0
-    return Entry(name, shape, rank, residual_rank, start, reader.position - start)
+    return RecordInfo(name, shape, rank, residual_rank, start, reader.position - start)
 
 
 def _read_block(reader: Reader, name: str, shape: tuple[int, int]) -> Block:

@@ -22,7 +22,7 @@ _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 
 
 def from_keys(file_keys: Mapping[str, Any]) -> tuple[Any, list[int]]:
-    """The tokenizer, and the ids that end generation."""
+    """Build the tokenizer, and list the ids that end generation."""
     import tokenizers
     import transformers
 
@@ -113,7 +113,7 @@ def _sentencepiece(keys: Settings, ids: dict[str, int]) -> tuple[Any, bool]:
 
 
 def merges_by_score(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
-    """Every way to make a token from two. At equal scores, text grows from the left.
+    """List every way to make a token from two, best first. Ties grow text from the left.
 
     >>> merges_by_score({"a": 0, "b": 1, "ab": 2, "aa": 3}, [0, 0, -2, -1])
     [('a', 'a'), ('a', 'b')]

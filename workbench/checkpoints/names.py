@@ -21,7 +21,8 @@ _KINDS = {
 
 
 def kind_of(name: str) -> str:
-    """
+    """Classify a tensor by its name.
+
     >>> [kind_of(name) for name in ("wte.weight", "blk.0.attn_output.weight", "w")]
     ['embedding', 'attention', 'other']
     """
@@ -29,7 +30,8 @@ def kind_of(name: str) -> str:
 
 
 def layer_and_role(name: str) -> tuple[int | None, str]:
-    """
+    """Split a tensor's name into its layer's number and the rest.
+
     >>> layer_and_role("model.layers.12.mlp.up_proj.weight")
     (12, 'mlp.up_proj')
     """
@@ -39,7 +41,7 @@ def layer_and_role(name: str) -> tuple[int | None, str]:
 
 
 def without_expert(name: str) -> str:
-    """The name that the experts of one stack share, however they are stored.
+    """Return the name that the experts of one stack share, however they are stored.
 
     >>> [without_expert(n) for n in ("moe.up.weight.expert_3", "mlp.experts.3.up.weight")]
     ['moe.up.weight', 'mlp.experts.*.up.weight']
@@ -48,7 +50,7 @@ def without_expert(name: str) -> str:
 
 
 def unwrapped(name: str) -> str:
-    """A name without what torch.compile and DistributedDataParallel add to it.
+    """Strip what torch.compile and DistributedDataParallel add to a name.
 
     >>> unwrapped("module._orig_mod.model.norm.weight")
     'model.norm.weight'
@@ -57,7 +59,7 @@ def unwrapped(name: str) -> str:
 
 
 def natural_order(name: str) -> list[str]:
-    """A sort key that puts layer 2 before layer 10."""
+    """Return a sort key that puts layer 2 before layer 10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
@@ -76,7 +78,7 @@ def listed_patterns(patterns: Patterns, source: str) -> list[str]:
 
 
 def match(names: Sequence[str], patterns: Patterns, source: str) -> list[str]:
-    """The names that hold any pattern as a run of whole dotted parts. Wildcards are the shell's.
+    """Return the names that hold any shell pattern as a run of whole dotted parts.
 
     >>> match(["h.1.mlp.weight", "h.10.mlp.weight", "h.1.attn.weight"], "h.1", "a model")
     ['h.1.mlp.weight', 'h.1.attn.weight']

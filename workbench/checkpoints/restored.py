@@ -21,8 +21,8 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 
 @dataclass(frozen=True, repr=False)
-class Restored:
-    """What was written: `matrices` from the file and `other_tensors`; and what is `missing`."""
+class Restored(display.Result):
+    """A written folder: its decoded `matrices` and `other_tensors`, and what is `missing`."""
 
     folder: Path
     matrices: int
@@ -31,14 +31,11 @@ class Restored:
     nbytes: int
     missing: str
 
-    def __repr__(self) -> str:
-        return (
+    def _parts(self) -> list[display.Part]:
+        return [
             f"{self.folder.name}: {self.matrices:,} rebuilt matrices and {self.other_tensors:,} "
             f"other tensors, {self.nbytes:,} bytes in {self.shards} shard{'s' * (self.shards > 1)}"
-        )
-
-    def _repr_html_(self) -> str:
-        return display.paragraph(repr(self))
+        ]
 
 
 def check_dtype(dtype: str | None) -> torch.dtype | None:

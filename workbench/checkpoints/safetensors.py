@@ -41,7 +41,7 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
 
 
 def open_shards(name: str, folder: Path, shard_of: Mapping[str, str]) -> Checkpoint:
-    """The shards that hold these tensors; others may be absent."""
+    """Open the shards that hold these tensors; others may be absent."""
     for shard in shard_of.values():
         if not (folder / shard).is_file():
             raise InputError(f"{name}: shard {shard} is missing")
@@ -53,7 +53,7 @@ def open_shards(name: str, folder: Path, shard_of: Mapping[str, str]) -> Checkpo
 
 
 def read_config(name: str, folder: Path) -> dict[str, Any]:
-    """A folder's config.json, if it has one. Refuses what needs no look at the weights."""
+    """Read a folder's config.json, if any. Refuse an adapter or a quantized checkpoint."""
     path = folder / "config.json"
     if (folder / ADAPTER).exists() and not path.exists():
         raise InputError(
@@ -89,7 +89,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def _find_tie(
         self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]
     ) -> dict[str, str]:
-        """A tied embedding may be stored under either name, or under both."""
+        """Return a tied embedding's alias. It may be stored under either name, or both."""
         if not config or not config.get("tie_word_embeddings", True):
             return {}
         embedding, head = embedding_and_head(tensors)
@@ -102,8 +102,8 @@ class SafetensorsCheckpoint(Checkpoint):
         return {"lm_head.weight": embedding} if embedding else {}
 
     def _read(self, name: str, expert: int | None) -> Tensor:
-        # Not through the library: it parses the whole header at each opening, and the pages of a
-        # file that is left open and mapped pile up in memory.
+        # Not through `safe_open`: mapped, its pages pile up in memory, and with pread it reads a
+        # whole stack for one expert.
         info, path, start = self._stored[name]
         tensor = torch.empty(info.shape[expert is not None :], dtype=DTYPES[info.dtype])
         with reading(path, start + (expert or 0) * tensor.nbytes) as reader:
@@ -116,10 +116,8 @@ class SafetensorsCheckpoint(Checkpoint):
         if info.transposed or len(wanted) == info.shape[0]:
             return super().rows(name, wanted)
         stored, path, start = self._stored[info.tensor]
-        start, shape = (
-            start + (info.expert or 0) * info.nbytes,
-            (info.shape[0], info.nbytes // info.shape[0]),
-        )
+        start += (info.expert or 0) * info.nbytes
+        shape = info.shape[0], info.nbytes // info.shape[0]
         data = np.memmap(path, np.uint8, "r", start, shape)[wanted.numpy()]
         values = torch.from_numpy(data).view(DTYPES[stored.dtype]).float()
         check_finite(values, f"{self.name}: {name}")
@@ -127,7 +125,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
 
 def _list_tensors(path: Path) -> list[tuple[TensorInfo, int]]:
-    """Each with the place where its bytes start."""
+    """List a file's tensors, each with the offset of its bytes."""
     with reading(path) as reader:
         try:
             safe_open(path, "np")  # checks that the header is sound, and covers the file exactly

@@ -78,7 +78,7 @@ def write_index(folder: Path, shards: Mapping[str, Sequence[Pending]]) -> None:
 def write_tensors(
     file: BinaryIO, tensors: Sequence[Pending], metadata: Mapping[str, str], workers: int = 1
 ) -> None:
-    """With several `workers`, that many tensors are made ahead of their turn."""
+    """Write one safetensors file, making as many tensors ahead as there are `workers`."""
     # Widest first keeps every tensor aligned, as the format allows no padding between them.
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
     header: dict[str, object] = {"__metadata__": metadata}

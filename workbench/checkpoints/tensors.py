@@ -48,7 +48,7 @@ class MatrixInfo:
         return self.kind in ("embedding", "head")
 
     def view(self, tensor: Tensor) -> Tensor:
-        """This matrix within its stored tensor, as [outputs, inputs]."""
+        """Return this matrix within its stored tensor, as [outputs, inputs]."""
         matrix = tensor if self.expert is None else tensor[self.expert]
         return matrix.T if self.transposed else matrix
 
@@ -71,7 +71,7 @@ def expert_name(stack: str, expert: int) -> str:
 
 
 class Catalog:
-    """Names and shapes. A tied tensor is listed once; `aliases` maps its other name to it."""
+    """Tensors' names and shapes. A tied one is listed once, with its other name in `aliases`."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Catalog:
         self.name, self.tensors, self.config, self.aliases = name, tensors, config, aliases
 
     def find(self, name: str) -> MatrixInfo:
-        """The one matrix with this name, or that this pattern fits."""
+        """Return the one matrix with this name, or that this pattern fits."""
         if name in self.matrices:
             return self.matrices[name]
         found = self.select(name)
@@ -95,7 +95,7 @@ class Catalog:
         return self.matrices[found[0]]
 
     def select(self, patterns: Patterns | None = None) -> list[str]:
-        """Names of the matrices that fit. By default all but embeddings, head and routers."""
+        """List the matrices that fit. By default all but embeddings, head and routers."""
         if patterns is None:
             names = [name for name, info in self.matrices.items() if info.kind in _BLOCK_KINDS]
             if not names:
@@ -115,7 +115,7 @@ class Catalog:
 
     @cached_property
     def matrix_names(self) -> Mapping[str, str]:
-        """From each name that a matrix has, a tied one's too, to the one that it is listed by."""
+        """Maps each name of a matrix, aliases included, to the one that it is listed by."""
         tied = {alias: name for alias, name in self.aliases.items() if name in self.matrices}
         return {name: name for name in self.matrices} | tied
 
@@ -146,7 +146,7 @@ class Catalog:
 
     @cached_property
     def _uses_conv1d(self) -> bool:
-        """GPT-2's Conv1D stores [inputs, outputs]. Its fused qkv shows that without a config."""
+        """Whether it stores [inputs, outputs], as GPT-2 does. A fused qkv's shape shows it."""
         return self.config.get("model_type") in _CONV1D_MODELS or any(
             name.endswith("c_attn.weight") and info.shape[1:] == (3 * info.shape[0],)
             for name, info in self.tensors.items()
@@ -154,7 +154,7 @@ class Catalog:
         )
 
     def size(self, *keys: str) -> int:
-        """The first of these that the config, or that of its text model, gives; else 0."""
+        """Return the first of these keys that the config or its `text_config` has; else 0."""
         nested = self.config.get("text_config")
         config = nested if isinstance(nested, dict) else self.config
         return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
@@ -169,12 +169,12 @@ class Catalog:
 
     @property
     def bits_per_weight(self) -> float:
-        """As stored, over all matrices."""
+        """The stored bits per weight, over all matrices."""
         infos = self.matrices.values()
         return 8 * sum(i.nbytes for i in infos) / sum(math.prod(i.shape) for i in infos)
 
     def table(self) -> pd.DataFrame:
-        """Name, shape, dtype and bytes of every tensor. Reads no weights."""
+        """List the name, shape, dtype and bytes of every tensor. Reads no weights."""
         names = sorted(self.tensors, key=natural_order)
         return pd.DataFrame([self.tensors[name] for name in names])
 
@@ -192,29 +192,29 @@ class TensorSource(Catalog, ABC):
 
     @abstractmethod
     def _read(self, name: str, expert: int | None) -> Tensor:
-        """A fresh copy of a tensor, or of one slice along its first axis."""
+        """Read a fresh copy of a tensor, or of one slice along its first axis."""
 
     def tensor(self, name: str) -> Tensor:
-        """One tensor in its stored layout and dtype; quantized types come as float32."""
+        """Read one tensor in its stored layout and dtype; quantized types come as float32."""
         name = self.aliases.get(name, name)
         if name not in self.tensors:
             raise no_match(list(self.tensors), name, self.name)
         return self._read(name, None)
 
     def matrix(self, name: str) -> Tensor:
-        """One matrix as float32 [outputs, inputs], by name or by a pattern that fits only it."""
+        """Read one matrix as float32 [outputs, inputs], by name or by a pattern for it."""
         info = self.find(name)
         stored = self._read(info.tensor, info.expert)
         check_finite(stored, f"{self.name}: {info.name}")
         return (stored.T if info.transposed else stored).float().contiguous()
 
     def rows(self, name: str, wanted: Tensor) -> Tensor:
-        """A fresh copy of these rows of a matrix."""
+        """Read a fresh copy of these rows of a matrix."""
         matrix = self.matrix(name)
         return matrix if torch.equal(wanted, torch.arange(len(matrix))) else matrix[wanted]
 
     def runs(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """The whole of a matrix in little memory: the numbers of some rows, and their values."""
+        """Read a matrix some rows at a time, as their numbers and their values."""
         outputs, inputs = self.matrices[name].shape
         height = max(1, _VALUES_IN_RUN // inputs) if self.reads_rows else outputs
         return ((rows, self.rows(name, rows)) for rows in torch.arange(outputs).split(height))

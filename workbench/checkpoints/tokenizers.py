@@ -45,7 +45,7 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 def load_tokenizer(checkpoint: Checkpoint, files: Mapping[str, bytes] | None = None) -> Any:
-    """From a GGUF file's keys, or from `files`, which are by default all its side files."""
+    """Load the tokenizer from a GGUF file's keys, or from `files`: by default its side files."""
     with naming(checkpoint.name), transformers_errors(checkpoint.name):
         if checkpoint.keys:
             tokenizer, stops = from_keys(checkpoint.keys)
@@ -60,7 +60,7 @@ def load_tokenizer(checkpoint: Checkpoint, files: Mapping[str, bytes] | None = N
 
 
 def stop_ids(tokenizer: Any) -> list[int]:
-    """Every id that ends generation, as far as the files that it was loaded from tell."""
+    """Return every id that ends generation, as far as the files that it was loaded from tell."""
     ids = [tokenizer.eos_token_id, *vars(tokenizer).get("further_stops", ())]
     return [number for number in dict.fromkeys(ids) if number is not None]
 

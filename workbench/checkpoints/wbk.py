@@ -21,7 +21,8 @@ from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_finite
 from workbench.checkpoints.wbk_layout import Piece, Place
 from workbench.core import display, memory
 from workbench.core.errors import InputError, naming
-from workbench.core.files import StrPath, as_path, atomic_file, json_object, reading
+from workbench.core.files import StrPath, as_path, atomic_file, json_object, reading, strip_bom
+from workbench.core.side_files import CONFIG
 from workbench.tokenizer.source import Files
 
 # Per value of a matrix: its levels and their float32 values; and with the copies that are written.
@@ -29,7 +30,7 @@ _DECODING_BYTES, _WORKING_BYTES = 6, 12
 _BYTES_PER_SCALE = 32  # of each row and column
 
 
-class WbkFile(Checkpoint):
+class WbkFile(display.Result, Checkpoint):
     """A checkpoint like any other, but `nbytes` and `bits_per_weight` are of the whole file."""
 
     calibrated_on = ""  # known only to whoever wrote the file, since it names their texts
@@ -38,14 +39,12 @@ class WbkFile(Checkpoint):
         self.path, name = as_path(path).absolute(), name or Path(path).name
         self.files = [self.path]
         with reading(path) as reader, naming(path):
-            self.contents, self._places = wbk_layout.scan(reader)
+            self.manifest, self._places = wbk_layout.scan(reader)
             self._start, self._size = reader.position, reader.size
-            config = json_object(
-                self.contents.settings.get("config.json", "{}").removeprefix("\ufeff"), "its config"
-            )
-        self.entries = {entry.name: entry for entry in self.contents.entries}
+            config = json_object(strip_bom(self.manifest.configs.get(CONFIG, "{}")), "its config")
+        self.entries = {entry.name: entry for entry in self.manifest.entries}
         tensors = {n: TensorInfo(n, e.shape, e.dtype, e.nbytes) for n, e in self.entries.items()}
-        super().__init__(name, tensors, with_true_tie(config, tensors), self.contents.aliases)
+        super().__init__(name, tensors, with_true_tie(config, tensors), self.manifest.aliases)
 
     @property
     def folder(self) -> Path:
@@ -53,16 +52,16 @@ class WbkFile(Checkpoint):
 
     @cached_property
     def _unpacked(self) -> "tempfile.TemporaryDirectory[str]":
-        capsule, settings = self.contents.tokenizer, self.contents.settings
+        capsule, configs = self.manifest.tokenizer, self.manifest.configs
         with naming(self.name):
-            texts = {name: text.encode() for name, text in settings.items()}
+            texts = {name: text.encode() for name, text in configs.items()}
             files = Files({**(tokenizer.unpack(capsule) if capsule else {}), **texts})
         folder = tempfile.TemporaryDirectory()
         files.save(folder.name)
         return folder
 
     def side_files(self) -> dict[str, bytes]:
-        """Every file that it holds beside the weights, by name."""
+        """Return every file that it holds beside the weights, by name."""
         paths = (path for path in sorted(self.folder.rglob("*")) if path.is_file())
         return {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
 
@@ -111,7 +110,7 @@ class WbkFile(Checkpoint):
         return 8 * self._size / weight_count(self)
 
     def table(self) -> pd.DataFrame:
-        """Each tensor's share of the file; the last rows are the tokenizer and the manifest."""
+        """List each tensor's bytes; the last rows are the tokenizer and the manifest."""
         rows = [
             {
                 "name": name,
@@ -122,31 +121,28 @@ class WbkFile(Checkpoint):
             }
             for name, entry in sorted(self.entries.items(), key=lambda i: natural_order(i[0]))
         ]
-        capsule = len(self.contents.tokenizer)
+        capsule = len(self.manifest.tokenizer)
         for name, size in (("tokenizer", capsule), ("manifest", self._start - capsule)):
             rows.append({"name": name, "role": name, "coding": "exact", "bytes": size})
         table = pd.DataFrame(rows)
         return table.assign(bits_per_weight=8 * table["bytes"] / table["weights"])
 
-    def __repr__(self) -> str:
-        return (
-            f"{self.path.name}: {weight_count(self):,} weights in {self.nbytes:,} bytes, "
-            f"{self.bits_per_weight:.2f} bits per weight"
-        ) + display.calibrated_share(
-            self.contents.calibrated, weight_count(self), self.calibrated_on
-        )
-
-    def _repr_html_(self) -> str:
-        return display.paragraph(repr(self))
+    def _parts(self) -> list[display.Part]:
+        weights = weight_count(self)
+        share = display.calibrated_share(self.manifest.calibrated, weights, self.calibrated_on)
+        return [
+            f"{self.path.name}: {weights:,} weights in {self.nbytes:,} bytes, "
+            f"{self.bits_per_weight:.2f} bits per weight{share}"
+        ]
 
 
 def is_mask(info: TensorInfo) -> bool:
-    """Older checkpoints carry their attention masks."""
+    """Return whether it is an attention mask, which older checkpoints store."""
     return len(info.shape) == 4 and info.name.endswith("bias")
 
 
 def weight_count(source: TensorSource) -> int:
-    """Every stored value but the attention masks."""
+    """Count the stored values, but for attention masks."""
     return sum(math.prod(info.shape) for info in source.tensors.values() if not is_mask(info)) or 1
 
 

@@ -12,7 +12,6 @@ import struct
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +35,9 @@ _LZMA: dict[str, Any] = {
     "filters": [{"id": lzma.FILTER_LZMA2, "dict_size": 2**20, "lc": 0, "pb": 0}],
 }
 
-_lzma = partial(lzma.LZMADecompressor, **_LZMA)
+
+def _inflate(data: bytes, limit: int) -> bytes:
+    return inflate(lzma.LZMADecompressor(**_LZMA), data, limit)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Piece:
         return self.add_factors(entropy.unpack(self.parts[0], shape).values())
 
     def add_factors(self, values: Tensor, sign: int = 1) -> Tensor:
-        """In place."""
+        """Add the products of its low-rank factors to `values`, in place."""
         for rank, *sides in zip(self.ranks, self.parts[1::2], self.parts[2::2], strict=True):
             pairs = zip(sides, values.shape, strict=True)
             left, right = (entropy.unpack(side, (n, rank)).values() for side, n in pairs)
@@ -63,7 +64,7 @@ class Piece:
 
 
 class Listing(NamedTuple):
-    """What the manifest says of a piece."""
+    """A piece's checksum, sizes and ranks, as the manifest lists them."""
 
     crc: int
     sizes: tuple[int, ...]
@@ -93,27 +94,24 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Contents:
-    """All but the weights. `settings` are the texts of config.json and its kin."""
+class Manifest:
+    """All of a file but its weights. `configs` are the texts of config.json and the like."""
 
     entries: Sequence[Entry]
     aliases: Mapping[str, str]
-    settings: Mapping[str, str]
+    configs: Mapping[str, str]
     tokenizer: bytes  # a capsule, which holds the source's other small files too
     calibrated: int | None = None  # how many weights; the first files did not say
 
 
 def pack_exact(tensor: Tensor) -> bytes:
-    """Byte planes, since the high bytes of neighbours are alike and the low ones are noise."""
+    """Compress losslessly, by byte plane: neighbours' high bytes are alike, low ones noise."""
     planes = tensor.contiguous().reshape(-1).view(torch.uint8).reshape(-1, tensor.itemsize).T
     return lzma.compress(planes.numpy().tobytes(), **_LZMA)
 
 
 def unpack_exact(data: bytes, entry: Entry) -> Tensor:
-    dtype, planes = (
-        DTYPES[entry.dtype],
-        np.frombuffer(inflate(_lzma(), data, entry.nbytes), np.uint8),
-    )
+    dtype, planes = DTYPES[entry.dtype], np.frombuffer(_inflate(data, entry.nbytes), np.uint8)
     if len(planes) != entry.nbytes:
         raise InputError("corrupt: it has the wrong length")
     tensor = torch.empty(entry.shape, dtype=dtype)
@@ -121,28 +119,28 @@ def unpack_exact(data: bytes, entry: Entry) -> Tensor:
     return tensor
 
 
-def head(contents: Contents, listings: Mapping[str, Sequence[Listing]]) -> list[bytes]:
-    """All that comes before the pieces, which follow in the order of the entries."""
-    manifest = {
+def head(manifest: Manifest, listings: Mapping[str, Sequence[Listing]]) -> list[bytes]:
+    """Return the bytes that come before the pieces, which follow in the entries' order."""
+    stored = {
         "tensors": [
-            [e.name, e.shape, e.dtype, e.coding, listings[e.name]] for e in contents.entries
+            [e.name, e.shape, e.dtype, e.coding, listings[e.name]] for e in manifest.entries
         ],
-        "aliases": contents.aliases,
-        "settings": contents.settings,
-        "tokenizer_crc": zlib.crc32(contents.tokenizer),
-        "calibrated": contents.calibrated,
+        "aliases": manifest.aliases,
+        "settings": manifest.configs,
+        "tokenizer_crc": zlib.crc32(manifest.tokenizer),
+        "calibrated": manifest.calibrated,
     }
-    packed = lzma.compress(json.dumps(manifest, separators=(",", ":")).encode(), **_LZMA)
+    packed = lzma.compress(json.dumps(stored, separators=(",", ":")).encode(), **_LZMA)
     weights = sum(sum(piece.sizes) for pieces in listings.values() for piece in pieces)
-    header = _header(VERSIONS[-1], packed, len(contents.tokenizer), weights)
-    return [struct.pack("<Q", len(header)), header, packed, contents.tokenizer]
+    header = _header(VERSIONS[-1], packed, len(manifest.tokenizer), weights)
+    return [struct.pack("<Q", len(header)), header, packed, manifest.tokenizer]
 
 
-def assemble(contents: Contents, pieces: Mapping[str, Sequence[Piece]]) -> list[bytes]:
-    """The file, as chunks to write one after another."""
+def assemble(manifest: Manifest, pieces: Mapping[str, Sequence[Piece]]) -> list[bytes]:
+    """Return the file, as chunks to write one after another."""
     listings = {name: [piece.listing for piece in listed] for name, listed in pieces.items()}
-    weights = [part for e in contents.entries for piece in pieces[e.name] for part in piece.parts]
-    return [*head(contents, listings), *weights]
+    weights = [part for e in manifest.entries for piece in pieces[e.name] for part in piece.parts]
+    return [*head(manifest, listings), *weights]
 
 
 def _header(version: str, manifest: bytes, *sizes: int) -> bytes:
@@ -157,7 +155,7 @@ def _header(version: str, manifest: bytes, *sizes: int) -> bytes:
     return json.dumps(header, separators=(",", ":")).encode()
 
 
-def scan(reader: Reader) -> tuple[Contents, dict[str, list[Place]]]:
+def scan(reader: Reader) -> tuple[Manifest, dict[str, list[Place]]]:
     """Read and check all but the weights, which start where this leaves the reader."""
     try:
         length = reader.unpack("<Q", "the header")[0]
@@ -179,9 +177,7 @@ def scan(reader: Reader) -> tuple[Contents, dict[str, list[Place]]]:
             or reader.position + sizes[2] != reader.size
         ):
             raise InputError("corrupt: its header, manifest and length do not agree")
-        return _parse(
-            json.loads(inflate(_lzma(), manifest, MAX_MANIFEST_BYTES)), tokenizer, sizes[2]
-        )
+        return _parse(json.loads(_inflate(manifest, MAX_MANIFEST_BYTES)), tokenizer, sizes[2])
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -194,7 +190,7 @@ def _count(value: object, least: int = 0, most: float = math.inf) -> int:
     return value
 
 
-def _parse(manifest: Any, tokenizer: bytes, total: int) -> tuple[Contents, dict[str, list[Place]]]:
+def _parse(manifest: Any, tokenizer: bytes, total: int) -> tuple[Manifest, dict[str, list[Place]]]:
     if zlib.crc32(tokenizer) != manifest["tokenizer_crc"]:
         raise InputError("corrupt: its tokenizer fails its checksum")
     entries, start = [], 0
@@ -209,13 +205,13 @@ def _parse(manifest: Any, tokenizer: bytes, total: int) -> tuple[Contents, dict[
             places[name].append((start, Listing(crc, tuple(map(_count, sizes)), tuple(ranks))))
             start += sum(sizes)
         entries.append(entry)
-    aliases, settings = manifest["aliases"], manifest["settings"]
-    "".join([*places, *settings.values()]).encode()  # all must be text
+    aliases, configs = manifest["aliases"], manifest["settings"]
+    "".join([*places, *configs.values()]).encode()  # all must be text
     if start != total or len(places) != len(entries) or set(aliases.values()) - set(places):
         raise ValueError(start)
     if (calibrated := manifest.get("calibrated")) is not None:
         _count(calibrated)
-    return Contents(entries, aliases, settings, tokenizer, calibrated), places
+    return Manifest(entries, aliases, configs, tokenizer, calibrated), places
 
 
 def check_size(entry: Entry) -> None:

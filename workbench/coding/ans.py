@@ -17,7 +17,7 @@ _GUESS_BITS = 9
 _U = np.uint64
 
 
-class Model(NamedTuple):
+class EntropyModel(NamedTuple):
     """The tables of all classes, end to end. Table 2·class + 1 is for odd levels."""
 
     starts: Integers  # of each level's share of 2²⁴
@@ -25,8 +25,8 @@ class Model(NamedTuple):
     guesses: Integers  # by the top bits of a slot, the least level that may hold it, halved
 
 
-def model(shares: Integers, lengths: Integers) -> Model:
-    return Model(*_indexed(shares, lengths))
+def model(shares: Integers, lengths: Integers) -> EntropyModel:
+    return EntropyModel(*_indexed(shares, lengths))
 
 
 @compiled
@@ -46,7 +46,7 @@ def _indexed(shares: Integers, lengths: Integers) -> tuple[Integers, Integers, I
 
 
 class Stack:
-    """What is pushed last is popped first.
+    """An ANS coder: what is pushed last is popped first.
 
     If it is `paired`, two states take turns, so that the processor can work on both at once.
     """
@@ -63,15 +63,20 @@ class Stack:
     def is_empty(self) -> bool:
         return self._states.tolist() == self._empty and not len(self._words)
 
-    def push(self, levels: Integers, rows: Integers, columns: Integers, odds: Model) -> None:
+    def push(self, levels: Integers, rows: Integers, columns: Integers, odds: EntropyModel) -> None:
         words = np.empty(levels.size * PRECISION // 32 + 4, np.uint32)
         count = _push(levels, rows, columns, odds.starts, odds.zeros, words, self._states)
         self._words = np.concatenate([self._words, words[:count]])
 
     def pop(
-        self, levels: Integers, rows: Integers, columns: Integers, resting: Flags, odds: Model
+        self,
+        levels: Integers,
+        rows: Integers,
+        columns: Integers,
+        resting: Flags,
+        odds: EntropyModel,
     ) -> Integers:
-        """Into `levels`."""
+        """Decode into `levels`."""
         left = _pop(levels, rows, columns, resting, *odds, self._words, self._states)
         if left < 0:
             raise InputError("corrupt: a coded matrix has too few bytes for its shape")
@@ -93,7 +98,7 @@ def _push(
     words: Integers,
     states: Integers,
 ) -> int:
-    """Returns how many `words` it wrote."""
+    """Encode `levels`, and return how many `words` were written."""
     count, state, other = 0, states[0], states[-1]
     for i in range(len(rows) - 1, -1, -1):
         for k in range(len(columns) - 1, -1, -1):
@@ -125,7 +130,7 @@ def _pop(
     words: Integers,
     states: Integers,
 ) -> int:
-    """Fills in `levels`, and returns how many `words` are left, or -1 if they ran out."""
+    """Decode into `levels`, and return how many `words` are left, or -1 if they ran out."""
     state, other = states[0], states[-1]
     count, machines = len(words), np.zeros(len(columns), np.uint8)
     for i in range(len(rows)):

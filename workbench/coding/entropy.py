@@ -29,7 +29,7 @@ _ONE_CLASS = np.zeros(1, np.int32)
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Entry (i, k) stands for its level · step · 2^((rows[i] + columns[k]) / 4).
+    """A quantized matrix: entry (i, k) is its level · step · 2^((rows[i] + columns[k]) / 4).
 
     The levels follow the trellis down each column, but for the `resting` rows.
     """
@@ -51,7 +51,7 @@ def octaves(exponents: Integers) -> NDArray[np.float64]:
 
 
 def exponents(sizes: NDArray[Any]) -> Integers:
-    """The nearest quarter-octaves to positive numbers."""
+    """Round positive numbers to the nearest quarter-octave, and return the exponents."""
     rounded = np.rint(PER_OCTAVE * np.log2(sizes)).clip(-MOST_EXPONENT, MOST_EXPONENT)
     return np.asarray(rounded, np.int16)
 
@@ -125,8 +125,8 @@ def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
     return grid
 
 
-def _model(named: Integers, is_used: Any) -> ans.Model:
-    """The file names no table for a class with no entries."""
+def _model(named: Integers, is_used: Any) -> ans.EntropyModel:
+    """Build the model from the `named` tables, of which an empty class has none."""
     every = np.zeros((len(is_used), 2), np.uint8)
     every[is_used] = named
     return ans.model(*tables.shares(every))
@@ -137,7 +137,7 @@ def _classes(sizes: Integers) -> Integers:
 
 
 def _sizes(levels: Integers) -> tuple[Integers, Integers]:
-    """Row and column exponents whose product is near each entry's expected magnitude."""
+    """Return row and column exponents that together give each entry's expected magnitude."""
     # Magnitudes, since squares would let one outlier claim its row.
     some = np.sort(np.abs(levels.ravel()[:: levels.size // 4093 + 1]))
     most = OUTLIER * (int(some[len(some) * 99 // 100 - 1]) + 1)
@@ -151,7 +151,7 @@ def _sizes(levels: Integers) -> tuple[Integers, Integers]:
 
 @compiled
 def _mean_magnitudes(levels: Integers, most: np.float32) -> tuple[Floats, Floats]:
-    """Of each row, and of each column over its rows'. The 0.3 is for those that are all zero."""
+    """Return each row's mean size, and each column's relative to it. The 0.3 keeps both above 0."""
     height, width = levels.shape
     rows, columns = np.empty(height, np.float32), np.full(width, 0.3 / height, np.float32)
     sizes = np.empty(width, np.float32)

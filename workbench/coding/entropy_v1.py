@@ -10,8 +10,8 @@ from workbench.coding.trellis import Integers
 
 
 @lru_cache(maxsize=1024)
-def model(table: bytes) -> ans.Model:
-    """Its levels are whole steps, which we read as the even ones among half steps."""
+def model(table: bytes) -> ans.EntropyModel:
+    """Build a version 1 table. Its whole steps are read as the even ones among half steps."""
     reach, power = (1 << (table[1] & 15)) - 1, tables.TAIL_POWERS[table[1] >> 4]
     spread = int(tables.spread(table[0]))
     peak, half = spread**power << 32, [1 << 32]
@@ -19,14 +19,14 @@ def model(table: bytes) -> ans.Model:
         half.append(peak // (spread + (len(half) ** 2 << 16)) ** power)
     half += [0] * (reach + 1 - len(half))
     weights = np.array([*half[:0:-1], *half], np.int64)
-    return ans.model(tables.apportioned(weights), np.array([len(weights)]))
+    return ans.model(tables.normalize(weights), np.array([len(weights)]))
 
 
 @compiled
 def half_steps(
     by_class: Integers, cursors: Integers, rows: Integers, columns: Integers
 ) -> Integers:
-    """Its levels are stored class by class, and its machine has eight states and runs of 128.
+    """Turn levels stored class by class into half steps, by a trellis of 8 states, in 128s.
 
     In an odd state, a level other than zero stands half a step nearer to zero.
     """

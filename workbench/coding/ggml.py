@@ -18,7 +18,7 @@ _GOLDEN = 0.618034  # its multiples spread evenly
 
 
 class Blocks:
-    """`columns` is the matrix transposed: [inputs, outputs]."""
+    """A matrix being quantized to `format`. `columns` is its transpose: [inputs, outputs]."""
 
     def __init__(self, format: Format, columns: Floats) -> None:
         if max(columns.max(), -columns.min()) > _LARGEST_WEIGHT:
@@ -54,7 +54,7 @@ class Blocks:
         return values
 
     def pack(self) -> Bytes:
-        """[outputs, bytes of a row]"""
+        """Return the blocks as [outputs, bytes of a row]."""
         format, rows = self.format, len(self._levels.T)
         groups = format.block // format.group
         floats = self._units[:, ::groups] if format.scales else self._units * self._codes
@@ -69,7 +69,7 @@ class Blocks:
 
 
 def _plain_fit(format: Format, groups: Floats) -> tuple[Floats, Floats]:
-    """The scale and centre at which the levels just reach each group's extremes."""
+    """Return the scale and centre at which the levels just reach each group's extremes."""
     low, high = groups.min(-2), groups.max(-2)
     if not format.has_offset:
         return np.where(high > -low, high, low) / format.levels[0], 0 * low
@@ -79,7 +79,7 @@ def _plain_fit(format: Format, groups: Floats) -> tuple[Floats, Floats]:
 
 
 def _shared_unit(format: Format, sizes: Floats, span: Span) -> Floats:
-    """For each group, its block's float16, whose multiples reach the largest of `sizes`."""
+    """Return each group's block scale: a float16 whose multiples reach the largest of `sizes`."""
     groups = format.block // format.group
     least = _HEADROOM * sizes.reshape(-1, groups, sizes.shape[1]).max(1) / max(-span[0], span[1])
     unit: Floats = (least.clip(0) + _LEAST_FLOAT16).astype(np.float16).astype(np.float32)
@@ -87,14 +87,14 @@ def _shared_unit(format: Format, sizes: Floats, span: Span) -> Floats:
 
 
 def _own_unit(sizes: Floats) -> Floats:
-    """The spacing of float16 numbers a little larger than `sizes`."""
+    """Return the spacing of float16 numbers a little larger than `sizes`."""
     unit: Floats = np.ldexp(np.float32(1), (np.frexp(1.3 * sizes)[1] - 11).clip(-24, 4))
     return unit
 
 
 @cache
 def _trials(format: Format) -> Floats:
-    """A spread of scales around the plain one, then small moves from the best of them.
+    """List the scales to try: a spread around the plain one, then small moves from the best.
 
     The ranges hold nearly all winners on real weights; three times the trials gain 1 to 3 %.
     """

@@ -28,7 +28,7 @@ class Fields:
 
 @dataclass(frozen=True)
 class Format:
-    """`levels`, `scales` and `offsets` are the least and greatest whole numbers that are stored."""
+    """A block type. `levels`, `scales` and `offsets` are the ranges of its stored integers."""
 
     name: str
     group: int
@@ -56,7 +56,7 @@ class Format:
 
 
 def bit_plane(codes: Bytes, first: int, bits: int, run: int) -> Bytes:
-    """`bits` bits of each code from bit `first`. A byte gathers codes that lie `run` apart.
+    """Pack `bits` bits of each code from bit `first`. A byte gathers codes `run` apart.
 
     >>> import numpy as np
     >>> bit_plane(np.array([[1, 2, 3, 4]], np.uint8), 0, 4, 2).tobytes().hex()
@@ -70,7 +70,7 @@ def bit_plane(codes: Bytes, first: int, bits: int, run: int) -> Bytes:
 
 
 def _six_bit_pairs(f: Fields) -> list[Bytes]:
-    """Eight scales and offsets in 12 bytes: the last four lend their top bits to the first four."""
+    """Pack eight 6-bit scales and offsets in 12 bytes; the first four hold the top bits too."""
     scales, offsets = f.scales, 63 - f.offsets
     first = [codes[:, :4] | codes[:, 4:] >> 4 << 6 for codes in (scales, offsets)]
     return [*first, scales[:, 4:] & 15 | offsets[:, 4:] << 4]

@@ -26,7 +26,7 @@ def search(
     curved: bool,
     trials: Floats,
 ) -> tuple[Floats, Floats]:
-    """The levels for [columns, rows] `wanted`, and each row's scale and offset in whole `units`.
+    """Find levels for [columns, rows] `wanted`, and each row's scale and offset in `units`.
 
     They make lower·(wanted − values) small. `start` holds each row's plain scale and centre;
     `limits` the least and greatest scale, offset and level. A trial is a stretch of the scale, a
@@ -130,7 +130,7 @@ def _on_curve(value: float) -> np.float32:
 
 @compiled
 def _copy(source: Floats, read: int, target: Floats, write: int, count: int) -> None:
-    """numba's own slice assignment takes seconds to compile, and is slower."""
+    """Copy `count` columns. numba's own slice assignment is slower, and slow to compile."""
     for k in range(len(source)):
         into, out_of = target[k, write:], source[k, read:]
         for r in range(count):

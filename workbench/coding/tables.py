@@ -29,13 +29,13 @@ def check(named: Integers) -> None:
 
 @compiled
 def spread(width: int) -> int:
-    """2¹⁶·w, where w is 2^(width/6 - 10) taken as straight between powers of two."""
+    """Return 2¹⁶·w, where w is 2^(width/6 - 10), interpolated between powers of two."""
     return (6 + width % 6) * (1 << width // 6 + 6) // 6
 
 
 @compiled
 def shares(named: Integers) -> tuple[Integers, Integers]:
-    """Of 2²⁴, end to end, and how many: for each table, its even levels and then its odd ones.
+    """Return each table's shares of 2²⁴, even levels then odd, end to end; and their lengths.
 
     They go from the lowest to the highest, and are proportional to (w + level²)^-power.
     """
@@ -54,14 +54,14 @@ def shares(named: Integers) -> tuple[Integers, Integers]:
             for _ in range(power):
                 weight = weight * ratio >> 30
             weights[k] = weights[len(weights) - 1 - k] = weight
-        apportioned(weights)
+        normalize(weights)
         start += len(weights)
     return found, lengths
 
 
 @compiled
-def apportioned(weights: Integers) -> Integers:
-    """In place, to shares of 2²⁴. Each gets one at least, and the middle gets what is left over."""
+def normalize(weights: Integers) -> Integers:
+    """Scale to a sum of 2²⁴, in place. Each gets at least one, and the middle gets the rest."""
     total = weights.sum()
     for k in range(len(weights)):
         weights[k] = 1 + weights[k] * (2**PRECISION - len(weights)) // total
@@ -70,7 +70,7 @@ def apportioned(weights: Integers) -> Integers:
 
 
 def best(counts: Integers) -> NDArray[np.uint8]:
-    """A table for each row of counts by `BIN_OF`, with an even and an odd level taken as a pair."""
+    """Choose a table for each row of counts by `BIN_OF`, pairing even and odd levels."""
     found = np.zeros((len(counts), 2), np.uint8)
     largest = _EDGES[counts.shape[1] - (counts[:, ::-1] > 0).argmax(1)] - 1
     reaches = np.frexp(largest >> 1)[1]
@@ -85,7 +85,7 @@ def best(counts: Integers) -> NDArray[np.uint8]:
 
 @cache
 def _costs(bits: int) -> Floats:
-    """The nats that a level of each bin takes, in each table of this reach."""
+    """Return the nats that a level of each bin takes, in each table of this reach."""
     edges = _EDGES[: BIN_OF[2 ** (bits + 1) - 1] + 2]
     middles, widths = (edges[:-1] + edges[1:] - 1)[:, None] / 2, np.arange(256)
     spreads = np.tile((1 + widths % 6 / 6) * np.exp2(widths // 6 - 10), len(TAIL_POWERS))

@@ -27,7 +27,7 @@ _LANES = 32  # columns searched side by side, as vector code
 
 @compiled
 def next_state(state: int, level: int) -> int:
-    """A level is odd just when the state is.
+    """Return the state that follows a level, which is odd just when the state is.
 
     >>> next_state(0, 2), next_state(1, -1)
     (4, 22)
@@ -37,7 +37,7 @@ def next_state(state: int, level: int) -> int:
 
 @compiled
 def search(targets: Floats, resting: Flags) -> NDArray[np.int16]:
-    """The [columns, rows] levels nearest to `targets` that the machine allows (Viterbi).
+    """Find the [columns, rows] levels nearest to `targets` that the trellis allows (Viterbi).
 
     It passes over `resting` rows, whose levels are even: a row of zeros then costs nothing.
     """
@@ -61,7 +61,7 @@ def search(targets: Floats, resting: Flags) -> NDArray[np.int16]:
 
 @compiled
 def _forward(tile: Floats, resting: Flags, picks: Integers) -> Integers:
-    """The best last states. Bit s of `picks` is the second bit of the best level into state s."""
+    """Return the best last states. Bit s of `picks` gets the second bit of the way into s."""
     totals = np.full((2 * STATES, _LANES), 1e30, np.float32)  # before a row and after it, in turn
     errors, before = np.empty((4, _LANES), np.float32), 0
     totals[0] = 0
@@ -91,7 +91,7 @@ def _forward(tile: Floats, resting: Flags, picks: Integers) -> Integers:
 def _keep_better(
     _: Any, totals: Any, errors: Any, ways: Any, into: Any, picks: Any, row: Any, bit: Any
 ) -> Any:
-    """For all lanes at once, given `ways` (a, b, c, d):
+    """Add, compare and select in all lanes at once. Given `ways` (a, b, c, d):
 
         first, second = totals[a] + errors[b], totals[c] + errors[d]
         totals[into] = min(first, second)
@@ -138,7 +138,7 @@ def _back(tile: Floats, resting: Flags, picks: Integers, states: Integers) -> No
 
 @compiled
 def _source(state: int, second_bit: int) -> int:
-    """`next_state`, undone."""
+    """Return the state before this one: the inverse of `next_state`."""
     odd = state >> 4
     return (state ^ 18 * odd ^ 4 * second_bit) << 1 | odd
 

@@ -95,7 +95,7 @@ def number(value: float) -> str:
 
 
 def calibrated_share(calibrated: int | None, weights: int, texts: str = "") -> str:
-    """The end of a result's summary: as much as is known of the count, and of the `texts`."""
+    """Say how many of the `weights` were calibrated and on which `texts`, if that is known."""
     if calibrated is None:
         return ""
     share = f"; {calibrated:,} weights ({calibrated / max(weights, 1):.0%}) calibrated"
@@ -120,14 +120,14 @@ def table(frame: pd.DataFrame) -> str:
 
 
 def columns(frame: pd.DataFrame) -> str:
-    """A table as left-aligned plain text."""
+    """Format a table as left-aligned plain text."""
     rows = [[printable(str(cell)) for cell in row] for row in [frame.columns, *frame.to_numpy()]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def text_table(frame: pd.DataFrame) -> str:
-    """A table of passages, with their spaces and line breaks kept."""
+    """Format a table of passages as HTML, keeping their spaces and line breaks."""
     style = 'style="text-align:left;vertical-align:top;white-space:pre-wrap"'
     rows = [[f"<th {style}>{html.escape(str(name))}</th>" for name in frame.columns]]
     rows += [[f"<td {style}>{html.escape(cell)}</td>" for cell in row] for row in frame.to_numpy()]
@@ -136,7 +136,7 @@ def text_table(frame: pd.DataFrame) -> str:
 
 
 def whole_tokens(tokens: Iterable[str]) -> list[str]:
-    """An empty token holds the rest of the character before it, and here says so.
+    """Label each empty token with the character before it, whose last bytes it holds.
 
     >>> whole_tokens([" 東", "", "", "!"])
     [' 東', '…東', '…東', '!']
@@ -149,7 +149,7 @@ def whole_tokens(tokens: Iterable[str]) -> list[str]:
 
 
 def token_labels(tokens: Iterable[str]) -> list[str]:
-    r"""Tokens as labels of one line, none of them blank.
+    r"""Turn tokens into labels of one line, none of them blank.
 
     >>> token_labels([" a", "  ", "\n", "\x1b"])
     [' a', '··', '↵', '\\x1b']
@@ -159,7 +159,7 @@ def token_labels(tokens: Iterable[str]) -> list[str]:
 
 
 def tinted(pieces: Iterable[str], numbers: Iterable[int | None]) -> Html:
-    """Pieces of a text. One that has a number is tinted by it, and the number follows its word.
+    """Show a text's pieces, each tinted by its number and followed by it, if it has one.
 
     >>> tinted([" to", " be", "\\n"], [3, None, 5])
      to[3] be↵[5]
@@ -183,7 +183,7 @@ def tinted(pieces: Iterable[str], numbers: Iterable[int | None]) -> Html:
 
 
 def write_csv(frame: pd.DataFrame, path: StrPath) -> None:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    """Write a CSV, with a quote before each cell that a spreadsheet would run as a formula."""
     inert = frame.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
     with atomic_file(path) as file:
         inert.to_csv(file, index=False, float_format="%.7g")

@@ -12,7 +12,7 @@ log = logging.getLogger("workbench")  # notes that the command line prints
 
 
 class WorkbenchError(Exception):
-    """Something the user can mend, as opposed to a bug."""
+    """An error that the user can fix, as opposed to a bug."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of the stack, which would bury the message.
@@ -46,18 +46,19 @@ def naming(source: object) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not break the line or steer the terminal."""
+    """Escape control characters, so that a name from a file cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, short enough to quote."""
+    """Return the gist of another library's error, short enough to quote."""
     first, *rest = str(error).strip().splitlines() or [type(error).__name__]
     return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
-    """
+    """Join the first names, and count the rest.
+
     >>> listed("abcd", 2)
     'a, b and 2 more'
     """

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, AnyStr, BinaryIO
 
 from workbench.core.errors import InputError
 
@@ -30,14 +30,14 @@ _HUB_CACHE = r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/|/blobs/\w\w/[
 
 
 def bundled(*parts: str) -> Path:
-    """A file that ships with the project: inside an installed package, or beside a checkout's."""
+    """Locate a file that ships with the project, in an installed package or a checkout."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "_bundled"
     return (installed if installed.is_dir() else package.parent).joinpath(*parts)
 
 
 def as_path(path: StrPath) -> Path:
-    """A path as the user means it: a leading `~` is their home, and `./~` a file of that name."""
+    """Make a `Path`, expanding a leading `~`. `./~` stays a file of that name."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"need a path or a name; got {type(path).__name__}")
     meant = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
@@ -52,15 +52,19 @@ def _os_errors(path: StrPath, action: str) -> Iterator[None]:
         raise InputError(f"{path}: cannot {action} it: {error.strerror or error}") from error
 
 
+def strip_bom(text: AnyStr) -> AnyStr:
+    return text.removeprefix("\ufeff" if isinstance(text, str) else "\ufeff".encode())
+
+
 def decode_text(data: bytes, what: object) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return strip_bom(data.decode())
     except UnicodeDecodeError as error:
         raise InputError(f"{what}: not UTF-8 at byte {error.start}; save it as UTF-8") from None
 
 
 def clean_text(data: bytes, what: object) -> str:
-    """UTF-8 text, without its BOM and with every line ending as a newline."""
+    """Decode UTF-8 text, without its BOM and with every line ending as a newline."""
     return decode_text(data, what).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -90,7 +94,7 @@ def read_json_object(path: StrPath) -> dict[str, Any]:
 
 
 def inflate(inflater: Any, data: bytes, limit: int) -> bytes:
-    """The whole stream, through a decompressor object of zlib, lzma or bz2."""
+    """Decompress a whole stream of at most `limit` bytes, with zlib's, lzma's or bz2's object."""
     try:
         content: bytes = inflater.decompress(data, limit + 1)
     except (zlib.error, lzma.LZMAError, OSError) as error:
@@ -170,7 +174,7 @@ def reading(path: StrPath, offset: int = 0) -> Iterator[Reader]:
 
 @contextmanager
 def _staged(path: StrPath) -> Iterator[Path]:
-    """A temporary name that becomes `path` on success, and is removed on failure."""
+    """Yield a temporary name that becomes `path` on success, and is removed on failure."""
     with _os_errors(path, "write"):
         target = as_path(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)

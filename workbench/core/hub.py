@@ -17,11 +17,8 @@ from workbench.core.files import StrPath, as_path, bundled, check_space, read_js
 from workbench.core.progress import Bar
 from workbench.core.side_files import CONFIG, is_side_file, matches
 
-INDEX, ADAPTER, _WEIGHTS = (
-    "model.safetensors.index.json",
-    "adapter_config.json",
-    "model.safetensors",
-)
+INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
+_WEIGHTS = "model.safetensors"
 _FILE_SUFFIX = r".*\.(safetensors|gguf|wbk|genesis|capsule|bin|pt|json|txt)"
 _PART, _REVISION = r"\w[\w.-]*", r"(?P<revision>refs/pr/\d+|\w[\w.-]*)"
 _FILE = r"(/(?P<file>(\w[^/]*/)*\w[^/]*\.(gguf|wbk))|:(?P<tag>\w[\w.-]*))?"
@@ -34,7 +31,7 @@ _ADDRESS = re.compile(
 
 
 def sample_model() -> Path:
-    """The folder of the small trained Step35 that is bundled. Later releases may retrain it."""
+    """Return the folder of the bundled Step35 model. Later releases may retrain it."""
     return bundled("data", "sample-model")
 
 
@@ -43,7 +40,7 @@ def display_name(source: StrPath) -> str:
 
 
 def public_name(name: str) -> str:
-    """What a file that we write may call a model: never a whole path."""
+    """Return a model's name as a written file may give it: never a whole path."""
     if address := _ADDRESS.fullmatch(name):
         return address["file"] or address["repo"]
     if not os.path.isabs(name) and not name.startswith(("~", ".")):  # noqa: PTH117
@@ -58,7 +55,7 @@ def is_hub_id(source: object) -> bool:
 
 
 def hub_name(source: StrPath) -> re.Match[str] | None:
-    """The repo, revision, file and tag of a hub name or address, unless it means a path."""
+    """Parse a hub name or address into repo, revision, file and tag; None if it is a path."""
     if not isinstance(source, str) or os.path.exists(source):  # noqa: PTH110 (see _local)
         return None
     name = _parts(source)
@@ -88,14 +85,14 @@ def _local(source: StrPath) -> Path:
 
 
 def locate(source: StrPath, files: Sequence[str] | None = None) -> Path:
-    """The file or folder that `source` names. From the hub come these `files`, or the model."""
+    """Return the path that `source` names, first fetching a hub's `files` or its whole model."""
     if files is None:
         return locate_model(source)
     return download(str(source), files) if hub_name(source) else _local(source)
 
 
 def download(name: str, files: Sequence[str]) -> Path:
-    """Those of the `files`, which are patterns, that the repository has."""
+    """Fetch the repository's files that match these patterns, and return their folder."""
     repository = _Repository(name)
     if repository.file:
         return repository.fetch_file(repository.file)
@@ -107,7 +104,7 @@ def download(name: str, files: Sequence[str]) -> Path:
 
 
 def locate_model(source: StrPath, check: Callable[[Path, int], None] | None = None) -> Path:
-    """The file or folder of a model. From the hub, the small files come first.
+    """Return a model's file or folder. From the hub, the small files are fetched first.
 
     `check` then gets their folder and the bytes still to fetch, and may refuse to go on.
     """
@@ -126,7 +123,7 @@ def locate_model(source: StrPath, check: Callable[[Path, int], None] | None = No
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """The name of the shard that holds each tensor."""
+    """Return the name of the shard that holds each tensor."""
     shard_of = read_json_object(folder / INDEX).get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of:
         raise InputError(f"{folder / INDEX}: has no weight_map")
@@ -166,7 +163,7 @@ class _Repository:
         self.file = self._tagged(parts["tag"]) if parts["tag"] else parts["file"]
 
     def _commit(self) -> str | None:
-        """The commit that the revision means on the hub.
+        """Return the commit that the revision means on the hub.
 
         Asked apart, since the download has no time limit, and would not say why it failed.
         """
@@ -205,7 +202,7 @@ class _Repository:
                 hf_hub_download(self._id, held, revision=self._revision)
 
     def to_download(self, names: Iterable[str]) -> int:
-        """The bytes of those that the cache holds under no commit."""
+        """Count the bytes of those files that the cache holds under no commit."""
         from huggingface_hub import hf_hub_download
 
         ask: Any = partial(hf_hub_download, self._id, revision=self.folder.name, dry_run=True)
@@ -223,7 +220,7 @@ class _Repository:
             raise _explained(self.name, error) from error
 
     def _tagged(self, tag: str) -> str:
-        """The file that `org/repo:Q4_K_M` means to llama.cpp and Ollama."""
+        """Return the file that `org/repo:Q4_K_M` means to llama.cpp and Ollama."""
         wanted = rf"(?i)(?!.*mmproj)(.*[-./])?{re.escape(tag)}(-00001-of-\d+)?\.gguf"
         if found := [name for name in self.sizes if re.fullmatch(wanted, name)]:
             return min(found, key=len)  # "Q4_K_M" is also the end of "UD-Q4_K_M"
@@ -244,7 +241,7 @@ class _Repository:
         return names
 
     def weights(self) -> list[str]:
-        """In transformers' order of preference, so that no second copy of the model is fetched."""
+        """List the weight files that transformers would prefer, so that one copy is fetched."""
         if _WEIGHTS in self.sizes:
             return [_WEIGHTS]
         if INDEX in self.sizes:
@@ -262,7 +259,7 @@ class _Repository:
             self._snapshot(self.folder.name, missing)
 
     def fetch_file(self, name: str) -> Path:
-        """With its other parts, if it is one of a split GGUF."""
+        """Fetch one file, with its other parts if it is of a split GGUF."""
         stem = re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", name)
         parts = f"{glob.escape(stem[1])}-?????{stem[2]}" if stem else glob.escape(name)
         self._require([name])
@@ -273,7 +270,7 @@ class _Repository:
 
 @contextmanager
 def _bars() -> Iterator[type[Bar]]:
-    """A class of bar for the hub's client, which leaves its bars open."""
+    """Yield a progress bar class for the hub's client, and close the bars that it leaves open."""
     with ExitStack() as made:
 
         class Closed(Bar):

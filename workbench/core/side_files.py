@@ -55,7 +55,7 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def is_side_file(name: str) -> bool:
-    """Whether it is a config, a tokenizer's or processor's file, a licence or the model card."""
+    """Return whether it is a config, a tokenizer's or processor's file, a licence or the card."""
     known = (*CONFIG_FILES, *TOKENIZER_FILES, *_OTHER_VOCABULARIES)
     return name[0] != "." and (matches(name, known) or bool(re.fullmatch(_DOCUMENTS, name)))
 
@@ -64,8 +64,8 @@ def files_in(folder: Path, patterns: Iterable[str] = TOKENIZER_FILES) -> set[Pat
     return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
-def leads_out(path: Path, folder: Path) -> bool:
-    """Whether a link takes it out of the folder, to anywhere but the hub's cache."""
+def links_outside(path: Path, folder: Path) -> bool:
+    """Return whether a link leads out of the folder, to anywhere but the hub's cache."""
     target = path.resolve()
     return not (target.is_relative_to(folder.resolve()) or in_hub_cache(target))
 
@@ -82,9 +82,7 @@ def without_paths(files: Mapping[str, bytes]) -> dict[str, bytes]:
     paths = [path.decode(errors="replace") for path in _BASE_MODEL.findall(files.get(CARD, b""))]
     for name in sorted(files.keys() & {*CONFIG_FILES, "tokenizer_config.json"}):
         for key, quoted in _JSON_STRINGS.findall(files[name]):
-            with suppress(
-                ValueError
-            ):  # it has no string for a value, or its reader names the fault
+            with suppress(ValueError):  # its value is no string, or its reader names the fault
                 is_token = re.search(rb'(token|content|template)"', key)
                 if not is_token and _ABSOLUTE.fullmatch(path := json.loads(quoted)):
                     paths.append(path)

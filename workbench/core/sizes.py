@@ -13,7 +13,7 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?b?")
 
 
 def parse_size(size: Size, what: str = "size") -> int:
-    """A number of bytes. G and GB are 10⁹, and GiB is 2³⁰.
+    """Parse a number of bytes. G and GB are 10⁹, and GiB is 2³⁰.
 
     >>> [parse_size(size) for size in ("4G", "3.5 GiB", "60mb", "80e6", 80e6)]
     [4000000000, 3758096384, 60000000, 80000000, 80000000]

@@ -46,7 +46,7 @@ class Keys(Mapping[str, Any]):
         return self._keys[name].type
 
     def length(self, name: str) -> int | None:
-        """An array's length, without reading it; None if there is no such array."""
+        """Return an array's length, without reading it; None if there is no such array."""
         key = self._keys.get(name)
         return key.value.count if key and isinstance(key.value, StoredArray) else None
 
@@ -98,7 +98,7 @@ class GgufFile:
         return pd.DataFrame(rows, columns=["key", "type", "value"])
 
     def tensor_table(self) -> pd.DataFrame:
-        """Shapes are in numpy's order; `start` counts from the first byte of the tensor's part."""
+        """List the tensors. Shapes are in numpy's order; `start` is an offset in the `part`."""
         rows = [
             (t.name, t.shape, t.type, t.nbytes, number, t.start)
             for number, part in enumerate(self.parts, 1)
@@ -109,12 +109,12 @@ class GgufFile:
         )
 
     def byte_map(self) -> pd.DataFrame:
-        """Every byte of every part, in spans of one `kind`."""
+        """List every byte of every part, in spans of one `kind`."""
         rows = [(n, *span) for n, part in enumerate(self.parts, 1) for span in _spans(part)]
         return pd.DataFrame(rows, columns=["part", "kind", "name", "start", "bytes"])
 
     def to_json(self) -> str:
-        """Everything in the headers, arrays in full. NaN and infinity become text."""
+        """Return the headers as JSON, arrays in full. NaN and infinity become text."""
         record = {
             "files": [path.name for path in self.paths],
             "version": self.parts[0].version,
@@ -171,7 +171,7 @@ def _spans(part: GgufHeader) -> Iterator[tuple[str, str, int, int]]:
 
 
 def _extents(part: GgufHeader) -> Iterator[tuple[StoredTensor, int, int]]:
-    """The bytes present of each tensor. One of unknown type reaches to the next."""
+    """Yield each tensor's range of bytes. One of unknown type reaches to the next."""
     ordered = sorted(part.tensors, key=lambda tensor: tensor.start)
     for tensor, following in zip(
         ordered, [*(t.start for t in ordered[1:]), part.size], strict=False
@@ -224,7 +224,7 @@ def _sha256(path: Path, start: int, stop: int) -> str:
 def diff(
     first: StrPath | GgufFile, second: StrPath | GgufFile, *, data: bool = True
 ) -> pd.DataFrame:
-    """One row per key or tensor that differs. Order, padding and splitting do not count.
+    """List each key or tensor that differs. Order, padding and splitting do not count.
 
     `data=False` compares tensors by type and shape alone, and so reads only the headers.
     """
@@ -239,7 +239,7 @@ def diff(
 
 
 def _fingerprints(file: GgufFile, data: bool) -> dict[tuple[str, str], tuple[str, str]]:
-    """What to compare, and what to show, of each key and tensor."""
+    """Return a value to compare, and one to show, for each key and tensor."""
     first = file.parts[0]
     found = {
         ("key", name): (

@@ -45,7 +45,7 @@ class StoredArray:
 
 @dataclass(frozen=True)
 class Key:
-    """`value` is an `StoredArray` for arrays. The whole key lies at bytes [start, stop)."""
+    """A key, which lies at bytes [start, stop). An array's `value` is a `StoredArray`."""
 
     type: str
     value: Any
@@ -55,7 +55,7 @@ class Key:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """`nbytes` is None for a type that `gguf` does not know. `shape` is in numpy's order."""
+    """A tensor's place. `shape` is in numpy's order; `nbytes` is None for an unknown type."""
 
     name: str
     shape: tuple[int, ...]
@@ -67,7 +67,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class GgufHeader:
-    """Keys come first, then the tensor table at [table_start, table_stop), then the data."""
+    """One file's layout: keys, the tensor table at [table_start, table_stop), then data."""
 
     path: Path
     size: int
@@ -156,9 +156,9 @@ def _value(reader: Reader, key: str) -> tuple[str, Any]:
     if (kind := _type(reader, key)) == "array":
         array = _array(reader, key)
         return array.type, array
-    return kind, _string(reader, key) if kind == "string" else reader.unpack(
-        f"<{LAYOUTS[kind]}", key
-    )[0]
+    if kind == "string":
+        return kind, _string(reader, key)
+    return kind, reader.unpack(f"<{LAYOUTS[kind]}", key)[0]
 
 
 def _array(reader: Reader, key: str, depth: int = 1) -> StoredArray:
@@ -177,7 +177,7 @@ def _array(reader: Reader, key: str, depth: int = 1) -> StoredArray:
 
 
 def _skip_strings(reader: Reader, count: int, key: str) -> None:
-    """Nearly all of a header is here, so this loop is bare."""
+    """Step over an array of strings. Nearly all of a header is here, so it must be quick."""
     at, length_at = reader.position, struct.Struct("<Q").unpack_from
     with mmap.mmap(reader.file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:

@@ -16,7 +16,7 @@ _SAMPLES = {"float": 1.0, "bool": True, "str": "a", "": gguf.PoolingType.MEAN}
 
 
 def usual_type(keys: Keys, key: str) -> str | None:
-    """The type that a key has, if that serves; else the one that llama.cpp wants, if known."""
+    """Return the key's own type if llama.cpp accepts it; else the one that it wants, if known."""
     held, accepted = keys.type(key) if key in keys else None, _accepted(keys, key)
     return held if held in accepted or not accepted else accepted[0]
 
@@ -33,7 +33,7 @@ def type_for(keys: Keys, key: str, value: Any, given: str | None) -> str:
 
 
 def _accepted(keys: Keys, key: str) -> list[str]:
-    """The usual one first. An architecture's numbers may come once, or for each layer."""
+    """List the types that llama.cpp accepts, usual one first. Numbers may come per layer."""
     general = key.replace(f"{keys.get('general.architecture')}.", "{arch}.", 1)
     if not (usual := _known_types().get(general)) or not general.startswith("{arch}"):
         return [usual] if usual else []
@@ -44,7 +44,7 @@ def _accepted(keys: Keys, key: str) -> list[str]:
 
 @cache
 def _known_types() -> dict[str, str]:
-    """`gguf` has no table of them, so this notes what each method of its writer would write."""
+    """Return each key's type, by recording what `gguf`'s writer would write: it has no table."""
     known: dict[str, str] = {}
 
     class Recorder(gguf.GGUFWriter):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """Text is cut by each of `splits` in turn. `whole_words` looks a piece up before merging.
+    """Regex `splits` to cut text by, in turn. `whole_words` looks a piece up before merging.
 
     `stands_for` are the splits of the original, where llama.cpp's only come near them.
     """
@@ -88,7 +88,7 @@ PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def loadable_name(name: str, tokens: Collection[str] = ()) -> str:
-    """A `general.name` under which llama.cpp loads a model with these tokens.
+    """Return a `general.name` under which llama.cpp loads a model with these tokens.
 
     >>> loadable_name("delphi-3b")
     'delphi 3b'

@@ -34,7 +34,8 @@ _INTEGERS = {"u32": (0, 2**32), "i32": (-(2**31), 2**31), "i64": (-(2**63), 2**6
 
 
 def parse_type(name: str) -> str:
-    """
+    """Return our spelling of a type's name.
+
     >>> parse_type("[UINT32]"), parse_type("str")
     ('[u32]', 'string')
     """
@@ -58,7 +59,7 @@ def plain(value: Any) -> Any:
 
 
 def infer_type(value: Any) -> str:
-    """The type that llama.cpp most often wants for such a value.
+    """Return the type that llama.cpp most often wants for such a value.
 
     >>> [infer_type(value) for value in (7, -1, 0.5, [1, 2], [[True]])]
     ['u32', 'i32', 'f32', '[i32]', '[[bool]]']
@@ -82,7 +83,7 @@ def infer_type(value: Any) -> str:
 
 
 def parse_value(text: str, kind: str | None) -> Any:
-    """Text from a command line or file: JSON, unless it is to be a string or is no such value."""
+    """Parse a typed value as JSON; keep the text if `kind` is string or it is no such value."""
     if kind == "string":
         return text
     try:

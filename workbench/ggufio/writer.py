@@ -27,12 +27,12 @@ def _packed_bytes(shape: tuple[int, ...], kind: str) -> int:
 
 
 def stored_bytes(shape: tuple[int, ...], kind: str) -> int:
-    """What a tensor adds to a file, padding included."""
+    """Return the bytes that a tensor adds to a file, padding included."""
     return (nbytes := _packed_bytes(shape, kind)) + -nbytes % DEFAULT_ALIGNMENT
 
 
 def encode_header(keys: Mapping[str, Any], tensors: Tensors) -> bytes:
-    """A key's type follows from its Python value, as `infer_type` has it. Bytes are a whole key."""
+    """Encode the keys and tensor table. Types are inferred; bytes stand for a whole key."""
     parts, offset = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(keys))], 0
     for key, value in keys.items():
         parts.append(
@@ -48,7 +48,7 @@ def encode_header(keys: Mapping[str, Any], tensors: Tensors) -> bytes:
 def write_gguf(
     path: StrPath, keys: Mapping[str, Any], tensors: Tensors, pack: Callable[[str], Iterable[bytes]]
 ) -> None:
-    """`pack` gives a tensor's bytes, in any number of pieces, when its turn comes."""
+    """Write a GGUF file. `pack` gives a tensor's bytes, in any pieces, when its turn comes."""
     header = encode_header(keys, tensors)
     needed = len(header) + sum(stored_bytes(*tensor) for tensor in tensors.values())
     with atomic_file(path) as file:

@@ -17,7 +17,7 @@ class Channel(ABC):
 
     @abstractmethod
     def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
-        """What comes out at the far end."""
+        """Return the packets that arrive."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Reorder(Channel):
 def transmit(
     packets: Iterable[bytes], *channels: Channel, seed: int | Generator = 0
 ) -> list[bytes]:
-    """What arrives after each of the channels in turn."""
+    """Send packets through each of the channels in turn, and return those that arrive."""
     arrived, random = list(packets), np.random.default_rng(seed)
     for channel in channels:
         if not isinstance(channel, Channel):

@@ -32,7 +32,7 @@ def check_fits(payload: bytes) -> None:
 
 
 def split(payload: bytes) -> list[bytes]:
-    """The 28 packets. Unless the payload is a zlib stream, only the manifest has its length."""
+    """Make the 28 packets. If the payload is no zlib stream, only the manifest has its length."""
     check_fits(payload)
     if _inflated(payload)[1] != len(payload):
         warn("this is not a capsule, so its Chirp-28 packets can be read only with their manifest")
@@ -47,7 +47,7 @@ def _packets(payload: bytes) -> list[bytes]:
 
 
 def _inflated(data: bytes) -> tuple[bytes, int | None]:
-    """What a leading zlib stream holds, and where it ends."""
+    """Decompress a leading zlib stream, and return its content and where it ends."""
     inflater = zlib.decompressobj()
     try:
         return inflate(inflater, data, _MOST_INFLATED), len(data) - len(inflater.unused_data)
@@ -76,7 +76,7 @@ def is_packet(data: bytes) -> bool:
 
 
 def join(packets: Iterable[bytes], manifest: Mapping[str, Any] | None = None) -> bytes:
-    """The payload of any 27 packets, checked against the manifest's hash if there is one."""
+    """Rebuild the payload from any 27 packets, and check it against the manifest, if given."""
     found: dict[int, bytes] = {}
     for data in filter(is_packet, packets):
         if found.setdefault(data[1], data) != data:

@@ -8,26 +8,26 @@ from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
 from workbench.link import reed_solomon
-from workbench.link.reed_solomon import Positions, Rows
+from workbench.link.reed_solomon import Bodies, Positions
 
 
 class Code(ABC):
     @abstractmethod
     def blocks(self, data: int, total: int) -> int:
-        """How many blocks share a transfer of `data` packets, `total` with parity."""
+        """Return the number of blocks for `data` packets, which with parity are `total`."""
 
     @abstractmethod
     def most_packets(self, data: int) -> int: ...
 
     @abstractmethod
-    def parity(self, rows: Rows, count: int) -> Rows: ...
+    def parity(self, rows: Bodies, count: int) -> Bodies: ...
 
     @abstractmethod
-    def repair(self, known: Positions, rows: Rows, lost: Positions, data: int) -> Rows | None:
-        """The `lost` data rows, from at least `data` known rows; None if they do not suffice."""
+    def repair(self, known: Positions, rows: Bodies, lost: Positions, data: int) -> Bodies | None:
+        """Rebuild the `lost` data rows from at least `data` known ones; None if that fails."""
 
     def success(self, spare: NDArray[np.int64]) -> NDArray[np.float64]:
-        """The chance of a repair with this many packets more than the block's data."""
+        """Return the chance of a repair with this many packets more than the block's data."""
         return np.ones(len(spare))
 
 
@@ -40,11 +40,11 @@ class Xor(Code):
     def most_packets(self, data: int) -> int:
         return 2 * data
 
-    def parity(self, rows: Rows, count: int) -> Rows:
-        parity: Rows = np.bitwise_xor.reduce(rows, keepdims=True)
+    def parity(self, rows: Bodies, count: int) -> Bodies:
+        parity: Bodies = np.bitwise_xor.reduce(rows, keepdims=True)
         return parity
 
-    def repair(self, known: Positions, rows: Rows, lost: Positions, data: int) -> Rows:
+    def repair(self, known: Positions, rows: Bodies, lost: Positions, data: int) -> Bodies:
         return self.parity(rows, 1)
 
 
@@ -55,10 +55,10 @@ class ReedSolomon(Code):
     def most_packets(self, data: int) -> int:
         return reed_solomon.MOST_PACKETS * data
 
-    def parity(self, rows: Rows, count: int) -> Rows:
+    def parity(self, rows: Bodies, count: int) -> Bodies:
         return reed_solomon.interpolate(np.arange(len(rows)), rows, len(rows) + np.arange(count))
 
-    def repair(self, known: Positions, rows: Rows, lost: Positions, data: int) -> Rows:
+    def repair(self, known: Positions, rows: Bodies, lost: Positions, data: int) -> Bodies:
         return reed_solomon.interpolate(known[:data], rows[:data], lost)
 
 
@@ -76,10 +76,10 @@ class RaptorQ(Code):
         return 256 * data
 
     def success(self, spare: NDArray[np.int64]) -> NDArray[np.float64]:
-        """RFC 6330 allows 1 failure in 100 with no spare packet, and 100 times fewer with each."""
+        """Return RFC 6330's bound: 1 failure in 100, and 100 times fewer with each spare."""
         return np.asarray(1 - 0.01 ** np.minimum(spare + 1, 10))
 
-    def parity(self, rows: Rows, count: int) -> Rows:
+    def parity(self, rows: Bodies, count: int) -> Bodies:
         parts = []
         for strip in self._strips(rows):
             encoder = _raptorq().Encoder.with_defaults(strip.tobytes(), strip.shape[1])
@@ -87,7 +87,7 @@ class RaptorQ(Code):
             parts.append(np.frombuffer(packets, np.uint8).reshape(count, -1)[:, self._ID_BYTES :])
         return np.hstack(parts)[:, : rows.shape[1]]
 
-    def repair(self, known: Positions, rows: Rows, lost: Positions, data: int) -> Rows | None:
+    def repair(self, known: Positions, rows: Bodies, lost: Positions, data: int) -> Bodies | None:
         parts = []
         for strip in self._strips(rows):
             decoder = _raptorq().Decoder.with_defaults(data * strip.shape[1], strip.shape[1])
@@ -100,7 +100,7 @@ class RaptorQ(Code):
             parts.append(np.frombuffer(decoded, np.uint8).reshape(data, -1)[lost])
         return np.hstack(parts)[:, : rows.shape[1]]
 
-    def _strips(self, rows: Rows) -> list[Rows]:
+    def _strips(self, rows: Bodies) -> list[Bodies]:
         # Columns are coded apart, so the zeros that align them stay zero and need not be sent.
         padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % self._ALIGNMENT)))
         width = self._COLUMNS_AT_ONCE

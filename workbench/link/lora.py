@@ -33,7 +33,7 @@ def time_on_air(
     crc: bool = True,
     header: bool = True,
 ) -> float:
-    """Seconds for one radio payload. `coding_rate` 1 to 4 means 4/5 to 4/8.
+    """Return the seconds that one radio payload takes. `coding_rate` 1 to 4 means 4/5 to 4/8.
 
     >>> round(time_on_air(38, sf=12), 6)
     1.974272
@@ -53,7 +53,7 @@ def time_on_air(
 
 
 def payload_limit(region: str = "EU868", sf: int = 7, *, repeater: bool = False) -> int:
-    """The largest packet of ours that one transmission can carry."""
+    """Return the largest packet of ours that one transmission can carry."""
     check_choice("region", region, _LIMITS)
     check_choice(f"sf in {region}", sf, _LIMITS[region])
     if repeater and region != "EU868":
@@ -84,7 +84,7 @@ def airtime(
     duty_cycle: float | None = None,
     repeater: bool = False,
 ) -> Airtime:
-    """A whole transfer in the region's largest packets, with headers, parity and framing.
+    """Time a whole transfer in the region's largest packets, with headers, parity and framing.
 
     `duty_cycle` is by default 1 % in EU868, and no limit elsewhere.
     """
@@ -98,7 +98,8 @@ def airtime(
 
 
 def duration(seconds: float) -> str:
-    """
+    """Format seconds in a suitable unit.
+
     >>> duration(0.4), duration(5400), duration(4e8)
     ('0.4 seconds', '90 minutes', '12.7 years')
     """

@@ -60,7 +60,7 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        """Everything that is sent."""
+        """The bytes of all packets."""
         return self.total * self.packet_size
 
     def data_in(self, block: int) -> int:
@@ -87,7 +87,7 @@ def build(layout: Layout, transfer: bytes, index: int, body: bytes) -> bytes:
 
 
 def parse(packet: bytes) -> tuple[Layout, bytes, int, bytes]:
-    """The layout, transfer id, index and body. The error's text is the reason for refusing it."""
+    """Return a packet's layout, transfer id, index and body, or raise the reason to ignore it."""
     if len(packet) <= overhead(1) or _checksum(packet[:-CHECK_BYTES]) != packet[-CHECK_BYTES:]:
         raise InputError("damaged or not a packet")
     if packet[0] >> 6 != VERSION:

@@ -23,7 +23,7 @@ def check_share(what: str, value: float, most: float = 1.0) -> None:
 
 
 def recovery_probability(data: int, total: int, loss: float, code: str = "rs") -> float:
-    """The chance that all `data` packets can be rebuilt, when each of `total` is lost on its own.
+    """Return the chance of rebuilding all `data` packets, if each of `total` is lost at random.
 
     Exact for xor and rs; for raptorq, the lower bound that its standard gives.
 
@@ -91,7 +91,7 @@ def plan(
     packet_size: int = DEFAULT_PACKET_SIZE,
     parity: int | None = None,
 ) -> Plan:
-    """The fewest packets that deliver `nbytes` with chance `target`; or exactly `parity` extra.
+    """Find the fewest packets that deliver `nbytes` with chance `target`, or add `parity` ones.
 
     If the code cannot reach the target, this warns and gives the best that it can do.
     """

@@ -10,7 +10,7 @@ from workbench.core.progress import progress
 from workbench.link import packet
 from workbench.link.codes import CODES
 from workbench.link.packet import Layout
-from workbench.link.reed_solomon import Rows
+from workbench.link.reed_solomon import Bodies
 
 
 class IncompleteTransfer(InputError):
@@ -27,7 +27,7 @@ class Assembly:
     def __init__(self, layout: Layout, transfer: bytes) -> None:
         self.layout, self.id, self.needed = layout, transfer.hex(), layout.data
         self.seen: set[int] = set()
-        self.solved: dict[int, Rows] = {}
+        self.solved: dict[int, Bodies] = {}
         self._waiting: dict[int, dict[int, bytes]] = {}
 
     def add(self, index: int, body: bytes) -> None:
@@ -128,7 +128,7 @@ class Receiver:
         return 0 if self._leader is None else len(self._leader.seen)
 
     def payload(self) -> bytes:
-        """The payload, checked against its hash."""
+        """Return the payload, checked against its hash."""
         leader = self._leader
         if leader is None:
             raise IncompleteTransfer(repr(self))
@@ -153,7 +153,7 @@ class Receiver:
 
 
 def join(packets: Iterable[bytes], transfer: str | None = None) -> bytes:
-    """The payload of these packets, or an error that says how many more are needed."""
+    """Rebuild the payload of these packets, or raise an error that says how many are needed."""
     receiver = Receiver(transfer)
     for data in progress(packets, "receiving"):
         receiver.add(data)

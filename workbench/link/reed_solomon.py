@@ -9,15 +9,15 @@ It repairs known gaps only: a damaged packet must be caught by its checksum firs
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.uint8]
+Bodies = NDArray[np.uint8]
 Positions = NDArray[np.int64]
 
 MOST_PACKETS = 256
 _COLUMNS_AT_ONCE = 512
 
 
-def _powers_of_two() -> Rows:
-    """Adding is XOR. Doubling is a shift, with an overflow folded back by x⁸+x⁴+x³+x²+1."""
+def _powers_of_two() -> Bodies:
+    """Return the 255 powers of 2 in GF(256), whose polynomial is x⁸+x⁴+x³+x²+1."""
     powers = [1]
     for _ in range(254):
         powers.append(powers[-1] << 1 ^ (0x11D if powers[-1] & 0x80 else 0))
@@ -33,8 +33,8 @@ _POINTS = np.insert(EXP, 0, 0)
 _LOG_DISTANCE = LOG[_POINTS[:, None] ^ _POINTS]
 
 
-def interpolate(known: Positions, rows: Rows, wanted: Positions) -> Rows:
-    """The packets at the `wanted` positions of a block, from its `rows` at k `known` ones.
+def interpolate(known: Positions, rows: Bodies, wanted: Positions) -> Bodies:
+    """Compute a block's packets at the `wanted` positions from its `rows` at k `known` ones.
 
     >>> parity = interpolate(np.array([0, 1]), np.array([[7], [9]], np.uint8), np.array([2, 3]))
     >>> interpolate(np.array([2, 3]), parity, np.array([0, 1])).tolist()
@@ -48,8 +48,8 @@ def interpolate(known: Positions, rows: Rows, wanted: Positions) -> Rows:
     return np.hstack([_product(weights, rows[:, at : at + _COLUMNS_AT_ONCE]) for at in starts])
 
 
-def _product(weights: Rows, rows: Rows) -> Rows:
-    """The matrix product in GF(256).
+def _product(weights: Bodies, rows: Bodies) -> Bodies:
+    """Multiply two matrices in GF(256).
 
     Looking up each byte's product is slow in numpy. So this lists each row times 0 to 15, and then
     moves whole rows: weight · row = 16 · (high digit · row) + low digit · row.
@@ -62,5 +62,5 @@ def _product(weights: Rows, rows: Rows) -> Rows:
         np.bitwise_xor.reduce(listed.take(digits.T * len(rows) + row, axis=0))
         for digits in np.divmod(weights.astype(np.int64), 16)
     )
-    product: Rows = TIMES[16].take(high) ^ low
+    product: Bodies = TIMES[16].take(high) ^ low
     return product

@@ -10,7 +10,7 @@ from workbench.link.sending import Transfer
 
 
 class Repair:
-    """By packet: which `arrived`, which data is `known` after repair, and their `bodies`."""
+    """A decoded transfer: which packets `arrived`, which data is `known`, and their `bodies`."""
 
     def __init__(self, transfer: Transfer, lost: Container[int]) -> None:
         self.plan = plan = transfer.plan

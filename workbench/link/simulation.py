@@ -56,7 +56,7 @@ def simulate(
     seed: int = 0,
     interleave: bool = True,
 ) -> Simulation:
-    """How often the payload arrives whole. Without `interleave`, blocks are sent in turn."""
+    """Count how often the payload arrives whole. Without `interleave`, blocks go in turn."""
     check_count("trials", trials)
     packets, blocks, random = list(transfer), transfer.plan.blocks, np.random.default_rng(seed)
     if not interleave:
@@ -77,7 +77,7 @@ def recovery_table(
     trials: int = 200,
     seed: int = 0,
 ) -> "pd.DataFrame":
-    """One row per transfer and independent loss rate: theory beside simulation."""
+    """Tabulate theory beside simulation, for each transfer and independent loss rate."""
     import pandas as pd  # only here, so that sending and receiving need numpy alone
 
     rows: list[dict[str, object]] = []

@@ -58,7 +58,7 @@ def save_chirp28(payload: bytes, folder: StrPath) -> None:
 
 
 def load(path: StrPath) -> Iterator[bytes]:
-    """Whatever may be a packet in a folder's files, or in one file. Nothing is checked yet."""
+    """Read all that may be packets from a folder's files, or one file, without checking them."""
     if not as_path(path).is_dir():
         return _read(as_path(path))
     files = sorted(file for file in as_path(path).iterdir() if file.is_file())
@@ -81,7 +81,7 @@ def _read(path: Path) -> Iterator[bytes]:
 
 
 def receive(path: StrPath, transfer: str | None = None) -> bytes:
-    """The payload of the packets in a folder or file, in our format or in Chirp-28."""
+    """Rebuild the payload from the packets in a folder or file, in our format or in Chirp-28."""
     receiver, chirps = receiving.Receiver(transfer), []
     for data in progress(load(path), "receiving"):
         receiver.add(data)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.core.errors import InputError, listed, naming, warn
 from workbench.models.corpus import DefaultText
-from workbench.models.messages import MARK, Chat, from_json, written
+from workbench.models.messages import MARK, Chat, apply_template, from_json
 from workbench.models.model import Model
 from workbench.models.texts import Text
 
@@ -19,14 +19,14 @@ _OTHER_CALL = {"type": "function", "function": {"name": MARK, "arguments": {}}}
 
 
 def render(model: Model, text: Text, number: int, marked: int | None = None) -> str:
-    """One conversation, with a mark in place of the words of its `marked` message."""
+    """Render one conversation, with a mark in place of the words of its `marked` message."""
     chat = from_json(text.conversations[number])
     if isinstance(text, DefaultText) and not (model.tokenizer.chat_template or text.answers_only):
         return "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in chat["messages"])
     if marked is not None:
         chat["messages"][marked]["content"] = MARK
     with naming(f"{text.name}: holds chat messages for {model.name}"):
-        return written(model.tokenizer, chat, f"conversation {number + 1:,}")
+        return apply_template(model.tokenizer, chat, f"conversation {number + 1:,}")
 
 
 def warn_if_unwritten(model: Model, text: Text) -> None:
@@ -38,13 +38,13 @@ def warn_if_unwritten(model: Model, text: Text) -> None:
                 tried.add(what)
                 whole = render(model, text, number)
                 with suppress(InputError):  # a template that misses a part has read it
-                    unwritten += [what] * (written(model.tokenizer, changed) == whole)
+                    unwritten += [what] * (apply_template(model.tokenizer, changed) == whole)
     if unwritten:
         warn(f"{text.name}: the chat template of {model.name} leaves out {listed(unwritten)}")
 
 
 def _variations(chat: Chat) -> Iterator[tuple[str, Chat]]:
-    """Each part of a chat, and the chat with that part changed."""
+    """Yield the name of each part of a chat, and the chat with that part changed."""
     messages = chat["messages"]
     if "tools" in chat:
         yield "the list of tools", {"messages": messages}
@@ -56,8 +56,8 @@ def _variations(chat: Chat) -> Iterator[tuple[str, Chat]]:
             yield what, chat | {"messages": [*messages[:n], message | change, *messages[n + 1 :]]}
 
 
-def answered(text: Text) -> list[int]:
-    """The conversations in which the assistant says something."""
+def chats_with_answers(text: Text) -> list[int]:
+    """Return the conversations in which the assistant says something."""
     if numbers := [n for n, chat in enumerate(text.conversations) if _answers(chat)]:
         return numbers
     raise InputError(f'{text.name}: has no answers: no message with the role "assistant" has words')
@@ -69,7 +69,7 @@ def _answers(chat: str) -> list[int]:
 
 
 def answer_tokens(model: Model, text: Text, number: int) -> tuple[Tensor, Tensor]:
-    """A conversation's tokens, and which are an answer's words or the special token that ends it.
+    """Tokenize a conversation, and mark each answer's words and the special token after them.
 
     An answer is what changes when a mark takes its place. That needs no help from the template,
     and holds when it trims the words, or writes earlier turns unlike the last.
@@ -93,6 +93,6 @@ def answer_tokens(model: Model, text: Text, number: int) -> tuple[Tensor, Tensor
 
 
 def _shared(first: str, second: str) -> int:
-    """How many characters both start with."""
+    """Count the characters that both start with."""
     differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

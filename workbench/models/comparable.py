@@ -27,7 +27,7 @@ def check_comparable(model: Model, reference: Model, texts: Sequence[Text]) -> t
 
 
 def reader(model: Model, reference: Model | None, text: Text) -> Model:
-    """Whose tokens both get: the reference's, so that its score is the same beside any model."""
+    """Choose the model that tokenizes for both: the reference, so that its score is stable."""
     if reference is None or (text.conversations and not reference.tokenizer.chat_template):
         return model
     return reference
@@ -68,7 +68,7 @@ def _differences(model: Model, reference: Model, texts: Sequence[Text]) -> Itera
 
 
 def _chats(model: Model, text: Text) -> str:
-    """The first conversations as its template writes them; nothing if it cannot."""
+    """Render the first conversations with the model's template; "" if it cannot."""
     numbers = range(min(len(text.conversations), _PROBE_CHATS))
     with suppress(InputError):
         return "".join(render(model, text, number) for number in numbers)

@@ -15,7 +15,7 @@ NAMES = ("prose", "code", "chat", "languages")
 
 @dataclass(frozen=True)
 class Passage:
-    """`kind` is a genre or a language. A chat has several `turns`, of which the user's is first."""
+    """A text, or a chat's `turns` from the user's on. `kind` is its genre or language."""
 
     kind: str
     turns: tuple[str, ...]
@@ -40,7 +40,7 @@ class DefaultText(Text):
 
 
 def default_texts(purpose: str = "evaluation") -> tuple[Text, ...]:
-    """Prose, code, chat and languages, for "evaluation" or "calibration". A model wrote them."""
+    """Read the model-written prose, code, chat and languages, for evaluation or calibration."""
     check_choice("purpose", purpose, ("evaluation", "calibration"))
     return tuple(_read(purpose, name) for name in NAMES)
 

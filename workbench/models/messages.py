@@ -25,15 +25,15 @@ _ROLES = {
 
 
 def as_chat(messages: Any, tools: Any = None) -> Chat:
-    """From OpenAI's or ShareGPT's messages. Every content becomes one string."""
+    """Normalize OpenAI's or ShareGPT's messages. Every content becomes one string."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError(f"{messages!r:.60} is neither text nor a list of messages")
     chat = {"messages": list(map(_message, messages))}
-    return chat | {"tools": listed} if tools and (listed := parsed(tools)) else chat
+    return chat | {"tools": listed} if tools and (listed := parse_json(tools)) else chat
 
 
-def parsed(value: Any) -> Any:
-    """What a field holds, though it be written as a string of JSON."""
+def parse_json(value: Any) -> Any:
+    """Parse a string as JSON, and return any other value as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
@@ -46,8 +46,8 @@ def _message(given: Any) -> dict[str, Any]:
         message.pop(a, message.pop(b, None)) for a, b in (("role", "from"), ("content", "value"))
     )
     if role == "function_call":
-        role, content, message["function_call"] = "assistant", None, parsed(content)
-    calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None) or [])
+        role, content, message["function_call"] = "assistant", None, parse_json(content)
+    calls = parse_json(message.pop("tool_calls", None) or message.pop("function_call", None) or [])
     if not isinstance(role, str) or not (calls or {"content", "value"} & given.keys()):
         raise InputError(
             f'{given!r:.60} is not a message, which has a "role" and a "content", '
@@ -61,11 +61,11 @@ def _message(given: Any) -> dict[str, Any]:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    """OpenAI writes the arguments as a string, which a template would quote a second time."""
+    """Normalize a tool call. OpenAI's arguments are a string, which a template would requote."""
     call = given if isinstance(given, dict) and "function" in given else {"function": given}
     if not isinstance(function := call["function"], dict) or "name" not in function:
         raise InputError(f"{given!r:.60} is not a call of a tool")
-    arguments = parsed(function.get("arguments") or {})
+    arguments = parse_json(function.get("arguments") or {})
     return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 
@@ -81,8 +81,10 @@ def _words(content: Any) -> str:
     return "" if content is None else str(content).replace("\r\n", "\n")
 
 
-def written(tokenizer: Any, chat: Chat, what: str = "the chat", *, open_ended: bool = False) -> str:
-    """The chat as the tokenizer's template writes it; if `open_ended`, up to the next answer."""
+def apply_template(
+    tokenizer: Any, chat: Chat, what: str = "the chat", *, open_ended: bool = False
+) -> str:
+    """Render a chat with the tokenizer's template; if `open_ended`, up to the next answer."""
     if not tokenizer.chat_template:
         raise InputError("has no chat template; give plain text, or its instruction-tuned version")
 
@@ -111,7 +113,7 @@ def written(tokenizer: Any, chat: Chat, what: str = "the chat", *, open_ended: b
 
 
 def to_json(chat: Chat) -> str:
-    """A chat with no tools is just its list of messages."""
+    """Return a chat as JSON: just its list of messages, if it has no tools."""
     return json.dumps(
         chat if "tools" in chat else chat["messages"], ensure_ascii=False, default=str
     )

@@ -25,7 +25,7 @@ from workbench.graph.step35 import Step35
 from workbench.models import saving
 from workbench.models.backend import Backend
 from workbench.models.graph_backend import GraphBackend
-from workbench.models.messages import as_chat, written
+from workbench.models.messages import apply_template, as_chat
 from workbench.models.name_map import Conversion, NameMap, WithOtherNames
 from workbench.models.paging import Pager
 from workbench.models.transformers_backend import TransformersBackend
@@ -167,7 +167,9 @@ class Model(TensorSource):
             ids = torch.cat([self.start_tokens, self.tokenize(prompt)])
         else:
             with naming(self.name):
-                ids = self.tokenize(written(self.tokenizer, as_chat(prompt), open_ended=True))
+                ids = self.tokenize(
+                    apply_template(self.tokenizer, as_chat(prompt), open_ended=True)
+                )
         ids = ids.to(self.device)
         if not len(ids) or (self.context and len(ids) + tokens > self.context):
             raise InputError(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from workbench.models.messages import from_json, written
+from workbench.models.messages import apply_template, from_json
 from workbench.models.model import Model
 from workbench.models.texts import Text
 
@@ -15,7 +15,7 @@ _LONGEST_QUESTION, _CHATS_SEARCHED = 200, 100
 def opening(
     text: Text, models: Collection[Model], tokens: int
 ) -> tuple[str, str | list[dict[str, str]]]:
-    """A text's first words or first short question, and those as `Model.generate` takes them.
+    """Return a text's first words or short question, to show and for `Model.generate`.
 
     They leave each model room for `tokens` more.
     """
@@ -29,7 +29,8 @@ def opening(
             words = next((m["content"] for m in chat["messages"] if m["role"] == "user"), "")
             asked = {"messages": [{"role": "user", "content": words}]}
             if 0 < len(words) <= _LONGEST_QUESTION and all(
-                fits(model, written(model.tokenizer, asked, open_ended=True)) for model in models
+                fits(model, apply_template(model.tokenizer, asked, open_ended=True))
+                for model in models
             ):
                 return words, asked["messages"]
     words = _OPENING.findall(text.content.lstrip()[:100])[0] or "\n"

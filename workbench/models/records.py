@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.core.files import MAX_TEXT_BYTES
-from workbench.models.messages import Chat, as_chat, parsed, to_json
+from workbench.models.messages import Chat, as_chat, parse_json, to_json
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _ALPACA = ("instruction", "input", "output")
@@ -29,15 +29,15 @@ def check_size(nbytes: int) -> None:
         raise InputError(f"holds more than the limit of {MAX_TEXT_BYTES:,} bytes of text")
 
 
-def unpadded(value: Any) -> Any:
-    """Arrow gives each object of a list the fields of all the others, as nulls."""
+def drop_nulls(value: Any) -> Any:
+    """Drop the null fields with which Arrow pads each object of a list to match the others."""
     if isinstance(value, dict):
-        return {k: unpadded(v) for k, v in value.items() if v is not None or k == "content"}
-    return list(map(unpadded, value)) if isinstance(value, list | np.ndarray) else value
+        return {k: drop_nulls(v) for k, v in value.items() if v is not None or k == "content"}
+    return list(map(drop_nulls, value)) if isinstance(value, list | np.ndarray) else value
 
 
-def of_rows(rows: Sequence[Any], columns: Sequence[str] = ()) -> Records:
-    """Each row is a string, a list of messages, or an object with columns."""
+def read_rows(rows: Sequence[Any], columns: Sequence[str] = ()) -> Records:
+    """Read rows, each of which is a string, a list of messages, or an object with columns."""
     if len(rows) == 1 and isinstance(rows[0], dict) and not columns:
         lists = [
             v for v in rows[0].values() if isinstance(v, list) and v and isinstance(v[0], dict)
@@ -52,7 +52,7 @@ def of_rows(rows: Sequence[Any], columns: Sequence[str] = ()) -> Records:
             holds_text[name] = holds_text.get(name, False) or isinstance(
                 value, str | list | np.ndarray | None
             )
-    return of_columns(rows, choose_columns(holds_text, columns) if holds_text else ())
+    return read_columns(rows, choose_columns(holds_text, columns) if holds_text else ())
 
 
 def _is_message(row: Any) -> bool:
@@ -78,7 +78,7 @@ def choose_columns(holds_text: Mapping[str, bool], columns: Sequence[str]) -> Se
     )
 
 
-def of_columns(rows: Iterable[Any], columns: Sequence[str]) -> Records:
+def read_columns(rows: Iterable[Any], columns: Sequence[str]) -> Records:
     passages, chats, size = [], [], 0
     for number, row in enumerate(rows, 1):
         try:
@@ -101,7 +101,7 @@ def of_columns(rows: Iterable[Any], columns: Sequence[str]) -> Records:
 
 
 def _value(row: Any, columns: Sequence[str]) -> str | Chat | None:
-    """The words of a row, or its chat. Several columns follow one another."""
+    """Return the words of a row, or its chat. Several columns follow one another."""
     if not isinstance(row, dict):
         row, columns = {"": row}, [""]
     if absent := [n for n in columns if n not in row and (columns is not _ALPACA or n != "input")]:
@@ -127,7 +127,7 @@ def _value(row: Any, columns: Sequence[str]) -> str | Chat | None:
 def _cell(row: Mapping[str, Any], name: str) -> Any:
     value = row.get(name)
     if name.lower() in (*_CHAT_COLUMNS, "history") and isinstance(value, str) and value[:1] == "[":
-        value = parsed(value)
+        value = parse_json(value)
     if isinstance(value, np.ndarray):  # pandas' view of an Arrow list
-        value = unpadded(value)
+        value = drop_nulls(value)
     return None if value == [] or (isinstance(value, float) and np.isnan(value)) else value

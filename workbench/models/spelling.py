@@ -20,7 +20,7 @@ class Speller:
     tokenizer: Any = None
 
     def __call__(self, ids: Tensor) -> list[str]:
-        """Consecutive tokens. A character goes to the one that begins it; the next may get ""."""
+        """Spell consecutive tokens. A character goes to its first token; the next may get ""."""
         pieces = self._bytes(ids)
         owners = [number for number, piece in enumerate(pieces) for _ in piece]
         texts, at = [""] * len(pieces), 0
@@ -31,7 +31,7 @@ class Speller:
         return texts
 
     def each(self, ids: Tensor) -> list[str]:
-        r"""Unrelated tokens. Part of a character is shown as its bytes, like \xe6."""
+        r"""Spell unrelated tokens. Part of a character is shown as its bytes, like \xe6."""
         return [piece.decode(errors="backslashreplace") for piece in self._bytes(ids)]
 
     def _bytes(self, ids: Tensor) -> list[bytes]:

@@ -21,9 +21,9 @@ from workbench.models.records import (
     Records,
     check_size,
     choose_columns,
-    of_columns,
-    of_rows,
-    unpadded,
+    drop_nulls,
+    read_columns,
+    read_rows,
 )
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -33,7 +33,7 @@ _OF_A_SAVED_DATASET = ("dataset_info.json", "dataset_dict.json", "state.json")
 
 
 def read_path(path: Path, columns: Sequence[str]) -> Records:
-    """A file, or all in a folder and below it that are not hidden, in the order of their names."""
+    """Read a file, or all in a folder and below it that are not hidden, in order of name."""
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises on a name that is too long)
         return _read_file(path, columns)
     found = (file for file in path.rglob("*") if file.is_file())
@@ -55,7 +55,7 @@ def read_path(path: Path, columns: Sequence[str]) -> Records:
 
 
 def _read_file(path: Path, columns: Sequence[str]) -> Records:
-    """A table by its ending, and any other file as one passage."""
+    """Read a table by its ending, and any other file as one passage."""
     name = path.name.lower()
     ending = Path(Path(name).stem if Path(name).suffix in _COMPRESSIONS else name).suffix
     with naming(path):
@@ -73,7 +73,7 @@ def _read_file(path: Path, columns: Sequence[str]) -> Records:
         except ValueError as error:
             kind = "CSV" if ending[-2:] == "sv" else "JSON"
             raise InputError(f"not valid {kind}: {first_line(error)}") from None
-        return of_rows(rows, columns)
+        return read_rows(rows, columns)
 
 
 def _text(path: Path) -> str:
@@ -126,7 +126,7 @@ def _csv_rows(text: str, ending: str) -> list[dict[str, str]]:
 
 
 def _arrow_records(path: Path, columns: Sequence[str]) -> Records:
-    """A batch at a time, since the file may be far larger than its text."""
+    """Read Parquet or Arrow a batch at a time, since the file may be far larger than its text."""
     try:
         with reading(path) as reader:
             if path.suffix.lower() == ".arrow":
@@ -141,7 +141,7 @@ def _arrow_records(path: Path, columns: Sequence[str]) -> Records:
             if path.suffix.lower() != ".arrow":
                 batches = file.iter_batches(_ROWS_AT_ONCE, columns=wanted)
             rows = (row for batch in batches for row in batch.select(wanted).to_pylist())
-            return of_columns(({k: unpadded(v) for k, v in r.items()} for r in rows), columns)
+            return read_columns(({k: drop_nulls(v) for k, v in r.items()} for r in rows), columns)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         kind = path.suffix[1:].title()
         raise InputError(f"cut short, corrupt or not {kind}: {first_line(error)}") from None

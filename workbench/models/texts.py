@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from workbench.core.errors import InputError, naming, printable
-from workbench.core.files import StrPath, as_path
-from workbench.models.records import Records, of_rows
+from workbench.core.files import StrPath, as_path, strip_bom
+from workbench.models.records import Records, read_rows
 from workbench.models.text_files import read_path
 
 DEFAULT_WINDOW = 512
@@ -39,8 +39,7 @@ class Text:
             raise InputError(
                 f"{self.name}: a Text holds one string; got {type(self.content).__name__}"
             )
-        clean = self.content.removeprefix("\ufeff").replace("\r\n", "\n")
-        object.__setattr__(self, "content", clean)
+        object.__setattr__(self, "content", strip_bom(self.content).replace("\r\n", "\n"))
         if self.answers_only and not self.conversations:
             raise InputError(
                 f"{self.name}: is plain text, so it has no answers to score alone; "
@@ -51,7 +50,7 @@ class Text:
     def read(
         cls, path: StrPath, column: str | Sequence[str] | None = None, *, answers_only: bool = False
     ) -> "Text":
-        """A UTF-8 file, the rows of a JSON, CSV, Parquet or Arrow file, or a folder of such files.
+        """Read a UTF-8 file, the rows of a JSON, CSV, Parquet or Arrow file, or a folder.
 
         Rows and files are joined by blank lines. The `column` is by default the only one of text,
         or one with a usual name such as "text" or "messages". Several are read one after another.
@@ -59,13 +58,8 @@ class Text:
         file = as_path(path).absolute()
         records = read_path(as_path(path), [column] if isinstance(column, str) else column or ())
         name = printable(file.name if file.name != ".." else file.resolve().name)
-        return cls._of(
-            records,
-            name,
-            "folder" if file.is_dir() else "file",
-            path=file,
-            answers_only=answers_only,
-        )
+        origin = "folder" if file.is_dir() else "file"
+        return cls._of(records, name, origin, path=file, answers_only=answers_only)
 
     @classmethod
     def _of(cls, records: Records, name: str, origin: str, **options: Any) -> "Text":
@@ -93,7 +87,7 @@ def given_texts(texts: Texts) -> tuple[Text, ...]:
         raise InputError("the list of texts is empty")
     if not any(isinstance(item, Text | str | os.PathLike) for item in items):
         with naming("text"):
-            return (Text._of(of_rows(items), "rows", "given by the user"),)
+            return (Text._of(read_rows(items), "rows", "given by the user"),)
     for item in items:
         if isinstance(item, str) and " " in item and not os.path.exists(as_path(item)):  # noqa: PTH110
             raise InputError(
@@ -106,7 +100,7 @@ def given_texts(texts: Texts) -> tuple[Text, ...]:
 def window_spans(
     tokens: int, length: int, count: int | None, stride: int | None = None, *, bos: bool = False
 ) -> list[tuple[int, int, int]]:
-    """(start, first scored token, stop) of each window.
+    """Return (start, first scored token, stop) of each window.
 
     With a `count`, that many whole windows, evenly spaced. Without, the whole text, down to a
     last short window. A token that an earlier window scored is only context, and so is a window's
@@ -123,7 +117,7 @@ def window_spans(
     if count is None:
         starts = list(range(0, tokens - length + step, step))
     else:
-        starts = evenly(range(0, tokens - length + 1, step), count)
+        starts = evenly_spaced(range(0, tokens - length + 1, step), count)
     spans, scored_to = [], 0
     for start in starts:
         first, scored_to = max(start if bos else start + 1, scored_to), min(start + length, tokens)
@@ -132,7 +126,7 @@ def window_spans(
     return spans
 
 
-def evenly(numbers: Sequence[int], count: int) -> list[int]:
-    """At most `count` of them, from the first to the last."""
+def evenly_spaced(numbers: Sequence[int], count: int) -> list[int]:
+    """Pick at most `count` evenly spaced numbers, from the first to the last."""
     count = min(count, len(numbers))
     return [numbers[i * (len(numbers) - 1) // max(count - 1, 1)] for i in range(count)]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from workbench.core.errors import InputError, check_count
-from workbench.models.chats import answer_tokens, answered, render, warn_if_unwritten
+from workbench.models.chats import answer_tokens, chats_with_answers, render, warn_if_unwritten
 from workbench.models.model import Model
-from workbench.models.texts import DEFAULT_WINDOW, Text, evenly, window_spans
+from workbench.models.texts import DEFAULT_WINDOW, Text, evenly_spaced, window_spans
 
 # In characters. A tokenizer takes some 170 bytes for each that it is given at once.
 _PIECE, _MARGIN = 16_384, 256
@@ -20,7 +20,7 @@ _WORD_END = re.compile(r"\w(?=\W)")
 
 @dataclass(frozen=True)
 class TokenWindow:
-    """`tokens[first_scored:]` are predicted, or `only` some of them; the rest are context."""
+    """A window. `tokens[first_scored:]` are scored, or `only` some; the rest are context."""
 
     tokens: Tensor
     first_scored: int
@@ -31,7 +31,7 @@ class TokenWindow:
         return self.tokens[self.first_scored :][slice(None) if self.only is None else self.only]
 
     def predictions(self, logits: Tensor) -> Tensor:
-        """The rows of the window's logits that predict the `targets`."""
+        """Return the rows of the window's logits that predict the `targets`."""
         return logits[self.first_scored - 1 : -1][slice(None) if self.only is None else self.only]
 
 
@@ -47,7 +47,7 @@ def window_length(model: Model, window: int | None) -> int:
 def cut_windows(
     model: Model, text: Text, length: int, count: int | None, stride: int | None = None
 ) -> list[TokenWindow]:
-    """Windows of `length` tokens, of which a BOS token, if the model wants one, is the first.
+    """Cut a text into windows of `length` tokens, starting with BOS if the model wants one.
 
     They are evenly spaced by tokens. In a long text each starts an equal share of the characters
     or conversations instead, so that the rest need not be tokenized.
@@ -75,18 +75,19 @@ def cut_windows(
             "give a longer text or a smaller window"
         )
     spans = window_spans(len(tokens), length, count, stride, bos=len(start_tokens) > 0)
-    return [
-        TokenWindow(
-            torch.cat([start_tokens, tokens[start:stop]]), first - start + len(start_tokens)
-        )
-        for start, first, stop in spans
-    ]
+    return [_window(start_tokens, tokens, *span) for span in spans]
+
+
+def _window(
+    bos: Tensor, tokens: Tensor, start: int, first: int, stop: int, only: Tensor | None = None
+) -> TokenWindow:
+    return TokenWindow(torch.cat([bos, tokens[start:stop]]), first - start + len(bos), only)
 
 
 def text_tokens(
     model: Model, text: Text, most: int | None = None, part: int = 0, parts: int = 1
 ) -> Tensor:
-    """The token ids of a text, or the first `most` in one of its equal `parts`, without a BOS."""
+    """Tokenize a text, or the first `most` tokens of one of its equal `parts`, without a BOS."""
     size = len(text.conversations or text.content)
     start, stop = part * size // parts, (part + 1) * size // parts
     chats = _chats(model, text, start, stop)
@@ -110,19 +111,15 @@ def _chats(model: Model, text: Text, start: int, stop: int) -> Iterator[Tensor]:
 def _answer_windows(
     model: Model, text: Text, length: int, count: int | None, stride: int | None
 ) -> list[TokenWindow]:
-    """`count` conversations. Each starts a window, so that an answer follows its own question."""
-    numbers, bos, windows = answered(text), model.start_tokens, []
-    for number in evenly(numbers, count or len(numbers)):
+    """Cut `count` conversations into windows, each apart, so an answer follows its question."""
+    numbers, bos, windows = chats_with_answers(text), model.start_tokens, []
+    for number in evenly_spaced(numbers, count or len(numbers)):
         tokens, in_answer = answer_tokens(model, text, number)
         if torch.equal(tokens[: len(bos)], bos):
             tokens, in_answer = tokens[len(bos) :], in_answer[len(bos) :]
         spans = window_spans(max(len(tokens), length), length, None, stride, bos=len(bos) > 0)
         windows += [
-            TokenWindow(
-                torch.cat([bos, tokens[start:stop]]),
-                first - start + len(bos),
-                in_answer[first:stop],
-            )
+            _window(bos, tokens, start, first, stop, in_answer[first:stop])
             for start, first, stop in spans
             if in_answer[first:stop].any()
         ]
@@ -134,7 +131,7 @@ def _answer_windows(
 
 
 def _pieces(model: Model, content: str, start: int, stop: int) -> Iterator[Tensor]:
-    """The tokens that the whole `content` has from about `start` to about `stop`, in pieces.
+    """Yield, in pieces, the tokens of `content` from about `start` to about `stop`.
 
     Each piece is tokenized after a margin of what precedes it, whose tokens are then dropped.
     Alone, it would get what a tokenizer adds to the start of a text, such as a space.
@@ -148,7 +145,7 @@ def _pieces(model: Model, content: str, start: int, stop: int) -> Iterator[Tenso
 
 
 def _next_cut(model: Model, content: str, at: int) -> int:
-    """A place soon after `at` where a token ends, and what follows changes no token before it."""
+    """Find a token's end soon after `at`, where what follows changes no token before it."""
     if not 0 < at < len(content):
         return min(at, len(content))
     near = range(at, min(at + _PIECE // 8, len(content)))

@@ -17,7 +17,7 @@ _SOME_NAME = "example/tokenizer"
 
 
 def level_table(source: TokenizerSource) -> "pd.DataFrame":
-    """Real bytes after each level, by component, on both paths; each ends with the new capsule.
+    """Tabulate the bytes after each level, by component, on both paths and in a new capsule.
 
     By reference, a tokenizer that is not on the hub goes by a made-up name, and its base is itself.
     """
@@ -46,7 +46,7 @@ def level_table(source: TokenizerSource) -> "pd.DataFrame":
 
 
 def merge_table(source: TokenizerSource) -> "pd.DataFrame":
-    """One row per merge, with the `bits` by which it lengthens the new capsule."""
+    """List each merge, with the `bits` by which it lengthens the new capsule."""
     import pandas as pd
 
     files = read_files(source)

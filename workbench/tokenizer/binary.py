@@ -17,7 +17,7 @@ def check_size(nbytes: int, limit: int = MAX_BYTES, unit: str = "bytes") -> None
 
 
 def varint(value: int) -> bytes:
-    """Seven bits a byte, lowest first; the top bit says that more follow.
+    """Encode a number in seven bits a byte, lowest first; the top bit says that more follow.
 
     >>> varint(300).hex()
     'ac02'
@@ -48,9 +48,9 @@ _DEFLATE, _LZMA, _BZIP2 = range(3)
 _LZMA_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": 1 << 23, "pb": 0}]
 
 
-def squeeze(data: bytes, familiar: bytes) -> bytes:
-    """The shortest of three stock compressors. Deflate may quote the `familiar` bytes."""
-    deflater = zlib.compressobj(9, wbits=-15, memLevel=9, zdict=familiar)
+def compress(data: bytes, dictionary: bytes) -> bytes:
+    """Compress with the best of deflate, LZMA and bzip2. Only deflate uses the `dictionary`."""
+    deflater = zlib.compressobj(9, wbits=-15, memLevel=9, zdict=dictionary)
     tries = {
         _DEFLATE: deflater.compress(data) + deflater.flush(),
         _LZMA: lzma.compress(data, lzma.FORMAT_RAW, filters=_LZMA_FILTERS),
@@ -59,9 +59,9 @@ def squeeze(data: bytes, familiar: bytes) -> bytes:
     return min((bytes([method]) + packed for method, packed in tries.items()), key=len)
 
 
-def unsqueeze(data: bytes, familiar: bytes) -> bytes:
+def decompress(data: bytes, dictionary: bytes) -> bytes:
     inflaters = {
-        _DEFLATE: zlib.decompressobj(-15, familiar),
+        _DEFLATE: zlib.decompressobj(-15, dictionary),
         _LZMA: lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=_LZMA_FILTERS),
         _BZIP2: bz2.BZ2Decompressor(),
     }

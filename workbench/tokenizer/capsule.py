@@ -35,7 +35,7 @@ class Capsule:
 def pack(
     source: TokenizerSource, *, base: TokenizerSource | None = None, legacy: bool = False
 ) -> Capsule:
-    """A capsule that has been unpacked again and compared, byte for byte, with its source.
+    """Pack a tokenizer's files into a capsule, and check that it gives back every byte.
 
     With a `base` it holds only the difference. `legacy` gives the original layout, which keeps
     the tokenizer but not its bytes or, with a hub name as `base`, nothing but that name.
@@ -75,7 +75,7 @@ def _original(files: Files, base: TokenizerSource | None) -> levels.Level:
 def unpack(
     capsule: Capsule | bytes | StrPath, *, base: TokenizerSource | None = None, fetch: bool = False
 ) -> Files:
-    """The files of a new or an original capsule. One made against a `base` needs that base.
+    """Return the files of a new or an original capsule. One made against a `base` needs it.
 
     An original reference capsule only names a hub tokenizer, which `fetch` allows downloading.
     """

@@ -104,7 +104,7 @@ def _unzipped(data: bytes) -> bytes:
 
 
 def raw_files(source: TokenizerSource) -> Level:
-    """L1: the files as they are."""
+    """L1: read the files as they are."""
     return Level(1, read_files(source))
 
 
@@ -159,7 +159,7 @@ def _check_fits(
 
 
 def warn_of_dropped_files(files: Files) -> None:
-    """For those who would store L2's output in place of the files."""
+    """Warn of the files whose content L2 does not keep."""
     table, kept = read_table(files), {main_file(files), "tokenizer_config.json"}
     if "vocab.json" in files and files.json("vocab.json") == {t: n for n, t in table.entries}:
         kept.add("vocab.json")
@@ -174,7 +174,7 @@ def _merge_lines(level: Level) -> list[str]:
 
 
 def restore_settings(level: Level) -> Level:
-    """The four files, as the original decoder writes them."""
+    """Undo L2: rebuild the four files, as the original decoder writes them."""
     _expect(level, 2)
     settings = json_object(text_of(level.parts["settings"]), "its settings")
     vocabulary = _vocabulary(level)
@@ -193,7 +193,7 @@ def restore_settings(level: Level) -> Level:
 
 
 def pair_merges(level: Level) -> Level:
-    """L3: each merge as two ids of three bytes."""
+    """L3: store each merge as two ids of three bytes."""
     _expect(level, 2)
     ids, lines = _vocabulary(level), _merge_lines(level)
     pairs = b"".join(ids[token].to_bytes(3) for line in lines for token in line.split(" "))
@@ -219,7 +219,7 @@ def spell_merges(level: Level) -> Level:
 
 
 def front_code(level: Level) -> Level:
-    """L4: each token as the count of bytes that it shares with the one before, and the rest."""
+    """L4: store each token as the length that it shares with the one before, and the rest."""
     _expect(level, 3)
     tokens = [utf8(token) for token in _vocabulary(level)]
     shared = (len(commonprefix(pair)) for pair in pairwise([b"", *tokens]))  # noqa: RUF071
@@ -254,13 +254,13 @@ def refer(level: Level, hub_id: str) -> Level:
 
 
 def resolve(level: Level, base: TokenizerSource) -> Level:
-    """The receiver's own copy, `base`. Nothing can check that it is the one that was meant."""
+    """Undo L5: read the receiver's own copy, `base`. Nothing can check that it is the same."""
     _expect(level, 5)
     return raw_files(base)
 
 
 def deflate(level: Level) -> Level:
-    """L6: the original capsule. Each part is what its component adds to the one zlib stream."""
+    """L6: compress to the original capsule. A part is what its component adds to the stream."""
     _expect(level, 4, 5)
     if level.number == 5:
         head = _MAGIC + bytes([_REFERENCE]) + len(level.data).to_bytes(2)
@@ -274,7 +274,7 @@ def deflate(level: Level) -> Level:
 
 
 def inflate(level: Level) -> Level:
-    """L4 from an absolute capsule, or L5 from a reference."""
+    """Undo L6: decompress an absolute capsule to L4, or a reference to L5."""
     _expect(level, 6)
     reader = Reader(_unzipped(level.data))
     if reader.left < 4 or reader.take(3) != _MAGIC:
@@ -292,7 +292,7 @@ def inflate(level: Level) -> Level:
 
 
 def packetize(level: Level) -> Level:
-    """L7: 28 packets of 255 bytes, however little there is to send."""
+    """L7: cut into 28 packets of 255 bytes, however little there is to send."""
     _expect(level, 6)
     return Level(7, {"packets": b"".join(chirp28.split(level.data))})
 

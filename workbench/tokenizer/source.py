@@ -9,7 +9,7 @@ from typing import Any
 from workbench.core.errors import InputError, first_line, naming
 from workbench.core.files import StrPath, atomic_folder, decode_text, json_object, read_bytes
 from workbench.core.hub import display_name, locate
-from workbench.core.side_files import TOKENIZER_FILES, files_in, leads_out
+from workbench.core.side_files import TOKENIZER_FILES, files_in, links_outside
 from workbench.tokenizer.binary import MAX_BYTES, check_size, sized
 
 MAX_FILES = 1000
@@ -49,7 +49,7 @@ class Files(Mapping[str, bytes]):
 
     @property
     def sha256(self) -> str:
-        """Of every name and every byte."""
+        """The hash of every name and every byte."""
         listed = (sized(name.encode()) + sized(data) for name, data in self.items())
         return hashlib.sha256(b"".join(listed)).hexdigest()
 
@@ -67,7 +67,7 @@ class Files(Mapping[str, bytes]):
                 (staging / name).write_bytes(data)
 
     def load(self) -> Any:
-        """Its tokenizer.json as a `tokenizers.Tokenizer`."""
+        """Load its tokenizer.json as a `tokenizers.Tokenizer`."""
         import tokenizers
 
         if "tokenizer.json" not in self:
@@ -86,7 +86,7 @@ TokenizerSource = StrPath | Mapping[str, bytes]
 
 
 def read_files(source: TokenizerSource) -> Files:
-    """The tokenizer files of a hub id or folder, or one file; vocab.json brings merges.txt."""
+    """Read a hub id's or folder's tokenizer files, or one file; vocab.json brings merges.txt."""
     return _read(source, TOKENIZER_FILES)
 
 
@@ -111,5 +111,5 @@ def _read(source: TokenizerSource, patterns: Sequence[str]) -> Files:
     with naming(name):
         files = Files(contents, name)
     files.paths = frozenset(p.absolute() for p in (*paths, path))
-    files.linked = sorted(p.name for p in paths - {path} if leads_out(p, folder))
+    files.linked = sorted(p.name for p in paths - {path} if links_outside(p, folder))
     return files

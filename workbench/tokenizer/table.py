@@ -14,8 +14,8 @@ from workbench.tokenizer.source import Files
 
 
 @dataclass(frozen=True)
-class Table:
-    """`entries` are (id, token), sorted. A merge drops `prefix` from the start of its right token.
+class TokenTable:
+    """Sorted (id, token) `entries`, and `merges`, which drop `prefix` from their right token.
 
     `scores` go with a Unigram's entries. `charsmap` is SentencePiece's normalisation table.
     """
@@ -31,27 +31,27 @@ class Table:
 
 
 def main_file(files: Files) -> str | None:
-    """tokenizer.json, or a lone file that stands for it."""
+    """Return the name of tokenizer.json, or of a lone file that stands for it."""
     if len(files) == 1 and not (files.keys() & {"vocab.json", "vocab.txt"} or _is_protobuf(files)):
         return next(iter(files))
     return "tokenizer.json" if "tokenizer.json" in files else None
 
 
 def _is_protobuf(files: Files) -> bool:
-    """SentencePiece's own file has no list that a capsule knows, and is stored as plain bytes."""
+    """Return whether it has SentencePiece's own file, which is stored as plain bytes."""
     return any(name.endswith(".model") and files[name][:3:2] == b"\n\n" for name in files)
 
 
-def read_table(files: Files) -> Table:
+def read_table(files: Files) -> TokenTable:
     with naming(files.name):
         if name := main_file(files):
             table = _from_tokenizer_json(files, name)
         elif "vocab.json" in files:
-            table = Table(_entries(files.json("vocab.json"), "vocab.json"), read_merges(files))
+            table = TokenTable(_entries(files.json("vocab.json"), "vocab.json"), read_merges(files))
         elif "vocab.txt" in files:
-            table = Table(list(enumerate(_lines(files.text("vocab.txt")))))
+            table = TokenTable(list(enumerate(_lines(files.text("vocab.txt")))))
         elif _is_protobuf(files):
-            table = Table([])
+            table = TokenTable([])
         else:
             raise InputError("has no tokenizer.json, vocab.json or vocab.txt")
         check_size(max(len(table.entries), len(table.merges)), MAX_ENTRIES, "tokens or merges")
@@ -64,13 +64,13 @@ def _lines(text: str) -> list[str]:
 
 
 def read_merges(files: Files) -> list[tuple[str, str]]:
-    """Only a first line of `#version` is a comment: `# #` is a merge."""
+    """Parse merges.txt. Only a first line of `#version` is a comment: `# #` is a merge."""
     lines = _lines(files.text("merges.txt")) if "merges.txt" in files else []
     return _pairs(lines[1:] if lines and lines[0].startswith("#version") else lines)
 
 
 def _pairs(merges: list[Any]) -> list[tuple[str, str]]:
-    """What is no pair stays out of the table, and is stored as plain bytes."""
+    """Keep the merges that are pairs. Any other is stored as plain bytes."""
     parts = (merge.split(" ", 1) if isinstance(merge, str) else merge for merge in merges)
     return [
         (pair[0], pair[1])
@@ -86,7 +86,7 @@ def _entries(vocabulary: dict[str, Any], where: str) -> list[tuple[int, str]]:
     return sorted((number, token) for token, number in vocabulary.items())
 
 
-def _from_tokenizer_json(files: Files, name: str) -> Table:
+def _from_tokenizer_json(files: Files, name: str) -> TokenTable:
     model = files.json(name).get("model")
     vocabulary = model.get("vocab") if isinstance(model, dict) else None
     if not isinstance(model, dict) or not isinstance(vocabulary, dict | list):
@@ -99,9 +99,9 @@ def _from_tokenizer_json(files: Files, name: str) -> Table:
             entries = [(number, token + "") for number, (token, _) in enumerate(vocabulary)]
         except (TypeError, ValueError, OverflowError):
             raise InputError(f"{name}: a Unigram vocabulary must hold [token, score]") from None
-        return Table(entries, scores=scores, charsmap=charsmap)
+        return TokenTable(entries, scores=scores, charsmap=charsmap)
     merges, prefix = model.get("merges"), model.get("continuing_subword_prefix")
-    return Table(
+    return TokenTable(
         _entries(vocabulary, name),
         _pairs(merges) if isinstance(merges, list) else [],
         prefix=prefix if isinstance(prefix, str) else "",

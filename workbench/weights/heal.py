@@ -202,7 +202,7 @@ def _write_wbk(
             new = Piece((*old.parts, *coded), (*old.ranks, sides[0].shape[1]))
             pieces[info.tensor][info.expert or 0] = new
     settings, capsule = packed_files(file, ())
-    wbk.write(out, assemble(replace(file.contents, settings=settings, tokenizer=capsule), pieces))
+    wbk.write(out, assemble(replace(file.manifest, configs=settings, tokenizer=capsule), pieces))
 
 
 def _write_genesis(

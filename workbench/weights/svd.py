@@ -37,7 +37,7 @@ class Factors:
 def factorize(
     weight: Tensor, rank: int | None = None, *, inputs: InputStats | None = None, fast: bool = False
 ) -> Factors:
-    """Factors of [outputs, inputs] `weight`, whose first r rows are its best rank-r stand-in.
+    """Factor [outputs, inputs] `weight`, so that the first r rows are the best of rank r.
 
     Best in weight error or, given `inputs`, in output error. `fast` finds only about the best
     `rank` components, by a seeded block Krylov search, when that is less work.
@@ -76,14 +76,14 @@ def factorize(
 
 
 def singular_values(weight: Tensor) -> Tensor:
-    """All of them, largest first, in float64."""
+    """Return all singular values, largest first, in float64."""
     tall = weight.T if weight.shape[0] < weight.shape[1] else weight
     squares: Tensor = torch.linalg.eigvalsh(_lower_gram(tall))
     return squares.flip(0).clamp_min(0).sqrt()
 
 
 def error_floor(values: Tensor) -> Tensor:
-    """Entry r is the least relative error of any rank-r matrix (Eckart-Young), for r from 0.
+    """Return the least relative error of a rank-r matrix (Eckart-Young), for each r from 0.
 
     >>> error_floor(torch.tensor([4.0, 3.0])).tolist()
     [1.0, 0.6, 0.0]
@@ -93,7 +93,7 @@ def error_floor(values: Tensor) -> Tensor:
 
 
 def rank_for_energy(values: Tensor, energy: float) -> int:
-    """The least rank that keeps this share of the squared singular values.
+    """Return the least rank that keeps this share of the squared singular values.
 
     >>> [rank_for_energy(torch.tensor([4.0, 3.0]), share) for share in (0.6, 0.7, 1.0)]
     [1, 2, 2]
@@ -104,18 +104,18 @@ def rank_for_energy(values: Tensor, energy: float) -> int:
 
 
 def break_even_rank(shape: tuple[int, int]) -> float:
-    """The rank at which two factors hold as many numbers as the matrix."""
+    """Return the rank at which two factors hold as many numbers as the matrix."""
     return shape[0] * shape[1] / sum(shape)
 
 
 def _strongest(gram: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """The first singular values of A, and their right vectors as rows, from AᵀA."""
+    """Return the first singular values of A, and their right vectors as rows, from AᵀA."""
     squares, vectors = torch.linalg.eigh(gram)
     return squares[-rank:].flip(0).clamp_min(0).sqrt(), vectors.T[-rank:].flip(0)
 
 
 def _lower_gram(tall: Tensor) -> Tensor:
-    """The lower triangle of AᵀA, which is all that `eigh` reads, without a float64 copy of A."""
+    """Return the lower triangle of AᵀA, all that `eigh` reads, with no float64 copy of A."""
     size = tall.shape[1]
     gram = tall.new_zeros(size, size, dtype=torch.float64)
     for rows in tall.split(_GRAM_ROWS):
@@ -127,7 +127,7 @@ def _lower_gram(tall: Tensor) -> Tensor:
 
 
 def _krylov(tall: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Orthonormal columns Q that nearly hold A's strongest right vectors; A·Q; and its Gram matrix.
+    """Return a basis Q that nearly spans A's strongest right vectors, A·Q and its Gram matrix.
 
     Narrow blocks reach further than wide ones for the same work. Q is built in float64, where it
     stays orthonormal even when a block is almost all known already.

@@ -16,7 +16,7 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.checkpoints.tokenizers import has_tokenizer
 from workbench.checkpoints.wbk import WbkFile, read, restore, weight_count, write
-from workbench.checkpoints.wbk_layout import Contents, Entry, Listing, Piece
+from workbench.checkpoints.wbk_layout import Entry, Listing, Manifest, Piece
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, check_output
@@ -208,7 +208,7 @@ def compress(
 
 def _contents(
     checkpoint: Checkpoint, coded: Mapping[str, MatrixInfo], texts: Sequence[Text]
-) -> Contents:
+) -> Manifest:
     codings = {i.tensor: "transposed" if i.transposed else "matrix" for i in coded.values()}
     entries = [
         Entry(name, info.shape, info.dtype, codings.get(name, "exact"))
@@ -216,7 +216,7 @@ def _contents(
     ]
     for entry in entries:
         wbk_layout.check_size(entry)
-    return Contents(entries, checkpoint.aliases, *packed_files(checkpoint, texts))
+    return Manifest(entries, checkpoint.aliases, *packed_files(checkpoint, texts))
 
 
 def packed_files(checkpoint: Checkpoint, texts: Sequence[Text]) -> tuple[dict[str, str], bytes]:

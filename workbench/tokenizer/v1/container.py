@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from workbench.core.errors import InputError
 from workbench.core.files import Reader
 from workbench.tokenizer import binary
-from workbench.tokenizer.binary import check_size, sized, squeeze, unsqueeze, varint
+from workbench.tokenizer.binary import check_size, compress, decompress, sized, varint
 from workbench.tokenizer.source import MAX_FILES, Files
-from workbench.tokenizer.table import Table, read_table
+from workbench.tokenizer.table import TokenTable, read_table
 from workbench.tokenizer.v1.patching import Patcher, apply_patch
 from workbench.tokenizer.v1.renderings import Rendering, find_renderings
 from workbench.tokenizer.v1.table_coding import decode_table, encode_table
@@ -20,7 +20,7 @@ _MOST_RENDERINGS, _SMALL_FILE = 32, 24_000
 
 # What deflate may quote: the byte-level alphabet and the usual names. Part of the format.
 _BYTE_LEVEL = [*range(33, 127), *range(161, 173), *range(174, 324)]
-_FAMILIAR = b"".join(chr(code).encode() + b"\xff" for code in _BYTE_LEVEL) + (
+_DICTIONARY = b"".join(chr(code).encode() + b"\xff" for code in _BYTE_LEVEL) + (
     b"added_tokens.json merges.txt special_tokens_map.json tokenizer.json tokenizer_config.json "
     b'vocab.json chat_template.jinja #version: 0.2\n{"version":"1.0","truncation":null,'
     b'"padding":null,"added_tokens":[{"id":0,"content":"<|endoftext|>","single_word":false,'
@@ -67,12 +67,12 @@ class Sections:
         return cls(digest, pin, *coded)
 
 
-def _familiar(base: Files | None) -> bytes:
+def _dictionary(base: Files | None) -> bytes:
     small = [data for data in (base or {}).values() if len(data) < _SMALL_FILE]
-    return _FAMILIAR + b"".join(small)[-_SMALL_FILE:]
+    return _DICTIONARY + b"".join(small)[-_SMALL_FILE:]
 
 
-def _source(table: Table, renderings: list[Rendering], base: Files | None) -> bytes:
+def _source(table: TokenTable, renderings: list[Rendering], base: Files | None) -> bytes:
     parts = list((base or {}).values())
     for rendering in renderings:
         parts.append(rendering.render(table))
@@ -88,11 +88,11 @@ def write(files: Files, base: Files | None) -> bytes:
     patcher = Patcher(_source(table, renderings, base))
     parts = [varint(len(renderings)), *(r.to_bytes() for r in renderings), varint(len(files))]
     parts += [sized(name.encode()) + patcher.patch(data) for name, data in files.items()]
-    digest, layout = _hash(files, _DIGEST_BYTES), squeeze(b"".join(parts), _familiar(base))
+    digest, layout = _hash(files, _DIGEST_BYTES), compress(b"".join(parts), _dictionary(base))
     if base is not None:
         return Sections(digest, _hash(base, _PIN_BYTES), layout).to_bytes()
     spelled, numbers, merges = encode_table(table)
-    return Sections(digest, b"", layout, squeeze(spelled, _FAMILIAR), numbers, merges).to_bytes()
+    return Sections(digest, b"", layout, compress(spelled, _DICTIONARY), numbers, merges).to_bytes()
 
 
 def check_base(sections: Sections, base: Files | None) -> None:
@@ -109,11 +109,11 @@ def check_base(sections: Sections, base: Files | None) -> None:
 def read(sections: Sections, base: Files | None) -> Files:
     if sections.pin:
         check_base(sections, base)
-    reader = Reader(unsqueeze(sections.layout, _familiar(base)))
+    reader = Reader(decompress(sections.layout, _dictionary(base)))
     check_size(count := reader.varint(), _MOST_RENDERINGS, "renderings")
     renderings = [Rendering.read(reader) for _ in range(count)]
     if base is None:
-        spelled = unsqueeze(sections.spelled, _FAMILIAR)
+        spelled = decompress(sections.spelled, _DICTIONARY)
         table = decode_table(spelled, sections.numbers, sections.merges)
     else:
         table = read_table(base)

@@ -10,7 +10,7 @@ from math import isqrt
 
 import numpy as np
 
-from workbench.tokenizer.v1.rangecoder import Coder, Symbols, Weights
+from workbench.tokenizer.v1.rangecoder import Coder, FenwickTree, Symbols
 
 # A context gives up a discount per entry, and a fixed strength, to the next shorter one. The pairs
 # are for contexts of 0 to 3 characters, in 256ths of a count.
@@ -30,7 +30,7 @@ class _Chooser:
         self._contexts: tuple[defaultdict[str, dict[int, int]], ...] = tuple(
             defaultdict(dict) for _ in discounts[1:]
         )
-        self._unused = Weights()
+        self._unused = FenwickTree()
         self._used: list[int] = []
         self._place: dict[int, int] = {}
         self._counts = np.zeros(8, np.int64)
@@ -40,7 +40,7 @@ class _Chooser:
         return len(self._unused.of) - 1
 
     def code(self, coder: Coder, item: int | None, text: str, taken: Collection[int] = ()) -> int:
-        """The item that follows `text`. Those in `taken` followed it before, so are unlikely."""
+        """Code the item after `text`. Those in `taken` followed it before, so are unlikely."""
         one, two, three = self._contexts
         seen = one[text[-1:]], two[text[-2:]], three[text[-3:]]
         given = None if item is None else self._place.get(item, _ESCAPE)
@@ -111,11 +111,11 @@ class _Chooser:
 
 
 class MergeModel:
-    """Tokens are numbered in the order that they are added."""
+    """An adaptive model of merges. Tokens are numbered in the order that they are added."""
 
     def __init__(self) -> None:
         self.tokens: list[str] = []
-        self._lefts, self._last_left = Weights(), 0
+        self._lefts, self._last_left = FenwickTree(), 0
         self._zones = [Symbols(_ZONES, 2048) for _ in range(_RECENT)]
         self._recent = 0
         self._initials = _Chooser(_FIRST_CHARACTER)
@@ -139,7 +139,7 @@ class MergeModel:
         self._lefts.append(_NEW // isqrt(number + _NEW_FALL))
 
     def left(self, coder: Coder, token: int | None) -> int:
-        """Trainers list equally frequent merges by id, so first code how far ahead it lies."""
+        """Code a left token, first by how far ahead it lies: trainers list ties by id."""
         lefts, total = self._lefts, self._lefts.total
         origin = lefts.before(self._last_left)
         zone = None
@@ -160,7 +160,7 @@ class MergeModel:
         return token
 
     def _round_up(self, point: int) -> int:
-        """The first start of a token's slice from this point on, going round past the end."""
+        """Return the next start of a token's slice from this point, wrapping at the end."""
         index, start = self._lefts.find(point % self._lefts.total)
         inside = point % self._lefts.total - start
         return point + (inside and self._lefts.of[index] - inside)

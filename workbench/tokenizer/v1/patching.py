@@ -14,7 +14,7 @@ class Patcher:
         self._blocks = {source[at : at + _BLOCK]: at for at in reversed(starts)}
 
     def patch(self, data: bytes) -> bytes:
-        """Plain bytes, then a copy's length and offset, in turns; a copy of length 0 ends it."""
+        """Encode as plain bytes and copies (length, offset) in turn; length 0 ends it."""
         parts, done, at, copied_to = [], 0, 0, 0
         while at + _BLOCK <= len(data):
             if (origin := self._blocks.get(data[at : at + _BLOCK])) is None:
@@ -41,7 +41,7 @@ def _shared(a: bytes, a_start: int, b: bytes, b_start: int) -> int:
 
 
 def apply_patch(reader: Reader, source: bytes, written: int) -> bytes:
-    """`written` bytes of earlier files count towards the limit."""
+    """Decode one file. `written` bytes of earlier files count towards the size limit."""
     data, copied_to = bytearray(reader.sized()), 0
     while length := reader.varint():
         jump = reader.varint()

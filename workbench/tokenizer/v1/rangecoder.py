@@ -16,7 +16,7 @@ _TOP, _BOTTOM = 1 << 8 * _BYTES, 1 << 8 * (_BYTES - 1)
 
 
 class Coder:
-    """Writes if it is given no `data`, and reads otherwise."""
+    """A range coder that writes if it is given no `data`, and reads otherwise."""
 
     def __init__(self, data: bytes | None = None) -> None:
         self._out, self._range, self._low = bytearray(), _TOP, 0
@@ -25,7 +25,7 @@ class Coder:
             self._low, self._read = int.from_bytes(self._data[:_BYTES]), _BYTES
 
     def peek(self, total: int) -> int:
-        """When reading: a point in the slice of `total` that was written next."""
+        """When reading, return a point in the slice of `total` that was written next."""
         point = self._low // (self._range // total) if total else 0
         if point >= total:
             raise InputError("corrupt: its coded stream is impossible")
@@ -115,7 +115,7 @@ class Numbers:
         return -size if self._signs.code(coder, int(value < 0) if writing else None) else size
 
 
-class Weights:
+class FenwickTree:
     """A growing list with quick running sums: a Fenwick tree."""
 
     def __init__(self) -> None:
@@ -146,7 +146,7 @@ class Weights:
         return total
 
     def find(self, point: int) -> tuple[int, int]:
-        """The index whose slice holds this point, and where that slice starts."""
+        """Return the index whose slice holds this point, and where that slice starts."""
         tree, size, index, left = self._tree, len(self._tree), 0, point
         step = 1 << size.bit_length() - 1
         while step:

@@ -16,7 +16,7 @@ import numpy as np
 from workbench.core.errors import InputError
 from workbench.core.files import Reader
 from workbench.tokenizer.binary import check_size, sized, utf8, varint
-from workbench.tokenizer.table import Table
+from workbench.tokenizer.table import TokenTable
 
 IDS, SORTED_IDS, TOKENS, MERGES, SCORES, PIECES, CHARSMAP, CHARSMAP_BASE64 = range(8)
 _ESCAPES: tuple[Callable[[str], str], ...] = (
@@ -26,7 +26,7 @@ _ESCAPES: tuple[Callable[[str], str], ...] = (
 )
 _PROBES, _SAMPLES, _LONGEST_GAP = 5, 40, 80
 
-Row = tuple[str, str]
+Pair = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Rendering:
             raise InputError("corrupt: it prints its table in an unknown way")
         return found
 
-    def render(self, table: Table) -> bytes:
+    def render(self, table: TokenTable) -> bytes:
         if self.view == PIECES:
             return b"".join(_pieces(table))
         if self.view in (CHARSMAP, CHARSMAP_BASE64):
@@ -57,14 +57,14 @@ class Rendering:
         check_size(len(rows) * len(self.inside + self.between))
         return self.printed(rows)
 
-    def printed(self, rows: Iterable[Row]) -> bytes:
+    def printed(self, rows: Iterable[Pair]) -> bytes:
         escape = _ESCAPES[self.escape]
         return self.between.join(
             [utf8(escape(first)) + self.inside + utf8(escape(second)) for first, second in rows]
         )
 
 
-def _rows(table: Table, view: int) -> list[Row]:
+def _rows(table: TokenTable, view: int) -> list[Pair]:
     if view == MERGES:
         return table.merges
     if view == SCORES:
@@ -73,8 +73,8 @@ def _rows(table: Table, view: int) -> list[Row]:
     return sorted(rows) if view == SORTED_IDS else rows
 
 
-def _pieces(table: Table) -> Iterator[bytes]:
-    """SentencePiece's protobuf: a piece is its text and a float32 score.
+def _pieces(table: TokenTable) -> Iterator[bytes]:
+    """Print the table as SentencePiece's protobuf: each piece's text and float32 score.
 
     A BPE model's scores are not in tokenizer.json; they count down from its first merge's token.
     """
@@ -90,8 +90,8 @@ def _pieces(table: Table) -> Iterator[bytes]:
         yield b"\n" + varint(len(piece)) + piece
 
 
-def find_renderings(table: Table, contents: dict[str, bytes]) -> list[Rendering]:
-    """Renderings that these files seem to hold."""
+def find_renderings(table: TokenTable, contents: dict[str, bytes]) -> list[Rendering]:
+    """Find the renderings that these files seem to hold."""
     found = [Rendering(CHARSMAP), Rendering(CHARSMAP_BASE64)] if table.charsmap else []
     if any(name.endswith(".model") for name in contents):
         found.append(Rendering(PIECES))
@@ -103,7 +103,7 @@ def find_renderings(table: Table, contents: dict[str, bytes]) -> list[Rendering]
     return list(dict.fromkeys(found))
 
 
-def _best_fit(view: int, rows: list[Row], data: bytes) -> Rendering | None:
+def _best_fit(view: int, rows: list[Pair], data: bytes) -> Rendering | None:
     """Find a few rows in the file, and read off what stands between their fields."""
     gap = b"(.{%d,%d}?)" % (view != TOKENS, _LONGEST_GAP * (view != TOKENS))
     guesses = set()
@@ -136,5 +136,5 @@ def _best_fit(view: int, rows: list[Row], data: bytes) -> Rendering | None:
     return max(tries, key=hits, default=None)
 
 
-def _fields(rows: list[Row], escape: Callable[[str], str]) -> tuple[bytes, ...]:
+def _fields(rows: list[Pair], escape: Callable[[str], str]) -> tuple[bytes, ...]:
     return tuple(utf8(escape(field)) for row in rows for field in row)

@@ -7,7 +7,7 @@ from workbench.core.errors import InputError
 from workbench.core.files import Reader
 from workbench.core.progress import progress
 from workbench.tokenizer.binary import MAX_ENTRIES, check_size, sized, text_of, utf8, varint
-from workbench.tokenizer.table import Table
+from workbench.tokenizer.table import TokenTable
 from workbench.tokenizer.v1.merge_model import MergeModel
 from workbench.tokenizer.v1.rangecoder import Coder, Numbers, Symbols
 
@@ -54,8 +54,8 @@ class _Merges:
         return left, right
 
 
-def spelled_tokens(table: Table) -> list[str]:
-    """Those that are needed before a merge makes them, or that no merge makes."""
+def spelled_tokens(table: TokenTable) -> list[str]:
+    """List the tokens that no merge makes, or that are needed before one does."""
     made: set[str] = set()
     needed: dict[str, None] = {}
     for left, right in table.merges:
@@ -68,8 +68,8 @@ def spelled_tokens(table: Table) -> list[str]:
     return listed + [token for token in needed if token not in known]
 
 
-def encode_table(table: Table) -> tuple[bytes, bytes, bytes]:
-    """What is spelled out, the coded ids and scores, and the coded merges."""
+def encode_table(table: TokenTable) -> tuple[bytes, bytes, bytes]:
+    """Return three streams: the spelled tokens, the coded ids and scores, and the merges."""
     spelled, merges, numbers = spelled_tokens(table), Coder(), Coder()
     ids = [number for number, _ in table.entries]
     if table.merges:
@@ -84,7 +84,7 @@ def encode_table(table: Table) -> tuple[bytes, bytes, bytes]:
     return b"".join(plain), numbers.finish(), merges.finish()
 
 
-def decode_table(plain: bytes, coded_numbers: bytes, coded_merges: bytes) -> Table:
+def decode_table(plain: bytes, coded_numbers: bytes, coded_merges: bytes) -> TokenTable:
     reader = Reader(plain)
     count, scored, prefix = reader.varint(), reader.varint(), text_of(reader.sized())
     charsmap, listed = reader.sized(), reader.take(reader.left)
@@ -99,12 +99,12 @@ def decode_table(plain: bytes, coded_numbers: bytes, coded_merges: bytes) -> Tab
     coder = Coder(coded_numbers)
     ids = _code_ids(coder, None, len(tokens))
     entries = sorted(entry for entry in zip(ids, tokens, strict=True) if entry[0] != _NO_ID)
-    return Table(
+    return TokenTable(
         entries, merges, _code_scores(coder, None, len(entries) * bool(scored)), prefix, charsmap
     )
 
 
-def merge_bits(table: Table) -> Iterator[int]:
+def merge_bits(table: TokenTable) -> Iterator[int]:
     state, coder, before = _Merges(spelled_tokens(table), table.prefix), Coder(), 0
     for merge in progress(table.merges, "measuring"):
         state.code(coder, merge)
@@ -113,7 +113,7 @@ def merge_bits(table: Table) -> Iterator[int]:
 
 
 def _code_ids(coder: Coder, given: Sequence[int] | None, count: int) -> list[int]:
-    """Runs of consecutive ids: for each, a jump and a length. Most tokenizers are one run."""
+    """Code runs of consecutive ids, each as a jump and a length. Most tokenizers are one run."""
     jumps, lengths = Numbers(), Numbers()
     ids: list[int] = []
     while (at := len(ids)) < count:
@@ -129,7 +129,7 @@ def _code_ids(coder: Coder, given: Sequence[int] | None, count: int) -> list[int
 
 
 def _code_scores(coder: Coder, given: Sequence[float] | None, count: int) -> list[float]:
-    """By bit pattern. Scores fall slowly, and most are float32 values, give or take a last bit."""
+    """Code scores by bit pattern. They fall slowly, and most are within a bit of a float32."""
     steps, remainders, coarse, scores = Numbers(256), Numbers(), 0, []
     for at in range(count):
         step = remainder = None

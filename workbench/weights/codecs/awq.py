@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workbench.core.errors import InputError
 from workbench.weights.codecs.codec import Shape, decode_checked, run_codec
-from workbench.weights.codecs.packing import Fields, raw
+from workbench.weights.codecs.packing import Unpacker, raw
 from workbench.weights.codecs.wrapper import Wrapper
 from workbench.weights.matrix import Matrix
 
@@ -53,14 +53,14 @@ class Awq(Wrapper):
         return min(trials, key=lambda trial: fitted.output_error(matrix.weight - trial[1]))[0]
 
     def _scaled(self, matrix: Matrix, scales: Tensor) -> tuple[bytes, Tensor]:
-        """The bytes, and the weights that they decode to."""
+        """Return the bytes, and the weights that they decode to."""
         scales, inputs = scales.bfloat16().float(), matrix.require_inputs()
         inputs = replace(inputs, covariance=inputs.covariance / scales / scales[:, None])
         trip = run_codec(Matrix(matrix.weight * scales, matrix.name, inputs=inputs), self.base)
         return raw(scales.bfloat16()) + trip.data, trip.decoded / scales
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
-        fields = Fields(data)
+        fields = Unpacker(data)
         scales = fields.raw(torch.bfloat16, shape[1]).float()
         return decode_checked(self.base, fields.rest(), shape) / scales
 

@@ -35,7 +35,7 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, data: bytes, shape: Shape) -> Tensor | NDArray[Any]:
-        """The approximate weights, of this shape."""
+        """Return the approximate weights, of this shape."""
 
     @property
     def method(self) -> str:
@@ -44,7 +44,7 @@ class Codec(ABC):
 
     @property
     def setting(self) -> str:
-        """What tells this codec from others of its method."""
+        """The settings that distinguish this codec from others of its method."""
         return ", ".join(f"{key} {value}" for key, value in vars(self).items() if key[0] != "_")
 
     @property
@@ -53,11 +53,11 @@ class Codec(ABC):
 
     @property
     def uses_inputs(self) -> bool:
-        """Whether it cannot do without a calibration, so that one is asked for before any work."""
+        """Whether it needs a calibration. If so, a missing one is refused before any work."""
         return False
 
     def floor(self, matrix: Matrix) -> float:
-        """A weight error that this codec provably cannot go below, if one is known."""
+        """Return a proven lower bound on this codec's weight error, or NaN if none is known."""
         return math.nan
 
     def size_by_rows(self, shape: Shape) -> int | None:
@@ -114,7 +114,7 @@ def check_codec(codec: object) -> None:
 
 
 class _Copy(Matrix):
-    """What a user's codec gets, so that no edit in place spoils a later measurement."""
+    """A copy of a matrix for a user's codec, whose edits then spoil no later measurement."""
 
     def __init__(self, original: Matrix) -> None:
         super().__init__(original.weight, original.name, nbytes=original.nbytes)
@@ -122,7 +122,7 @@ class _Copy(Matrix):
         del self.inputs, self.held_out
 
     def __getattr__(self, name: str) -> Any:
-        """Statistics are large, so they are copied only when they are read."""
+        """Copy the statistics on first use, since they are large."""
         if name not in ("inputs", "held_out"):
             raise AttributeError(name)
         setattr(self, name, stats := copy.deepcopy(getattr(self._original, name)))
@@ -167,7 +167,7 @@ def check_length(codec: Codec, data: bytes, expected: int) -> None:
 def measure(
     matrix: Matrix, codec: Codec, nbytes: int, difference: Tensor, calibrated: bool = False
 ) -> dict[str, Any]:
-    """One row of every per-matrix table."""
+    """Return a codec's size and errors on one matrix, as a row of a table."""
     idle = (calibrated or codec.uses_inputs) and matrix.require_inputs().is_empty
     rank = getattr(codec, "rank", None)
     return {

@@ -67,7 +67,7 @@ class EntropyCoded(Codec):
 
 @checked
 def rate_distortion(matrix: Matrix) -> pd.DataFrame:
-    """The least output error at each rate, were the weights Gaussian noise of the same size.
+    """Return the least output error at each rate, for Gaussian weights of the same variance.
 
     Reverse water-filling over the eigenvalues of the inputs' covariance. Trained weights have
     structure, so a codec may beat this, but seldom by much.

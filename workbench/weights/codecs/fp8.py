@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workbench.core.errors import check_choice
 from workbench.weights.codecs.codec import Codec, Shape, check_length
-from workbench.weights.codecs.packing import Fields, Groups, raw
+from workbench.weights.codecs.packing import Groups, Unpacker, raw
 from workbench.weights.matrix import Matrix
 
 _TYPES = {"E4M3": torch.float8_e4m3fn, "E5M2": torch.float8_e5m2}
@@ -42,7 +42,7 @@ class Fp8(Codec):
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
         check_length(self, data, self.size(shape))
-        groups, fields = Groups(self.group), Fields(data)
+        groups, fields = Groups(self.group), Unpacker(data)
         scales = fields.raw(torch.float32, *groups.grid(shape))
         return groups.multiply(fields.raw(_TYPES[self.type], *shape), scales)
 

@@ -49,7 +49,7 @@ class Hadamard(Wrapper):
 
 
 def transform(rows: Tensor) -> Tensor:
-    """An orthogonal transform of each row, which is its own inverse.
+    """Apply an orthogonal transform to each row. It is its own inverse.
 
     A width of 2**k · m, with m odd, takes the Kronecker product of Sylvester's Hadamard matrix and
     Hartley's of order m. No entry is over √2 times as large as a true Hadamard matrix's.

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from workbench.weights.codecs.codec import Codec, Shape, check_length
-from workbench.weights.codecs.packing import Fields, Groups, bit_planes, planes_size, raw
+from workbench.weights.codecs.packing import Groups, Unpacker, bit_planes, planes_size, raw
 from workbench.weights.matrix import Matrix
 
 
 def _levels() -> Tensor:
-    """Seven below zero, zero itself and eight above, from -1 to 1."""
+    """Return NF4's levels: seven below zero, zero itself and eight above, from -1 to 1."""
     tail = (1 / 30 + 1 / 32) / 2
     odds = torch.cat([torch.linspace(tail, 0.5, 8)[:-1], torch.linspace(0.5, 1 - tail, 9)])
     quantiles: Tensor = torch.special.ndtri(odds)
@@ -49,7 +49,7 @@ class Nf4(Codec):
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
         check_length(self, data, self.size(shape))
-        groups, fields = Groups(self.group), Fields(data)
+        groups, fields = Groups(self.group), Unpacker(data)
         peaks = fields.raw(torch.float32, *groups.grid(shape))
         return groups.multiply(LEVELS[fields.bit_planes(self.bits, *shape).int()], peaks)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.weights.codecs.codec import Codec, Shape, check_length
-from workbench.weights.codecs.packing import Fields, Groups, bit_planes, planes_size, raw
+from workbench.weights.codecs.packing import Groups, Unpacker, bit_planes, planes_size, raw
 from workbench.weights.matrix import Matrix
 
 _SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -34,7 +34,7 @@ class Nvfp4(Codec):
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
         check_length(self, data, self.size(shape))
-        fields = Fields(data)
+        fields = Unpacker(data)
         scales = fields.raw(torch.float32) * fields.raw(_SCALE, *_BLOCKS.grid(shape)).float()
         return _BLOCKS.multiply(_E2M1[fields.bit_planes(self.bits, *shape).int()], scales)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workbench.core.errors import InputError
 from workbench.weights.codecs.codec import Shape, decode_checked, run_codec
-from workbench.weights.codecs.packing import Fields, raw
+from workbench.weights.codecs.packing import Unpacker, raw
 from workbench.weights.codecs.wrapper import Wrapper
 from workbench.weights.matrix import Matrix
 
@@ -42,7 +42,7 @@ class KeptOutliers(Wrapper):
         return b"".join([*map(raw, sparse), trip.data])
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
-        fields, index = Fields(data), _index_type(shape[1])
+        fields, index = Unpacker(data), _index_type(shape[1])
         rows = torch.repeat_interleave(fields.raw(index, shape[0]).long())
         columns = fields.raw(index, len(rows)).long()
         values = fields.raw(torch.bfloat16, len(rows)).float()

@@ -28,12 +28,12 @@ class Groups:
         return f"per {self.group}" if isinstance(self.group, str) else f"in groups of {self.group}"
 
     def grid(self, shape: Shape) -> Shape:
-        """The shape of one number for each group."""
+        """Return the shape of an array with one number for each group."""
         rows, columns, width = self._layout(shape)
         return rows, -(-columns // width)
 
     def split(self, values: Tensor) -> Tensor:
-        """[*grid, width]. Zeros fill the last group of each row."""
+        """Reshape a matrix to [*grid, width], padding each row's last group with zeros."""
         rows, columns, width = self._layout(values.shape)
         values = values.reshape(rows, columns)
         if spare := -columns % width:
@@ -51,12 +51,12 @@ class Groups:
         return self.join(self.split(levels.float()).mul_(scales.float()[..., None]), levels.shape)
 
     def divisors(self, scales: Tensor, shape: Shape) -> Tensor:
-        """Each weight's scale, or 1 where that is zero."""
+        """Return each weight's scale, or 1 where that is zero."""
         nonzero = torch.where(scales == 0, 1.0, scales.float())
         return self.join(nonzero[..., None].expand(-1, -1, self._layout(shape)[2]), shape)
 
     def _layout(self, shape: Sequence[int]) -> tuple[int, int, int]:
-        """Rows, columns and group width; per tensor, the matrix counts as one long row."""
+        """Return rows, columns and group width. Per tensor, the matrix is one long row."""
         rows, columns = (1, shape[0] * shape[1]) if self.group == "tensor" else shape
         return rows, columns, columns if isinstance(self.group, str) else min(self.group, columns)
 
@@ -66,12 +66,12 @@ def raw(values: Tensor) -> bytes:
 
 
 def bit_planes(codes: Tensor, bits: int) -> bytes:
-    """Whole numbers below 2**bits, as one plane per bit."""
+    """Pack whole numbers below 2**bits, as one plane per bit."""
     small = codes.byte().contiguous().numpy()
     return b"".join(np.packbits(small & (1 << bit)).tobytes() for bit in range(bits))
 
 
-class Fields:
+class Unpacker:
     """Reads back, in turn, what `raw` and `bit_planes` wrote."""
 
     def __init__(self, data: bytes) -> None:

@@ -13,7 +13,7 @@ from workbench.core.errors import InputError, check_choice, check_count
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.codec import Codec, Shape, check_length
 from workbench.weights.codecs.gptq import DAMPING
-from workbench.weights.codecs.packing import Fields, Groups, bit_planes, raw
+from workbench.weights.codecs.packing import Groups, Unpacker, bit_planes, raw
 from workbench.weights.codecs.rounding import signed_steps
 from workbench.weights.matrix import Matrix
 from workbench.weights.quantize.error_feedback import Feedback, even_blocks
@@ -27,7 +27,7 @@ Nearest = Callable[[slice, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Pruned(Codec):
-    """`sparsity` is the share of weights to drop, or a pattern: "2:4" keeps 2 of every 4 in a row.
+    """Prune a share `sparsity` of the weights, or to a pattern: "2:4" keeps 2 of 4 in a row.
 
     What the choice is `using`: the "weights" alone; the inputs' "variances" too, row by row (Wanda,
     arXiv 2306.11695); or their "covariance", with error feedback (SparseGPT, arXiv 2301.00774).
@@ -95,7 +95,7 @@ class Pruned(Codec):
         return bit_planes(kept, 1) + raw(steps) + bit_planes(codes, self.bits)
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
-        groups, fields, values = Groups(self.group), Fields(data), torch.zeros(shape)
+        groups, fields, values = Groups(self.group), Unpacker(data), torch.zeros(shape)
         kept = fields.bit_planes(1, *shape).bool()
         if self.bits == 16:
             values[kept] = fields.raw(torch.bfloat16, int(kept.sum())).float()
@@ -108,7 +108,7 @@ class Pruned(Codec):
         return values
 
     def _prune(self, matrix: Matrix, nearest: Nearest) -> tuple[Tensor, Tensor]:
-        """Which weights are kept, and their values."""
+        """Return the mask of the weights that are kept, and their values."""
         if not self.uses_inputs or (inputs := matrix.require_inputs()).is_empty:
             kept = self._keep(matrix.weight.abs(), "tensor")
         elif self.using == "variances":
@@ -118,7 +118,7 @@ class Pruned(Codec):
         return kept, nearest(slice(None), matrix.weight)
 
     def _keep(self, scores: Tensor, among: str) -> Tensor:
-        """The best scores in each group of the pattern, or else `among` a row or the tensor."""
+        """Mark the best scores in each group of the pattern, or `among` a row or the tensor."""
         groups = Groups(self._pattern[1] if self._pattern else among)
         # Above the zeros that fill a short last group, even where a score is zero.
         split = groups.split(scores + torch.finfo(scores.dtype).tiny)
@@ -131,7 +131,7 @@ class Pruned(Codec):
     def _with_feedback(
         self, weight: Tensor, inputs: InputStats, nearest: Nearest
     ) -> tuple[Tensor, Tensor]:
-        """A block's mask is chosen once it has taken up the errors before it."""
+        """Prune as SparseGPT: choose each block's mask after correcting for earlier errors."""
         order = np.arange(weight.shape[1])
         blocks = even_blocks(len(order), self._pattern[1] if self._pattern else _MASKED_AT_ONCE)
         feedback = Feedback.of(

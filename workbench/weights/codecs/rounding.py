@@ -12,7 +12,7 @@ from workbench.coding.compiled import compiled
 from workbench.coding.trellis import Floats
 from workbench.core.errors import check_choice, check_count
 from workbench.weights.codecs.codec import Codec, Shape, check_length
-from workbench.weights.codecs.packing import Fields, Groups, bit_planes, planes_size, raw
+from workbench.weights.codecs.packing import Groups, Unpacker, bit_planes, planes_size, raw
 from workbench.weights.matrix import Matrix
 
 
@@ -58,7 +58,7 @@ class Rounding(Codec):
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
         check_length(self, data, self.size(shape))
-        groups, fields = Groups(self.group), Fields(data)
+        groups, fields = Groups(self.group), Unpacker(data)
         steps = fields.raw(torch.bfloat16, *groups.grid(shape))
         levels = fields.bit_planes(self.bits, *shape).sub_(2 ** (self.bits - 1)).view(torch.int8)
         return groups.multiply(levels, steps)

@@ -9,7 +9,7 @@ from workbench.weights.codecs.codec import Codec, check_codec
 
 @dataclass(frozen=True)
 class Wrapper(Codec):
-    """It takes its setting, rank and bits from its `base`, so that it draws a curve beside it."""
+    """A step before a `base` codec. It has the base's setting, rank and bits, for plots."""
 
     base: Codec
 
@@ -19,7 +19,7 @@ class Wrapper(Codec):
     @property
     @abstractmethod
     def _step(self) -> str:
-        """What is done before the base, with every setting that matters."""
+        """The name of the step, with every setting that matters."""
 
     @property
     def method(self) -> str:

@@ -8,22 +8,37 @@ A codec is its class's name and arguments, which may be codecs too. The name is 
 among our classes, or, with `own:` before it, among those that the caller hands over.
 """
 
-import inspect
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from types import UnionType
-from typing import Any, get_args
+from inspect import signature
+from typing import Any
 
 import numpy as np
 
+from workbench.core.arguments import checked
 from workbench.core.errors import InputError, first_line, naming, no_match
 from workbench.core.files import StrPath, atomic_file, read_json_object
+from workbench.weights.codecs.awq import Awq
 from workbench.weights.codecs.codec import Codec
+from workbench.weights.codecs.entropy_coded import EntropyCoded
+from workbench.weights.codecs.fp8 import Fp8
+from workbench.weights.codecs.ggml import Ggml, SearchedGgml
+from workbench.weights.codecs.gptq import Gptq
+from workbench.weights.codecs.hadamard import Hadamard
+from workbench.weights.codecs.low_rank import Corrected, LowRank
+from workbench.weights.codecs.nf4 import Nf4
+from workbench.weights.codecs.nvfp4 import Nvfp4
+from workbench.weights.codecs.outliers import KeptOutliers
+from workbench.weights.codecs.pruning import Pruned
+from workbench.weights.codecs.rounding import Rounding
 from workbench.weights.settings import DEFAULTS, Settings
 
 FORMAT, VERSION = "workbench-recipe", 1
 _OWN, _DEEPEST = "own:", 16
+_CODECS = (EntropyCoded, Fp8, Ggml, Gptq, LowRank, Nf4, Nvfp4, Pruned, Rounding, SearchedGgml)
+_WRAPPERS = (Awq, Corrected, Hadamard, KeptOutliers)
+_BUILT_IN: dict[str, type] = {kind.__name__: kind for kind in (*_CODECS, *_WRAPPERS, Settings)}
 
 Selection = str | tuple[str, ...]
 Line = tuple[Selection, Codec | None]
@@ -45,7 +60,7 @@ def write(path: StrPath, name: str, lines: Sequence[Line]) -> None:
 
 
 def read(path: StrPath, own: Iterable[type[Codec]]) -> tuple[str, list[Line]]:
-    classes = _built_in()
+    classes = dict(_BUILT_IN)
     for kind in own:
         if not (isinstance(kind, type) and issubclass(kind, Codec)):
             raise InputError(f"codecs takes classes, as in codecs=[Mine]; got {kind!r}")
@@ -75,14 +90,6 @@ def _line(number: int, line: Any, classes: Mapping[str, type]) -> Line:
         return tuple(select) if isinstance(select, list) else select, codec
 
 
-def _built_in() -> dict[str, type]:
-    found: list[type] = [Codec]
-    for kind in found:
-        found += kind.__subclasses__()
-    ours = (k for k in found if k.__module__.startswith("workbench.") and not inspect.isabstract(k))
-    return {kind.__name__: kind for kind in (*ours, Settings) if kind.__name__[0] != "_"}
-
-
 def _stored(value: Any, met: dict[str, type]) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple | list):
@@ -90,14 +97,14 @@ def _stored(value: Any, met: dict[str, type]) -> Any:
     if not isinstance(value, Codec | Settings):
         return value
     kind, arguments = type(value), {}
-    for key in inspect.signature(kind).parameters:
+    for key in signature(kind).parameters:
         if not hasattr(value, key):
             raise _unsaveable(kind, f"it keeps no attribute for its argument {key}")
         if not _is_plain(argument := getattr(value, key)):
             raise _unsaveable(kind, f"its {key} is {argument!r:.40}")
         if kind is not Settings or argument != getattr(DEFAULTS, key):
             arguments[key] = _stored(argument, met)
-    name = _OWN * (_built_in().get(kind.__name__) is not kind) + kind.__name__
+    name = _OWN * (_BUILT_IN.get(kind.__name__) is not kind) + kind.__name__
     met[name] = kind
     return {name: arguments}
 
@@ -134,25 +141,13 @@ def _built(stored: Any, classes: Mapping[str, type], depth: int = 0) -> Any:
             )
         raise no_match(list(classes), name[:60], "among the codecs")
     arguments = {key: _built(value, classes, depth + 1) for key, value in given.items()}
+    kind, known = classes[name], signature(classes[name]).parameters
     with naming(name):
-        if not name.startswith(_OWN):
-            _check_types(classes[name], arguments)
+        if name in _BUILT_IN and (unknown := [key for key in arguments if key not in known]):
+            only = ", ".join(known) or "none"
+            raise InputError(f"has no argument {unknown[0]!r:.60}, only {only}")
         try:
-            return classes[name](**arguments)
+            # Types are checked, or `"whiten": "no"` would count as true.
+            return (checked(kind) if name in _BUILT_IN else kind)(**arguments)
         except TypeError as error:
             raise InputError(first_line(error)) from None
-
-
-def _check_types(kind: type, arguments: Mapping[str, Any]) -> None:
-    """Otherwise `"whiten": "no"` would count as true."""
-    parameters = inspect.signature(kind).parameters
-    for key, value in arguments.items():
-        if key not in parameters:
-            raise InputError(f"has no argument {key!r:.60}, only {', '.join(parameters) or 'none'}")
-        hint = parameters[key].annotation
-        wanted = get_args(hint) if isinstance(hint, UnionType) else (hint,)
-        if not all(isinstance(each, type) for each in wanted):
-            continue
-        if not isinstance(value, (*wanted, *[int] * (float in wanted))):
-            names = " or ".join(each.__name__ for each in wanted)
-            raise InputError(f"{key} must be {names}; got {value!r:.60}")

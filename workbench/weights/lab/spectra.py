@@ -19,8 +19,8 @@ Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Spectrum:
-    """Singular `values`, largest first."""
+class Spectrum(display.Result):
+    """A matrix's singular `values`, largest first."""
 
     name: str
     shape: tuple[int, int]
@@ -42,11 +42,11 @@ class Spectrum:
         return svd.error_floor(torch.tensor(self.values)).numpy()
 
     def rank_for(self, energy: float) -> int:
-        """The least rank that keeps this share of the squared singular values."""
+        """Return the least rank that keeps this share of the squared singular values."""
         return svd.rank_for_energy(torch.tensor(self.values), energy)
 
     def random(self) -> "Spectrum":
-        """The Marchenko-Pastur spectrum: independent noise of the same shape and energy."""
+        """Return the Marchenko-Pastur spectrum: independent noise of the same shape and energy."""
         squares = _marchenko_pastur(*sorted(self.shape))
         energy = np.sum(self.values**2)
         return Spectrum("random matrix", self.shape, np.sqrt(squares * energy / squares.sum()))
@@ -64,15 +64,12 @@ class Spectrum:
             "random_error_at_break_even": self.random().floor[break_even],
         }
 
-    def __repr__(self) -> str:
-        return pd.Series(self.row()).to_string()
-
-    def _repr_html_(self) -> str:
-        return display.table(pd.DataFrame([self.row()]))
+    def _parts(self) -> list[display.Part]:
+        return [self.row()]
 
 
 def _marchenko_pastur(short: int, long: int) -> Array:
-    """`short` evenly spaced quantiles of the law of squared singular values, largest first."""
+    """Return `short` even quantiles of the law of squared singular values, largest first."""
     ratio = short / long
     # Stepping by angle cancels the density's square-root edges, and its pole at zero when square.
     angle = (np.arange(16384) + 0.5) * np.pi / 16384
@@ -89,7 +86,7 @@ def spectrum(matrix: Matrix) -> Spectrum:
 
 
 def spectrum_table(source: Source, select: Patterns | None = None) -> pd.DataFrame:
-    """One row per selected matrix of a checkpoint or model, with its layer and its role there."""
+    """Summarize the spectrum of each selected matrix in a row, with its layer and role."""
     opened = open_source(source)
     rows = []
     for name in progress(opened.select(select), "spectra"):
