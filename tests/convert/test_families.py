@@ -276,7 +276,7 @@ def test_stop_tokens_and_every_chat_template_are_kept(chatty, out):
     convert.to_gguf(chatty, out)
     assert gguf.GGUFReader(out).fields["tokenizer.chat_templates"].contents() == ["tool_use"]
     tokenizer = tokenizer_of(out)
-    assert stop_ids(tokenizer) == [0, 700, 701]
+    assert stop_ids(models.open_checkpoint(out), tokenizer) == [0, 700, 701]
     assert tokenizer.chat_template == {
         "default": "{{ messages[0].content }}",
         "tool_use": "{{ tools }}",
@@ -305,7 +305,8 @@ def test_llama_cpp_stops_where_we_do(chatty, out):
     command = [program("llama-tokenize"), "-m", out, "-p", "a"]
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     theirs = set(map(int, re.findall(r"EOG token += (\d+)", log)))
-    assert theirs == set(stop_ids(tokenizer_of(out))) >= {0, 700, 701, 1024}
+    ours = stop_ids(models.open_checkpoint(out), tokenizer_of(out))
+    assert theirs == set(ours) >= {0, 700, 701, 1024}
 
 
 @pytest.mark.parametrize(

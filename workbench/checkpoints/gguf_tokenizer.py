@@ -7,13 +7,7 @@ from gguf import TokenType
 
 from workbench.checkpoints.settings import Settings
 from workbench.core.errors import InputError
-from workbench.ggufio.pretokenizers import (
-    PHI3_NAME,
-    PHI3_UNSTRIPPED,
-    PRE_TOKENIZERS,
-    SPACE,
-    STOP_TOKENS,
-)
+from workbench.ggufio.pretokenizers import PHI3_NAME, PHI3_UNSTRIPPED, PRE_TOKENIZERS, SPACE
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -21,8 +15,8 @@ _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 
 
-def from_keys(file_keys: Mapping[str, Any]) -> tuple[Any, list[int]]:
-    """Build the tokenizer, and list the ids that end generation."""
+def from_keys(file_keys: Mapping[str, Any]) -> Any:
+    """Build the tokenizer that the keys describe."""
     import tokenizers
     import transformers
 
@@ -67,14 +61,12 @@ def from_keys(file_keys: Mapping[str, Any]) -> tuple[Any, list[int]]:
         for k in file_keys
         if f"{k}.".startswith(f"{_TEMPLATE}.")
     }
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=templates if {*templates} - {"default"} else templates.get("default"),
         **{f"{role}_token": tokens[roles[role]] for role in adds if roles[role] is not None},
         **{f"add_{role}_token": added for role, added in adds.items()},
     )
-    stops = [roles["eos"], roles["eot"], roles["eom"], *map(ids.get, STOP_TOKENS)]
-    return tokenizer, [number for number in stops if number is not None]
 
 
 def _byte_level(keys: Settings, ids: dict[str, int]) -> tuple[Any, bool]:

@@ -16,9 +16,11 @@ from workbench.core.errors import (
     naming,
     warn,
 )
-from workbench.core.files import json_object, read_text
+from workbench.core.files import decode_text, json_object, read_text
 from workbench.core.side_files import VOCABULARY_FILES, files_in
+from workbench.ggufio.pretokenizers import STOP_TOKENS
 
+_GENERATION = "generation_config.json"
 _TOKEN, _IDS = (str, dict), (int, list)
 _ROLES = dict.fromkeys(["bos_token", "eos_token", "unk_token", "pad_token", "mask_token"], _TOKEN)
 # The types that transformers counts on, without checking them.
@@ -34,7 +36,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, ...]]] = {
     "special_tokens_map.json": {**_ROLES},
     "added_tokens.json": {},
     "chat_template.json": {"chat_template": (str,)},
-    "generation_config.json": {"eos_token_id": _IDS},
+    _GENERATION: {"eos_token_id": _IDS},
 }
 
 
@@ -48,24 +50,31 @@ def load_tokenizer(checkpoint: Checkpoint, files: Mapping[str, bytes] | None = N
     """Load the tokenizer from a GGUF file's keys, or from `files`: by default its side files."""
     with naming(checkpoint.name), transformers_errors(checkpoint.name):
         if checkpoint.keys:
-            tokenizer, stops = from_keys(checkpoint.keys)
-        elif has_tokenizer(checkpoint):
-            with tempfile.TemporaryDirectory() as clean:
-                write_side_files(files or checkpoint.side_files(), Path(clean))
-                tokenizer, stops = _from_files(Path(clean), checkpoint)
-        else:
+            return from_keys(checkpoint.keys)
+        if not has_tokenizer(checkpoint):
             raise InputError("cannot run without a tokenizer.json beside it")
-    tokenizer.further_stops = stops
-    return tokenizer
+        with tempfile.TemporaryDirectory() as clean:
+            write_side_files(files := files or checkpoint.side_files(), Path(clean))
+            return _from_files(Path(clean), checkpoint, files)
 
 
-def stop_ids(tokenizer: Any) -> list[int]:
-    """Return every id that ends generation, as far as the files that it was loaded from tell."""
-    ids = [tokenizer.eos_token_id, *vars(tokenizer).get("further_stops", ())]
-    return [number for number in dict.fromkeys(ids) if number is not None]
+def stop_ids(
+    checkpoint: Checkpoint, tokenizer: Any, files: Mapping[str, bytes] | None = None
+) -> list[int]:
+    """List the ids that end generation: the tokenizer's own, then those of the keys or configs."""
+    if checkpoint.keys:
+        given = [checkpoint.keys.get(f"tokenizer.ggml.{role}_token_id") for role in ("eot", "eom")]
+        given += map(tokenizer.backend_tokenizer.token_to_id, STOP_TOKENS)
+    else:
+        data = (files or checkpoint.side_files()).get(_GENERATION, b"{}")
+        generation = json_object(decode_text(data, _GENERATION), _GENERATION)
+        given = [config.get("eos_token_id") for config in (checkpoint.config, generation)]
+    ids = [n for value in given for n in (value if isinstance(value, list) else [value])]
+    ids.insert(0, tokenizer.eos_token_id)
+    return list(dict.fromkeys(n for n in ids if type(n) is int and 0 <= n < len(tokenizer)))
 
 
-def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
+def _from_files(folder: Path, checkpoint: Checkpoint, files: Mapping[str, bytes]) -> Any:
     import tokenizers
     import transformers
 
@@ -87,16 +96,8 @@ def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
     loaded.chat_template = loaded.chat_template or settings["chat_template.json"].get(
         "chat_template"
     )
-
-    def named(key: str) -> list[int]:
-        given = [
-            source.get(key) for source in (checkpoint.config, settings["generation_config.json"])
-        ]
-        ids = [n for value in given for n in (value if isinstance(value, list) else [value])]
-        return [n for n in ids if type(n) is int and 0 <= n < len(loaded)]
-
-    if loaded.eos_token is None and named("eos_token_id"):
-        loaded.eos_token = loaded.convert_ids_to_tokens(named("eos_token_id")[0])
+    if loaded.eos_token is None and (stops := stop_ids(checkpoint, loaded, files)):
+        loaded.eos_token = loaded.convert_ids_to_tokens(stops[0])
     # A lone tokenizer.model does not say, and llama.cpp then starts with BOS.
     lone = not own and (folder / "tokenizer.model").exists()
     wants_bos = settings["tokenizer_config.json"].get("add_bos_token", lone) and loaded.bos_token
@@ -108,7 +109,7 @@ def _from_files(folder: Path, checkpoint: Checkpoint) -> tuple[Any, list[int]]:
             )
         else:
             loaded.add_bos_token = True
-    return loaded, named("eos_token_id")
+    return loaded
 
 
 def _settings(path: Path) -> dict[str, Any]:

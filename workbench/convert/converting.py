@@ -14,7 +14,7 @@ from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.settings import Settings
 from workbench.checkpoints.shards import Pending
-from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
+from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer, stop_ids
 from workbench.convert.contents import TYPES, Contents, Rows, copied_keys
 from workbench.convert.metadata import COPIED, general_keys
 from workbench.convert.template import template_contents
@@ -151,7 +151,8 @@ def _contents(
         copied = copied_keys(source).items()
         keys |= {key: value for key, value in copied if key.startswith((*COPIED, "tokenizer."))}
     elif source and has_tokenizer(source):
-        keys |= tokenizer_keys(load_tokenizer(source, files), plan)
+        tokenizer = load_tokenizer(source, files)
+        keys |= tokenizer_keys(tokenizer, stop_ids(source, tokenizer, files), plan)
     if keys.setdefault("tokenizer.ggml.model", "none") == "none":
         warn(f"{name}: has no tokenizer, so llama.cpp will take only token ids")
     tensors = {

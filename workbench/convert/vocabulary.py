@@ -8,7 +8,6 @@ from typing import Any
 
 from gguf import TokenType
 
-from workbench.checkpoints.tokenizers import stop_ids
 from workbench.core.errors import InputError, listed, warn
 from workbench.ggufio.pretokenizers import GPT2_SPLIT, PRE_TOKENIZERS, SPACE, STOP_TOKENS
 from workbench.graph.architectures.plan import Plan
@@ -26,7 +25,7 @@ _USUAL_PRE = {"glm-dsa": "glm4", "granitemoe": "refact"}
 Step = dict[str, Any]
 
 
-def tokenizer_keys(tokenizer: Any, plan: Plan) -> dict[str, Any]:
+def tokenizer_keys(tokenizer: Any, stops: list[int], plan: Plan) -> dict[str, Any]:
     """For a transformers tokenizer, filled up to the model's vocabulary."""
     whole = json.loads(tokenizer.backend_tokenizer.to_str())
     model = whole["model"]
@@ -49,7 +48,8 @@ def tokenizer_keys(tokenizer: Any, plan: Plan) -> dict[str, Any]:
             f"the token {twice[0]!r:.60} has two ids, and llama.cpp loads no such file"
         )
     keys |= {"tokens": tokens, "token_type": list(map(int, kinds))}
-    keys |= _special_ids(tokenizer, tokens, _GLM_ROLES if plan.architecture == "glm-dsa" else {})
+    named = _GLM_ROLES if plan.architecture == "glm-dsa" else {}
+    keys |= _special_ids(tokenizer, tokens, stops, named)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(tokenizer)
 
 
@@ -80,7 +80,9 @@ def _tokens(whole: Mapping[str, Any], size: int) -> tuple[list[str], list[TokenT
     return [token for token, _ in filled], [kind for _, kind in filled]
 
 
-def _special_ids(tokenizer: Any, tokens: list[str], named: Mapping[str, str]) -> dict[str, Any]:
+def _special_ids(
+    tokenizer: Any, tokens: list[str], stops: list[int], named: Mapping[str, str]
+) -> dict[str, Any]:
     ids = {role: getattr(tokenizer, f"{name}_token_id") for role, name in _ROLES.items()}
     ids = {role: n if n is not None and n < len(tokens) else None for role, n in ids.items()}
     ids |= {role: tokens.index(token) for role, token in named.items() if token in tokens}
@@ -89,7 +91,7 @@ def _special_ids(tokenizer: Any, tokens: list[str], named: Mapping[str, str]) ->
     elif ids["bos"] is None:
         ids["bos"] = ids["eos"]  # else llama.cpp takes whatever has id 11
     # There are two more keys for stop tokens, beside those that llama.cpp knows by name.
-    for stop in (number for number in stop_ids(tokenizer) if number < len(tokens)):
+    for stop in (number for number in stops if number < len(tokens)):
         if stop not in map(ids.get, ("eos", "eot", "eom")) and tokens[stop] not in STOP_TOKENS:
             if role := next((role for role in ("eot", "eom") if role not in ids), None):
                 ids[role] = stop

@@ -12,7 +12,7 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.safetensors import SafetensorsCheckpoint
 from workbench.checkpoints.shelf import Shelf
 from workbench.checkpoints.tensors import Catalog, TensorInfo
-from workbench.checkpoints.tokenizers import load_tokenizer, transformers_errors
+from workbench.checkpoints.tokenizers import load_tokenizer, stop_ids, transformers_errors
 from workbench.checkpoints.wbk import WbkFile, restore
 from workbench.core import memory
 from workbench.core.errors import InputError, naming
@@ -51,7 +51,8 @@ def load_model(source: ModelSource) -> Model:
     if checkpoint.is_gguf:
         _check_fits(checkpoint)
         module, bits = load_foreign_gguf(checkpoint), checkpoint.bits_per_weight
-        return _causal(Model(module, load_tokenizer(checkpoint), checkpoint.name, stored_bits=bits))
+        stops = stop_ids(checkpoint, tokenizer := load_tokenizer(checkpoint))
+        return _causal(Model(module, tokenizer, checkpoint.name, stored_bits=bits, stops=stops))
     return _causal(_through_transformers(checkpoint, hollow=False))
 
 
@@ -142,7 +143,8 @@ def _through_transformers(checkpoint: Checkpoint, *, hollow: bool) -> Model:
         _check_fits(checkpoint)
     tokenizer, bits = load_tokenizer(checkpoint), checkpoint.bits_per_weight
     module, conversion = load_module(checkpoint, empty, hollow=hollow)
-    return Model(module, tokenizer, checkpoint.name, stored_bits=bits, conversion=conversion)
+    name, stops = checkpoint.name, stop_ids(checkpoint, tokenizer)
+    return Model(module, tokenizer, name, stored_bits=bits, stops=stops, conversion=conversion)
 
 
 def _causal(model: Model) -> Model:
@@ -169,4 +171,6 @@ def as_graph(source: ModelSource) -> Step35:
 
 def on_graph(source: ModelSource) -> Model:
     graph = as_graph(source)
-    return Model(graph, graph.tokenizer, graph.origin.name, stored_bits=graph.origin.stored_bits)
+    origin, tokenizer = graph.origin, graph.tokenizer
+    stops = stop_ids(origin.checkpoint, tokenizer) if origin.checkpoint else ()
+    return Model(graph, tokenizer, origin.name, stored_bits=origin.stored_bits, stops=stops)

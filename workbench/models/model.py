@@ -18,7 +18,6 @@ from workbench.checkpoints.tensors import (
     check_device,
     check_finite,
 )
-from workbench.checkpoints.tokenizers import stop_ids
 from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path
 from workbench.graph.step35 import Step35
@@ -36,6 +35,7 @@ class Model(TensorSource):
 
     Matrices are listed by their names in the checkpoint, and also answer to the module's own.
     `stored_bits` is the bits per weight that savings are counted against; by default the module's.
+    Generation ends at the tokenizer's end token, or at any of the ids in `stops`.
     """
 
     def __init__(
@@ -45,12 +45,14 @@ class Model(TensorSource):
         name: str = "model",
         *,
         stored_bits: float | None = None,
+        stops: Sequence[int] = (),
         conversion: Conversion | None = None,
     ) -> None:
         self.backend: Backend = (
             GraphBackend if isinstance(module, Step35) else TransformersBackend
         )(module)
         self.tokenizer, parameters = tokenizer, self.backend.parameters
+        self.stops = stops
         self.conversion = conversion or self.backend.conversion()
         self.names = names = NameMap(self.conversion, parameters, stored_bits)
         super().__init__(name, names.tensors, self.backend.config, names.aliases)
@@ -178,7 +180,7 @@ class Model(TensorSource):
             )
         with self.running():
             made = self.backend.greedy(ids[None], tokens, self.tokenizer.eos_token_id)[0]
-        stops = stop_ids(self.tokenizer)
+        stops = {self.tokenizer.eos_token_id, *self.stops}
         end = next((n for n, token in enumerate(made.tolist(), 1) if token in stops), None)
         whole = torch.cat([ids, made[:end]])
         # Decoded together, since some tokenizers drop the space that starts a text.
