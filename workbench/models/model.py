@@ -16,13 +16,12 @@ from workbench.checkpoints.tensors import (
     check_device,
     check_finite,
 )
-from workbench.checkpoints.tokenizers import stop_ids
 from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path
 from workbench.graph.step35 import Step35
 from workbench.models import saving
 from workbench.models.backend import Backend, GraphBackend, TransformersBackend
-from workbench.models.messages import as_chat, written
+from workbench.models.messages import apply_template, as_chat
 from workbench.models.name_map import Conversion, NameMap
 from workbench.models.paging import LazyMatrices, Paged, Pager
 
@@ -32,6 +31,7 @@ class Model(TensorSource):
 
     Tensors and matrices have their names in the checkpoint.
     `stored_bits` is the bits per weight that savings are counted against; by default the module's.
+    Generation ends at the tokenizer's end token, or at any of the ids in `stops`.
     """
 
     def __init__(
@@ -41,12 +41,14 @@ class Model(TensorSource):
         name: str = "model",
         *,
         stored_bits: float | None = None,
+        stops: Sequence[int] = (),
         conversion: Conversion | None = None,
     ) -> None:
         self.backend: Backend = (
             GraphBackend if isinstance(module, Step35) else TransformersBackend
         )(module)
         self.tokenizer, parameters = tokenizer, self.backend.parameters
+        self.stops = stops
         self.conversion = conversion or self.backend.conversion()
         self.names = names = NameMap(self.conversion, parameters, stored_bits)
         super().__init__(name, names.tensors, self.backend.config, names.aliases)
@@ -135,7 +137,9 @@ class Model(TensorSource):
             ids = torch.cat([self.start_tokens, self.tokenize(prompt)])
         else:
             with naming(self.name):
-                ids = self.tokenize(written(self.tokenizer, as_chat(prompt), open_ended=True))
+                ids = self.tokenize(
+                    apply_template(self.tokenizer, as_chat(prompt), open_ended=True)
+                )
         ids = ids.to(self.device)
         if not len(ids) or (self.context and len(ids) + tokens > self.context):
             raise InputError(
@@ -144,7 +148,7 @@ class Model(TensorSource):
             )
         with self.running():
             made = self.backend.greedy(ids[None], tokens, self.tokenizer.eos_token_id)[0]
-        stops = stop_ids(self.tokenizer)
+        stops = {self.tokenizer.eos_token_id, *self.stops}
         end = next((n for n, token in enumerate(made.tolist(), 1) if token in stops), None)
         whole = torch.cat([ids, made[:end]])
         # Decoded together, since some tokenizers drop the space that starts a text.
