@@ -14,6 +14,7 @@ from workbench.weights.calibration.stats import InputStats
 
 _STRIP = 256
 _CACHED_VALUES = 1 << 19
+_PROJECTIONS = 16
 
 
 def _rows_in_cache(values: Tensor) -> int:
@@ -129,6 +130,7 @@ class SensitivityRecorder(Recorder):
         self._weighted_share = weighted_share
         self._uses: list[tuple[str, str, Tensor, Tensor]] = []
         self._squares: dict[str, Tensor] = {}
+        self._norms: dict[str, float] = defaultdict(float)
         self._lookups: dict[str, _Gram] = defaultdict(_Gram)
         self._counts: dict[str, Tensor] = {}
         self._tokens = 0
@@ -178,6 +180,7 @@ class SensitivityRecorder(Recorder):
                 # Few tokens are ever sampled, but for logits the expectation is known.
                 by_output = spread * (by_output.sum() / spread.sum())
             self._squares[name] = self._squares.get(name, 0) + by_output
+            self._norms[name] += _gradient_energy(values, rows.flatten(0, -2).float(), seed)
             _, energy = shared.get((reader, rows.data_ptr()), (rows, 0))
             shared[reader, rows.data_ptr()] = rows, energy + by_token
         for (reader, _), (rows, energy) in shared.items():
@@ -191,16 +194,26 @@ class SensitivityRecorder(Recorder):
         self._counts[name] = self._counts.get(name, 0) + counts
 
     def statistics(self) -> tuple[dict[str, InputStats], dict[str, InputStats]]:
-        products = {
-            name: replace(stats, sensitivity=self._squares[name].cpu() / self._tokens)
-            for name, stats in super().statistics()[0].items()
-        }
+        products = {}
+        for name, stats in super().statistics()[0].items():
+            # Averaged apart, inputs and gradients miss how they go together, and how tokens cancel.
+            apart = float(self._squares[name].sum()) * float(stats.covariance.trace())
+            scale = self._norms[name] / apart if apart else 0.0
+            rows = self._squares[name].cpu() * (scale / self._tokens)
+            products[name] = replace(stats, sensitivity=rows)
         # For an embedding the sides swap: tokens pick the rows, and gradients weigh the columns.
         lookups = {
             name: InputStats(gram.finish(), gram.tokens, self._counts[name].cpu() / self._tokens)
             for name, gram in self._lookups.items()
         }
         return products, lookups
+
+
+def _gradient_energy(gradients: Tensor, inputs: Tensor, seed: int) -> float:
+    """Estimate the squared norm of a window's gradient for the weights, from random projections."""
+    luck = torch.Generator().manual_seed(seed)
+    directions = torch.randn(inputs.shape[1], _PROJECTIONS, generator=luck).to(inputs)
+    return float(((inputs @ directions).T @ gradients).square().sum()) / _PROJECTIONS
 
 
 def _sample(logits: Tensor, seed: int) -> tuple[Tensor, Tensor]:
