@@ -15,8 +15,8 @@ from record import race, save
 
 from workbench import WorkbenchWarning, models, weights
 from workbench.checkpoints.names import layer_and_role
-from workbench.models.corpus import NAMES
 from workbench.models.scorer import Scorer
+from workbench.models.texts import NAMES
 from workbench.weights import (
     Awq,
     Corrected,

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from workbench import weights
-from workbench.coding.ggml import Blocks
-from workbench.coding.ggml_formats import FORMATS
+from workbench.coding.ggml import FORMATS, Blocks
 from workbench.core.errors import InputError
 from workbench.weights import Ggml, InputStats, Matrix
 from workbench.weights.codecs.ggml import SearchedGgml

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from workbench.coding import ans, entropy, entropy_v1, tables, trellis
+from workbench.coding import ans, entropy, tables, trellis
 
 
 def is_allowed(paths):
@@ -66,7 +66,8 @@ def test_the_stream_is_constrictions_ans():
 
 
 def test_version_1_streams_are_read_out_to_their_largest_levels():
-    odds, levels = entropy_v1.model(bytes([90, 15])), np.array([0, 32767, -32767, 5, -20000], "i4")
+    odds = entropy._model_v1(bytes([90, 15]))
+    levels = np.array([0, 32767, -32767, 5, -20000], "i4")
     coder, shares = constriction.stream.stack.AnsCoder(), np.diff(odds.starts) - 1.0
     coder.encode_reverse(
         levels + 32767, constriction.stream.model.Categorical(shares, perfect=False)

@@ -19,7 +19,7 @@ from family_builders import EXPERTS, GRANITE, PROMPT, byte_level, miniature
 
 from workbench import convert, models, weights
 from workbench.cli import main
-from workbench.coding.ggml_formats import FORMATS
+from workbench.coding.ggml import FORMATS
 from workbench.convert.calibrated import Encoder, compress
 from workbench.core.errors import InputError, WorkbenchWarning
 from workbench.models.scorer import Scorer

@@ -182,7 +182,6 @@ PICTURE = {"type": "image_url", "image_url": {"url": "a.png"}}
 )
 def test_what_cannot_be_read_is_named(name, data, message, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_TEXT_BYTES", 900_000)
-    monkeypatch.setattr("workbench.models.records.MAX_TEXT_BYTES", 900_000)
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=f"{name}: .*{message}"):
         Text.read(tmp_path / name)

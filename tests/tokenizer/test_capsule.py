@@ -14,7 +14,7 @@ from tokenizer_builders import KINDS, files_of, trained
 from workbench import InputError, tokenizer, widgets
 from workbench.cli import main
 from workbench.tokenizer import binary
-from workbench.tokenizer.table import TokenTable
+from workbench.tokenizer.source import TokenTable
 from workbench.tokenizer.v1 import container
 from workbench.tokenizer.v1.rangecoder import Coder, FenwickTree, Numbers
 from workbench.tokenizer.v1.table_coding import decode_table, encode_table

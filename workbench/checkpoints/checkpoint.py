@@ -1,9 +1,12 @@
-"""Checkpoints on disk, read one tensor at a time. Knows nothing of the forward pass."""
+"""Checkpoints on disk: their side files, and what their config leaves in doubt."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from workbench.checkpoints.tensors import TensorSource
+from workbench.checkpoints.names import kind_of
+from workbench.checkpoints.tensors import TensorInfo, TensorSource
 from workbench.core.errors import InputError, listed, log, warn
 from workbench.core.files import MAX_TEXT_BYTES, OUR_SUFFIXES, read_bytes, strip_bom
 from workbench.core.hub import INDEX
@@ -21,6 +24,7 @@ from workbench.core.side_files import (
 from workbench.ggufio.file import Keys
 
 _INDISPENSABLE = (CONFIG, *VOCABULARY_FILES, "merges.txt")
+_OTHER_TABLES = "pos|wpe|per_layer"  # of positions, and those that Gemma has for each layer
 
 
 class Checkpoint(TensorSource):
@@ -84,3 +88,48 @@ def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
         is_read = matches(name, (*CONFIG_FILES, *TOKENIZER_FILES))
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(strip_bom(data) if is_read else data)
+
+
+def embedding_and_head(tensors: Mapping[str, TensorInfo]) -> tuple[str | None, str | None]:
+    """Return the names of the token embedding and the head; None for one that is not stored."""
+    matrices = [name for name, info in tensors.items() if len(info.shape) == 2]
+    tables = [n for n in matrices if kind_of(n) == "embedding" and not re.search(_OTHER_TABLES, n)]
+    embedding = max(tables, key=lambda name: tensors[name].nbytes, default=None)
+    return embedding, next((name for name in matrices if kind_of(name) == "head"), None)
+
+
+def with_true_tie(
+    config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+) -> Mapping[str, Any]:
+    """Return the config, marked as untied if both a head and an embedding are stored.
+
+    Fine-tuning often unties them and leaves the flag. transformers then keeps both too.
+    """
+    if not config or not all(embedding_and_head(tensors)):
+        return config
+    untied = {**config, "tie_word_embeddings": False}
+    if isinstance(inner := config.get("text_config"), dict):
+        untied["text_config"] = with_true_tie(inner, tensors)
+    return untied
+
+
+def check_rope(config: Mapping[str, Any]) -> None:
+    """Refuse a config that states RoPE twice and differently. transformers would drop one."""
+    if isinstance(inner := config.get("text_config"), dict):
+        check_rope(inner)
+    stated, scaling = config.get("rope_parameters"), config.get("rope_scaling")
+    if not isinstance(stated, dict):
+        return
+    base = config.get("rope_theta")
+    if base is not None and stated.get("rope_theta", base) != base:
+        raise InputError(
+            f"rope_theta is {base!r:.40}, but {stated['rope_theta']!r:.40} in rope_parameters; "
+            "keep one of them in config.json"
+        )
+    if isinstance(scaling, dict) and scaling:
+        taken = {**config, "rope_type": scaling.get("type"), **scaling}
+        if lost := [k for k, value in stated.items() if value not in (taken.get(k), "default")]:
+            raise InputError(
+                f"rope_scaling conflicts with rope_parameters, whose {lost[0]} it would replace; "
+                "move its entries into rope_parameters in config.json"
+            )

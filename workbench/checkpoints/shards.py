@@ -1,19 +1,24 @@
-"""Writing safetensors shards with one tensor in memory; the library's writer needs them all."""
+"""Writing safetensors and folders of them a tensor at a time; the library's writer needs all."""
 
 import json
 import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-from workbench.core.errors import InputError, check_count
+from workbench.checkpoints.checkpoint import Checkpoint, write_side_files
+from workbench.core import display
+from workbench.core.errors import InputError, check_choice, check_count
+from workbench.core.files import StrPath, atomic_folder, decode_text, json_object
 from workbench.core.hub import INDEX
 from workbench.core.jobs import run_jobs, threads
+from workbench.core.side_files import CONFIG
 
 DTYPES = {
     "F64": torch.float64,
@@ -28,6 +33,7 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_CASTS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -110,3 +116,64 @@ def _convert(tensor: Pending, values: Tensor) -> Tensor:
     if narrower_range and (converted.isinf() & values.isfinite()).any():
         raise InputError(f"{tensor.name} has values too large for float16; use bfloat16")
     return converted
+
+
+@dataclass(frozen=True, repr=False)
+class Restored(display.Result):
+    """A written folder: its decoded `matrices` and `other_tensors`, and what is `missing`."""
+
+    folder: Path
+    matrices: int
+    other_tensors: int
+    shards: int
+    nbytes: int
+    missing: str
+
+    def _parts(self) -> list[display.Part]:
+        return [
+            f"{self.folder.name}: {self.matrices:,} rebuilt matrices and {self.other_tensors:,} "
+            f"other tensors, {self.nbytes:,} bytes in {self.shards} shard{'s' * (self.shards > 1)}"
+        ]
+
+
+def check_dtype(dtype: str | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    check_choice("dtype", dtype, _CASTS)
+    return _CASTS[dtype]
+
+
+def pending_tensors(
+    source: Checkpoint, cast: torch.dtype | None, make: Callable[[str, torch.dtype], Tensor]
+) -> list[Pending]:
+    tensors = []
+    for name, stored_as in source.tensors.items():
+        own = DTYPES[stored_as.dtype]
+        dtype = cast if cast and own.is_floating_point else own
+        tensors.append(Pending(name, stored_as.shape, dtype, partial(make, name, dtype)))
+    return tensors
+
+
+def write_folder(
+    folder: StrPath,
+    plan: Mapping[str, Sequence[Pending]],
+    side_files: Mapping[str, bytes],
+    dtype: str | None,
+    *,
+    index: bool = True,
+    workers: int = 1,
+) -> int:
+    """Write the shards and the side files. Returns the bytes written."""
+    needed = sum(tensor.nbytes for shard in plan.values() for tensor in shard)
+    if dtype and CONFIG in side_files:  # transformers takes its dtype from the config
+        config = json_object(decode_text(side_files[CONFIG], CONFIG), CONFIG) | {"dtype": dtype}
+        config.pop("torch_dtype", None)
+        side_files = {**side_files, CONFIG: json.dumps(config, indent=2).encode()}
+    with atomic_folder(folder, needs_bytes=needed) as staging:
+        for name, shard in plan.items():
+            with (staging / name).open("wb") as file:
+                write_tensors(file, shard, {"format": "pt"}, workers)
+        if index:
+            write_index(staging, plan)
+        write_side_files(side_files, staging)
+        return sum(written.stat().st_size for written in staging.rglob("*") if written.is_file())

@@ -12,11 +12,15 @@ from torch import Tensor
 
 from workbench import tokenizer
 from workbench.checkpoints import shards, wbk_layout
-from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.config import with_true_tie
+from workbench.checkpoints.checkpoint import Checkpoint, with_true_tie
 from workbench.checkpoints.names import layer_and_role, natural_order
-from workbench.checkpoints.restored import Restored, check_dtype, pending_tensors, write_folder
-from workbench.checkpoints.shards import DTYPES
+from workbench.checkpoints.shards import (
+    DTYPES,
+    Restored,
+    check_dtype,
+    pending_tensors,
+    write_folder,
+)
 from workbench.checkpoints.tensors import TensorInfo, TensorSource, check_finite
 from workbench.checkpoints.wbk_layout import Piece, Place
 from workbench.core import display, memory

@@ -70,7 +70,7 @@ def _diff(arguments: argparse.Namespace) -> None:
 
 def _set(arguments: argparse.Namespace) -> None:
     from workbench import ggufio
-    from workbench.ggufio import key_types, values
+    from workbench.ggufio import values
 
     key, keys = arguments.key, ggufio.open_gguf(arguments.file).keys
     text = arguments.value
@@ -78,7 +78,7 @@ def _set(arguments: argparse.Namespace) -> None:
         check_output(arguments.out or arguments.file, arguments.value)
         text = read_text(arguments.value)
     with naming(arguments.file):
-        kind = arguments.type or key_types.usual_type(keys, key)
+        kind = arguments.type or editing.usual_type(keys, key)
         value = values.parse_value(text, kind and values.parse_type(kind))
     keys = ggufio.set_key(arguments.file, key, value, arguments.type, out=arguments.out).keys
     print(printable(f"{key}: {keys.type(key)} {keys.preview(key)}"))

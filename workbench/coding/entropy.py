@@ -1,10 +1,12 @@
 """A matrix of whole numbers, its step sizes, and their bytes. This layout is part of `.wbk`.
 
 Each row and column has a size, and each entry is coded with the table for the sum of its two.
+Version 1 is only read.
 """
 
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workbench.coding import ans, entropy_v1, tables
+from workbench.coding import ans, tables
 from workbench.coding.compiled import compiled
 from workbench.coding.trellis import Flags, Floats, Integers
 from workbench.core.errors import InputError
@@ -93,7 +95,7 @@ def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
 
     def take(length: int) -> Integers:
         table, levels = next(unread), np.empty((1, length), np.int32 if is_version_1 else np.int16)
-        odds = entropy_v1.model(table.tobytes()) if is_version_1 else _model(table[None], [True])
+        odds = _model_v1(table.tobytes()) if is_version_1 else _model(table[None], [True])
         stack.pop(levels, _ONE_CLASS, np.zeros(length, np.int32), np.ones(1, bool), odds)
         return np.right_shift(levels, 1, out=levels).ravel()
 
@@ -111,9 +113,7 @@ def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
         raise InputError("corrupt: a coded matrix has the wrong number of tables")
     if is_version_1:
         by_class = np.concatenate([take(length) for length in members[members > 0]])
-        levels = entropy_v1.half_steps(
-            by_class, members.cumsum() - members, row_classes, column_classes
-        )
+        levels = _half_steps_v1(by_class, members.cumsum() - members, row_classes, column_classes)
         grid = Grid(levels, step / 2, rows, columns, np.ones(len(rows), bool))
     else:
         resting = take(len(rows)) != 0
@@ -184,3 +184,36 @@ def _scaled(levels: Integers, rows: Floats, columns: Floats) -> Floats:
         for k in range(len(columns)):
             values[i, k] = np.float32(levels[i, k]) * rows[i] * columns[k]
     return values
+
+
+@lru_cache(maxsize=1024)
+def _model_v1(table: bytes) -> ans.EntropyModel:
+    """Build a version 1 table. Its whole steps are read as the even ones among half steps."""
+    reach, power = (1 << (table[1] & 15)) - 1, tables.TAIL_POWERS[table[1] >> 4]
+    spread = int(tables.spread(table[0]))
+    peak, half = spread**power << 32, [1 << 32]
+    while len(half) <= reach and half[-1]:
+        half.append(peak // (spread + (len(half) ** 2 << 16)) ** power)
+    half += [0] * (reach + 1 - len(half))
+    weights = np.array([*half[:0:-1], *half], np.int64)
+    return ans.model(tables.normalize(weights), np.array([len(weights)]))
+
+
+@compiled
+def _half_steps_v1(
+    by_class: Integers, cursors: Integers, rows: Integers, columns: Integers
+) -> Integers:
+    """Turn levels stored class by class into half steps, by a trellis of 8 states, in 128s.
+
+    In an odd state, a level other than zero stands half a step nearer to zero.
+    """
+    levels, machines = np.empty((len(rows), len(columns)), np.int32), np.zeros_like(columns)
+    for i in range(len(rows)):
+        if i % 128 == 0:
+            machines[:] = 0
+        for k in range(len(columns)):
+            level, odd = by_class[cursors[rows[i] + columns[k]]], machines[k] & 1
+            cursors[rows[i] + columns[k]] += 1
+            levels[i, k] = 2 * level - np.sign(level) * odd
+            machines[k] = (machines[k] >> 1) ^ (5 * odd) ^ (2 * (level & 1))
+    return levels

@@ -1,15 +1,25 @@
-"""A matrix as ggml blocks, filled in one group of columns at a time and in any order."""
+"""llama.cpp's block types, and a matrix being rounded to one, a group of columns at a time.
 
+In every type a weight is scale · level + offset, with one scale and offset to a `group` of
+neighbours. They are float16 numbers, or in the 256-weight types small whole multiples of one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
+import gguf
 import numpy as np
 from gguf.quants import IQ4_NL
+from numpy.typing import NDArray
 
-from workbench.coding.ggml_formats import Bytes, Fields, Format, Span
 from workbench.coding.ggml_search import search
 from workbench.coding.trellis import Floats, Integers
 from workbench.core.errors import InputError
 
+Bytes = NDArray[Any]  # of uint8
+Span = tuple[int, int]
 _FLOAT16_WHOLE = (-2048, 2048)  # times a power of two, each of these is a float16
 _LEAST_FLOAT16, _LARGEST_WEIGHT = 2.0**-24, 2.0**15
 _HEADROOM = 1.1  # feedback makes weights larger than they were
@@ -17,8 +27,121 @@ _CURVE_CODES = np.searchsorted(IQ4_NL.kvalues, np.arange(-127, 114)).astype(np.u
 _GOLDEN = 0.618034  # its multiples spread evenly
 
 
+@dataclass(frozen=True)
+class Fields:
+    """A row for each block: float16 `d` and `m` as bytes, and codes counted from their least."""
+
+    d: Bytes
+    m: Bytes
+    scales: Bytes
+    offsets: Bytes
+    q: Bytes
+
+
+@dataclass(frozen=True)
+class Format:
+    """A block type. `levels`, `scales` and `offsets` are the ranges of its stored integers."""
+
+    name: str
+    group: int
+    levels: Span
+    layout: Callable[[Fields], list[Bytes]]
+    scales: Span | None = None  # None: a float16 of its own
+    offsets: Span | None = (0, 0)
+    curved: bool = False  # sixteen uneven levels, closer together near zero
+
+    @property
+    def kind(self) -> gguf.GGMLQuantizationType:
+        return gguf.GGMLQuantizationType[self.name]
+
+    @property
+    def block(self) -> int:
+        return gguf.GGML_QUANT_SIZES[self.kind][0]
+
+    @property
+    def bits(self) -> float:
+        return 8 * gguf.GGML_QUANT_SIZES[self.kind][1] / self.block
+
+    @property
+    def has_offset(self) -> bool:
+        return self.offsets != (0, 0)
+
+
+def bit_plane(codes: Bytes, first: int, bits: int, run: int) -> Bytes:
+    """Pack `bits` bits of each code from bit `first`. A byte gathers codes `run` apart.
+
+    >>> import numpy as np
+    >>> bit_plane(np.array([[1, 2, 3, 4]], np.uint8), 0, 4, 2).tobytes().hex()
+    '3142'
+    """
+    parts = (codes >> first & (1 << bits) - 1).reshape(len(codes), -1, 8 // bits, run)
+    packed: Bytes = parts[:, :, 0].copy()
+    for place in range(1, 8 // bits):
+        packed |= parts[:, :, place] << place * bits
+    return packed.reshape(len(codes), -1)
+
+
+def _six_bit_pairs(f: Fields) -> list[Bytes]:
+    """Pack eight 6-bit scales and offsets in 12 bytes; the first four hold the top bits too."""
+    scales, offsets = f.scales, 63 - f.offsets
+    first = [codes[:, :4] | codes[:, 4:] >> 4 << 6 for codes in (scales, offsets)]
+    return [*first, scales[:, 4:] & 15 | offsets[:, 4:] << 4]
+
+
+def _q4(f: Fields) -> list[Bytes]:
+    return [bit_plane(f.q, 0, 4, 16)]
+
+
+def _q5(f: Fields) -> list[Bytes]:
+    return [bit_plane(f.q, 4, 1, 1), *_q4(f)]
+
+
+def _q2_k(f: Fields) -> list[Bytes]:
+    return [f.scales | 15 - f.offsets << 4, bit_plane(f.q, 0, 2, 32), f.d, f.m]
+
+
+def _q3_k(f: Fields) -> list[Bytes]:
+    scales = [bit_plane(f.scales, 0, 4, 8), bit_plane(f.scales, 4, 2, 4)]
+    return [bit_plane(f.q, 2, 1, 32), bit_plane(f.q, 0, 2, 32), *scales, f.d]
+
+
+def _q4_k(f: Fields) -> list[Bytes]:
+    return [f.d, f.m, *_six_bit_pairs(f), bit_plane(f.q, 0, 4, 32)]
+
+
+def _q5_k(f: Fields) -> list[Bytes]:
+    return [f.d, f.m, *_six_bit_pairs(f), bit_plane(f.q, 4, 1, 32), bit_plane(f.q, 0, 4, 32)]
+
+
+def _q6_k(f: Fields) -> list[Bytes]:
+    return [bit_plane(f.q, 0, 4, 64), bit_plane(f.q, 4, 2, 32), f.scales ^ 128, f.d]
+
+
+def _iq4_xs(f: Fields) -> list[Bytes]:
+    return [f.d, bit_plane(f.scales, 4, 2, 1), bit_plane(f.scales, 0, 4, 1), *_q4(f)]
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("Q2_K", 16, (0, 3), _q2_k, scales=(0, 15), offsets=(-15, 0)),
+        Format("Q3_K", 16, (-4, 3), _q3_k, scales=(-32, 31)),
+        Format("IQ4_XS", 32, (-127, 113), _iq4_xs, scales=(-32, 31), curved=True),
+        Format("Q4_K", 32, (0, 15), _q4_k, scales=(0, 63), offsets=(-63, 0)),
+        Format("IQ4_NL", 32, (-127, 113), lambda f: [f.d, *_q4(f)], curved=True),
+        Format("Q4_0", 32, (-8, 7), lambda f: [f.d, *_q4(f)]),
+        Format("Q4_1", 32, (0, 15), lambda f: [f.d, f.m, *_q4(f)], offsets=None),
+        Format("Q5_K", 32, (0, 31), _q5_k, scales=(0, 63), offsets=(-63, 0)),
+        Format("Q5_0", 32, (-16, 15), lambda f: [f.d, *_q5(f)]),
+        Format("Q5_1", 32, (0, 31), lambda f: [f.d, f.m, *_q5(f)], offsets=None),
+        Format("Q6_K", 16, (-32, 31), _q6_k, scales=(-128, 127)),
+        Format("Q8_0", 32, (-127, 127), lambda f: [f.d, f.q + 129]),
+    )
+}
+
+
 class Blocks:
-    """A matrix being quantized to `format`. `columns` is its transpose: [inputs, outputs]."""
+    """A matrix being quantized, in any order of groups. `columns` is it as [inputs, outputs]."""
 
     def __init__(self, format: Format, columns: Floats) -> None:
         if max(columns.max(), -columns.min()) > _LARGEST_WEIGHT:

@@ -6,7 +6,7 @@ import statistics
 import numpy as np
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.coding.ggml_formats import FORMATS
+from workbench.coding.ggml import FORMATS
 from workbench.convert.contents import GgufContents
 from workbench.core.errors import InputError, check_choice, warn
 from workbench.ggufio.writer import stored_bytes

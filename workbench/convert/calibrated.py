@@ -24,8 +24,7 @@ from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size
 from workbench.families.registry import file_plan
-from workbench.models.corpus import default_texts
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, default_texts
 from workbench.models.windows import window_length
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.windows import BLEND, UNSEEN_LENGTH

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.config import check_rope
+from workbench.checkpoints.checkpoint import Checkpoint, check_rope
 from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError

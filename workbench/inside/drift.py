@@ -19,11 +19,10 @@ from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
 from workbench.inside.changes import chosen_layers
 from workbench.inside.passages import TextOrTokens, encode
-from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.scorer import score_tokens
 from workbench.models.spelling import Speller
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import cut_windows, window_length
 
 _CHOICE, _GATE, _ATTENTION = "ffn_moe_topk", "attn_gate_sigmoid", "kq_soft_max"

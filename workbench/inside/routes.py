@@ -21,10 +21,9 @@ from workbench.graph.step35 import Step35
 from workbench.graph.trace import Trace
 from workbench.inside.changes import chosen_layers
 from workbench.inside.passages import TextOrTokens, encode
-from workbench.models.corpus import as_texts, default_texts
 from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.spelling import Speller
-from workbench.models.texts import Text, Texts
+from workbench.models.texts import Text, Texts, as_texts, default_texts
 from workbench.models.windows import cut_windows, window_length
 
 Array = NDArray[Any]

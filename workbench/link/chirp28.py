@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.core.errors import InputError, warn
 from workbench.core.files import inflate
-from workbench.link.receiving import IncompleteTransfer
+from workbench.link.transfer import IncompleteTransfer
 
 __all__ = ["CAPACITY", "join", "manifest", "split"]
 

@@ -1,23 +1,133 @@
-"""Send a transfer many times, and decode what arrives with the real receiver."""
+"""What a link does to packets, and how often a transfer survives it. A seed fixes every run."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import Generator
 
-from workbench.core.errors import check_count
+from workbench.core.errors import InputError, check_count
 from workbench.core.progress import progress
-from workbench.link.channels import Channel, Loss, transmit
-from workbench.link.planning import recovery_probability
-from workbench.link.receiving import Receiver
-from workbench.link.sending import Transfer
+from workbench.link.planning import check_share, recovery_probability
+from workbench.link.transfer import Receiver, Transfer
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _Z95 = 1.959964
+
+
+class Channel(ABC):
+    """Subclass this with `carry`, and `transmit` and `simulate` take it."""
+
+    @abstractmethod
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        """Return the packets that arrive."""
+
+
+@dataclass(frozen=True)
+class _AtRate(Channel):
+    rate: float
+
+    def __post_init__(self) -> None:
+        check_share("rate", self.rate)
+
+
+class Loss(_AtRate):
+    """Each packet is lost on its own, at this rate."""
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        return list(compress(packets, random.random(len(packets)) >= self.rate))
+
+
+@dataclass(frozen=True)
+class Bursts(_AtRate):
+    """Gilbert-Elliott: bad spells that last `length` packets on average, and a mean loss `rate`.
+
+    A packet is lost at `bad_loss` during a spell, and at `good_loss` between spells.
+    """
+
+    length: float = 10.0
+    _: KW_ONLY
+    good_loss: float = 0.0
+    bad_loss: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.good_loss <= self.rate < self.bad_loss <= 1:
+            raise InputError("need 0 <= good_loss <= rate < bad_loss <= 1")
+        least = max(1, self._bad_share / (1 - self._bad_share))
+        if not self.length >= least:
+            raise InputError(f"at this rate, length must be at least {least:g}; got {self.length}")
+
+    @property
+    def _bad_share(self) -> float:
+        return (self.rate - self.good_loss) / (self.bad_loss - self.good_loss)
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        recover = 1 / self.length
+        fail = recover * self._bad_share / (1 - self._bad_share)
+        bad, arrived = random.random() < self._bad_share, []
+        for data, (fate, turn) in zip(
+            packets, random.random((len(packets), 2)).tolist(), strict=True
+        ):
+            if fate >= (self.bad_loss if bad else self.good_loss):
+                arrived.append(data)
+            bad ^= turn < (recover if bad else fail)
+        return arrived
+
+
+class BitFlips(_AtRate):
+    """Each bit is flipped on its own, at this rate."""
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        flips = random.binomial([8 * len(data) for data in packets], self.rate)
+        arrived = list(packets)
+        for index in np.flatnonzero(flips):
+            bits = np.unpackbits(np.frombuffer(packets[index], np.uint8))
+            bits[random.choice(len(bits), flips[index], replace=False)] ^= 1
+            arrived[index] = np.packbits(bits).tobytes()
+        return arrived
+
+
+class Duplicates(_AtRate):
+    """Each packet comes twice, at this rate."""
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        copies = 1 + (random.random(len(packets)) < self.rate)
+        return [packets[index] for index in np.repeat(np.arange(len(packets)), copies)]
+
+
+@dataclass(frozen=True)
+class Reorder(Channel):
+    """Each packet moves by up to `distance` places; with None, anywhere."""
+
+    distance: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.distance is not None:
+            check_count("distance", self.distance, 0)
+
+    def carry(self, packets: list[bytes], random: Generator) -> list[bytes]:
+        times = random.random(len(packets))
+        if self.distance is not None:
+            times = np.arange(len(packets)) + times * (self.distance + 1)
+        return [packets[index] for index in times.argsort()]
+
+
+def transmit(
+    packets: Iterable[bytes], *channels: Channel, seed: int | Generator = 0
+) -> list[bytes]:
+    """Send packets through each of the channels in turn, and return those that arrive."""
+    arrived, random = list(packets), np.random.default_rng(seed)
+    for channel in channels:
+        if not isinstance(channel, Channel):
+            raise InputError(f"need a Channel, such as Loss(0.1); got {channel!r}")
+        arrived = channel.carry(arrived, random)
+    return arrived
 
 
 @dataclass(frozen=True, repr=False)

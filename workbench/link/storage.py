@@ -16,8 +16,9 @@ from workbench.core.files import (
     reading,
 )
 from workbench.core.progress import progress
-from workbench.link import chirp28, receiving
+from workbench.link import chirp28
 from workbench.link.packet import MAX_PACKET_BYTES
+from workbench.link.transfer import Receiver
 
 MAX_FILES = 1_000_000
 # No packet starts with a zero byte.
@@ -82,7 +83,7 @@ def _read(path: Path) -> Iterator[bytes]:
 
 def receive(path: StrPath, transfer: str | None = None) -> bytes:
     """Rebuild the payload from the packets in a folder or file, in our format or in Chirp-28."""
-    receiver, chirps = receiving.Receiver(transfer), []
+    receiver, chirps = Receiver(transfer), []
     for data in progress(load(path), "receiving"):
         receiver.add(data)
         if chirp28.is_packet(data):

@@ -8,9 +8,9 @@ from contextlib import suppress
 import torch
 
 from workbench.core.errors import InputError, warn
-from workbench.models.chats import render
 from workbench.models.model import Model
 from workbench.models.texts import Text
+from workbench.models.windows import render
 
 _PROBE_CHARACTERS, _PROBE_CHATS = 100_000, 100
 

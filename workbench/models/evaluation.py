@@ -14,11 +14,10 @@ from workbench.core.errors import InputError, check_count, warn
 from workbench.core.hub import public_name
 from workbench.core.sizes import Size
 from workbench.models.comparable import check_comparable, reader
-from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_within
 from workbench.models.prompts import opening
 from workbench.models.scorer import Protocol, Scorer, paired, summarize
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts
 from workbench.models.windows import window_length
 
 _SAME_LOSS = 1e-3  # nats; one model's loss differs a little from one device to another

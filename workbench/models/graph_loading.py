@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.safetensors import open_shards
+from workbench.checkpoints.open import open_checkpoint, open_shards
 from workbench.checkpoints.tensors import check_device
 from workbench.core import memory
 from workbench.core.errors import InputError, check_choice, check_count, naming

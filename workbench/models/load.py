@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.config import embedding_and_head
-from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.safetensors import SafetensorsCheckpoint
+from workbench.checkpoints.checkpoint import Checkpoint, embedding_and_head
+from workbench.checkpoints.open import SafetensorsCheckpoint, open_checkpoint
 from workbench.checkpoints.tensors import Catalog, TensorInfo
 from workbench.checkpoints.tokenizers import load_tokenizer, stop_ids, transformers_errors
 from workbench.checkpoints.wbk import WbkFile, restore

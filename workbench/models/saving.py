@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workbench.checkpoints import shards
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.restored import check_dtype, pending_tensors, write_folder
+from workbench.checkpoints.shards import check_dtype, pending_tensors, write_folder
 from workbench.checkpoints.tensors import TensorSource
 from workbench.checkpoints.tokenizers import transformers_errors
 from workbench.core.errors import InputError

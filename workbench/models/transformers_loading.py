@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.config import check_rope
+from workbench.checkpoints.checkpoint import Checkpoint, check_rope
 from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.tensors import Catalog, check_finite
 from workbench.checkpoints.tokenizers import transformers_errors

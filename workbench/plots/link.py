@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from workbench import link
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError
-from workbench.link.repair import Repair
+from workbench.link.transfer import Repair
 from workbench.plots import style
 
 _SPANS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "month": 2_629_800}

@@ -15,8 +15,7 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.core.errors import InputError
 from workbench.core.files import as_path, atomic_file, read_json_object
 from workbench.core.hub import display_name, hub_name, public_name, sample_model
-from workbench.models.corpus import DefaultText, default_texts
-from workbench.models.texts import Text
+from workbench.models.texts import DefaultText, Text, default_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.engine import Engine
 from workbench.weights.lab.measure import versions

@@ -16,11 +16,10 @@ from workbench.core.errors import InputError, check_count, warn
 from workbench.core.files import StrPath, as_path
 from workbench.core.memory import gigabytes
 from workbench.core.sizes import Size, parse_size
-from workbench.models.corpus import as_texts
 from workbench.models.evaluation import Evaluation
 from workbench.models.load import ModelSource
 from workbench.models.scorer import Protocol
-from workbench.models.texts import Text, Texts
+from workbench.models.texts import Text, Texts, as_texts
 from workbench.study import record
 from workbench.weights import wbk
 from workbench.weights.calibration.calibrate import Calibration

@@ -1,17 +1,25 @@
-"""Packing and unpacking, in the new format and in the original one."""
+"""Packing and unpacking, in the new format and in the original one, and where the bytes go."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workbench.core import hub
 from workbench.core.errors import InputError, naming, warn
 from workbench.core.files import StrPath, atomic_file, read_bytes
+from workbench.core.hub import is_hub_id
 from workbench.core.side_files import TOKENIZER_FILES
 from workbench.tokenizer import levels
 from workbench.tokenizer.binary import MAX_BYTES, text_of
-from workbench.tokenizer.source import Files, TokenizerSource, read_base, read_files
+from workbench.tokenizer.source import Files, TokenizerSource, read_base, read_files, read_table
 from workbench.tokenizer.v1 import container
 from workbench.tokenizer.v1.container import Sections
+from workbench.tokenizer.v1.table_coding import merge_bits
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SOME_NAME = "example/tokenizer"
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,3 +112,44 @@ def _referred(hub_id: str, base: TokenizerSource | None, fetch: bool) -> Files:
     files = read_files(hub.download(hub_id, TOKENIZER_FILES) if base is None else base)
     warn(f"the capsule names {hub_id!r:.200} with no hash, so these files cannot be checked")
     return files
+
+
+def level_table(source: TokenizerSource) -> "pd.DataFrame":
+    """Tabulate the bytes after each level, by component, on both paths and in a new capsule.
+
+    By reference, a tokenizer that is not on the hub goes by a made-up name, and its base is itself.
+    """
+    import pandas as pd
+
+    files = read_files(source)
+    alone = [levels.raw_files(files)]
+    for step in (levels.pull_settings, levels.pair_merges, levels.front_code, levels.deflate):
+        alone.append(step(alone[-1]))
+    named = [levels.refer(alone[0], files.name if is_hub_id(files.name) else _SOME_NAME)]
+    for step in (levels.deflate, levels.packetize):
+        named.append(step(named[-1]))
+    rows = []
+    for path, chain, base, needs in (
+        ("self-contained", alone, None, "nothing"),
+        ("by reference", named, files, "the whole tokenizer"),
+    ):
+        stages = {f"L{level.number} {levels.NAMES[level.number]}": level.sizes for level in chain}
+        stages["new capsule"] = pack(files, base=base).sizes
+        rows += [
+            {"path": path, "level": stage, "bytes": sum(sizes.values()), "receiver_needs": needs}
+            | sizes
+            for stage, sizes in stages.items()
+        ]
+    return pd.DataFrame(rows).convert_dtypes()
+
+
+def merge_table(source: TokenizerSource) -> "pd.DataFrame":
+    """List each merge, with the `bits` by which it lengthens the new capsule."""
+    import pandas as pd
+
+    files = read_files(source)
+    table = read_table(files)
+    if not table.merges:
+        raise InputError(f"{files.name}: has no merges")
+    merges = pd.DataFrame(table.merges, columns=["left", "right"], dtype=object)
+    return merges.assign(bits=list(merge_bits(table))).rename_axis("merge").reset_index()

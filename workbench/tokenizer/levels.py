@@ -19,8 +19,14 @@ from workbench.core.hub import is_hub_id
 from workbench.link import chirp28
 from workbench.tokenizer import binary
 from workbench.tokenizer.binary import MAX_ENTRIES, check_size, text_of, utf8, varint
-from workbench.tokenizer.source import Files, TokenizerSource, read_files
-from workbench.tokenizer.table import main_file, read_merges, read_table
+from workbench.tokenizer.source import (
+    Files,
+    TokenizerSource,
+    main_file,
+    read_files,
+    read_merges,
+    read_table,
+)
 
 __all__ = [
     "Level",

@@ -25,11 +25,10 @@ from workbench.core.memory import Allowance
 from workbench.core.progress import progress
 from workbench.core.side_files import CONFIG_FILES, TOKENIZER_FILES, matches
 from workbench.core.sizes import Size
-from workbench.models.corpus import default_texts
 from workbench.models.load import ModelSource, load_model, load_paged
 from workbench.models.model import Model
 from workbench.models.stages import Stages, is_small
-from workbench.models.texts import Text, Texts
+from workbench.models.texts import Text, Texts, default_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.fingerprints import fingerprints
 from workbench.weights.calibration.layerwise import Layerwise, Weighting

@@ -21,11 +21,10 @@ from workbench.core.errors import InputError, check_count, warn
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.models.comparable import check_comparable
-from workbench.models.corpus import as_texts, default_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.scorer import Scorer
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts, default_texts
 from workbench.models.windows import TokenWindow, window_length
 from workbench.weights import genesis
 from workbench.weights.calibration.hooks import Products

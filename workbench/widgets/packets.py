@@ -14,7 +14,7 @@ from workbench import link
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_choice
 from workbench.link import packet
-from workbench.link.repair import Repair
+from workbench.link.transfer import Repair
 from workbench.plots.link import draw_repair
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption

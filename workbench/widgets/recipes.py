@@ -19,10 +19,9 @@ from workbench.core.arguments import checked
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import StrPath
 from workbench.core.sizes import Size
-from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.scorer import Scorer
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts
 from workbench.plots import style
 from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
 from workbench.weights.calibration.calibrate import Calibration, calibrate

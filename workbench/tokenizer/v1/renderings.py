@@ -16,7 +16,7 @@ import numpy as np
 from workbench.core.errors import InputError
 from workbench.core.files import Reader
 from workbench.tokenizer.binary import check_size, sized, utf8, varint
-from workbench.tokenizer.table import TokenTable
+from workbench.tokenizer.source import TokenTable
 
 IDS, SORTED_IDS, TOKENS, MERGES, SCORES, PIECES, CHARSMAP, CHARSMAP_BASE64 = range(8)
 _ESCAPES: tuple[Callable[[str], str], ...] = (

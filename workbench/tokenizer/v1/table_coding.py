@@ -1,19 +1,188 @@
 """A table as bytes. Only tokens that no merge makes are spelled out."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from math import isqrt
+
+import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.core.files import Reader
 from workbench.core.progress import progress
 from workbench.tokenizer.binary import MAX_ENTRIES, check_size, sized, text_of, utf8, varint
-from workbench.tokenizer.table import TokenTable
-from workbench.tokenizer.v1.merge_model import MergeModel
-from workbench.tokenizer.v1.rangecoder import Coder, Numbers, Symbols
+from workbench.tokenizer.source import TokenTable
+from workbench.tokenizer.v1.rangecoder import Coder, FenwickTree, Numbers, Symbols
 
+# A context gives up a discount per entry, and a fixed strength, to the next shorter one. The pairs
+# are for contexts of 0 to 3 characters, in 256ths of a count.
+_UNIT = 256
+_FIRST_CHARACTER = ((128, 256), (64, 256), (208, 1024), (208, 512))
+_TOKEN = ((128, 2560), (128, 768), (208, 1024), (208, 512))
+_USE, _NEW, _NEW_FALL = 1 << 16, 1 << 21, 512
+_ZONES, _RECENT = 12, 8
+_ESCAPE, _MOST_SCALE = -1, 1 << 24
 _SEPARATOR = b"\xff"  # never in UTF-8
 _NO_ID = -1
 _FLOAT32_SPARE_BITS = 29
+
+
+class _Chooser:
+    """Picks from a growing set: among items seen in this context, seen anywhere, or unseen."""
+
+    def __init__(self, discounts: Sequence[tuple[int, int]]) -> None:
+        self._discounts = discounts
+        self._contexts: tuple[defaultdict[str, dict[int, int]], ...] = tuple(
+            defaultdict(dict) for _ in discounts[1:]
+        )
+        self._unused = FenwickTree()
+        self._used: list[int] = []
+        self._place: dict[int, int] = {}
+        self._counts = np.zeros(8, np.int64)
+
+    def add(self, prior: int) -> int:
+        self._unused.append(prior)
+        return len(self._unused.of) - 1
+
+    def code(self, coder: Coder, item: int | None, text: str, taken: Collection[int] = ()) -> int:
+        """Code the item after `text`. Those in `taken` followed it before, so are unlikely."""
+        one, two, three = self._contexts
+        seen = one[text[-1:]], two[text[-2:]], three[text[-3:]]
+        given = None if item is None else self._place.get(item, _ESCAPE)
+        place = self._code_in_context(coder, given, seen, taken) if seen[0] else _ESCAPE
+        if place == _ESCAPE:
+            place = self._code_used(coder, given, seen[0])
+        if place == _ESCAPE:
+            place = self._first_use(self._unused.code(coder, item))
+        # A shorter context learns only what the longer one did not know, as in Kneser-Ney.
+        for order in (3, 2, 1):
+            if place in (counts := seen[order - 1]):
+                counts[place] += _UNIT
+                break
+            counts[place] = _UNIT - self._discounts[order][0]
+        else:
+            self._counts[place] += _UNIT
+        return self._used[place]
+
+    def _code_in_context(
+        self,
+        coder: Coder,
+        place: int | None,
+        seen: Sequence[dict[int, int]],
+        taken: Collection[int],
+    ) -> int:
+        weights = seen[0].copy()
+        discount, strength = self._discounts[1]
+        weights[_ESCAPE] = strength + discount * len(weights)
+        total = sum(weights.values())
+        # Each longer context adds its counts, scaled so that all before it is what it gave up.
+        for order in (2, 3):
+            if counts := seen[order - 1]:
+                discount, strength = self._discounts[order]
+                scale = min(total // (strength + discount * len(counts)) + 1, _MOST_SCALE)
+                for key, count in counts.items():
+                    weights[key] += count * scale
+                total += sum(counts.values()) * scale
+        for item in taken:
+            weights[self._place[item]] = 1
+        keys = list(weights)
+        if place is not None:
+            place = keys.index(place if place in weights else _ESCAPE)
+        return keys[coder.weighted(place, list(weights.values()))]
+
+    def _code_used(self, coder: Coder, place: int | None, excluded: dict[int, int]) -> int:
+        (discount, strength), count = self._discounts[0], len(self._used)
+        sizes = self._counts[: count + 1].copy()
+        sizes[list(excluded)] = 0
+        sizes[count] = strength + discount * count if self._unused.total else 0
+        ends = sizes.cumsum()
+        total = int(ends[-1])
+        if place is None:
+            at = int(ends.searchsorted(coder.peek(total), "right"))
+        else:
+            at = count if place == _ESCAPE else place
+        size = int(sizes[at])
+        coder.narrow(int(ends[at]) - size, size, total)
+        return at if at < count else _ESCAPE
+
+    def _first_use(self, item: int) -> int:
+        self._unused.add(item, -self._unused.of[item])
+        place = self._place[item] = len(self._used)
+        self._used.append(item)
+        if len(self._used) == len(self._counts):
+            self._counts = np.pad(self._counts, (0, len(self._counts)))
+        self._counts[place] = -self._discounts[0][0]
+        return place
+
+
+class MergeModel:
+    """Predicts each BPE merge from those before it. Tokens are numbered as they are added.
+
+    The left token is drawn by how often it has been used. The right one is drawn in two steps, its
+    first character and then the token, each by what has followed the left token's last characters.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: list[str] = []
+        self._lefts, self._last_left = FenwickTree(), 0
+        self._zones = [Symbols(_ZONES, 2048) for _ in range(_RECENT)]
+        self._recent = 0
+        self._initials = _Chooser(_FIRST_CHARACTER)
+        self._groups: list[tuple[_Chooser, list[int]]] = []
+        self._group_of: dict[str, int] = {}
+        self._places: list[tuple[int, int]] = []
+        self._taken: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+
+    def add(self, token: str) -> None:
+        number, initial = len(self.tokens), token[:1]
+        if initial not in self._group_of:
+            self._group_of[initial] = self._initials.add(1)
+            self._groups.append((_Chooser(_TOKEN), []))
+        chooser, members = self._groups[self._group_of[initial]]
+        # Early tokens are the frequent ones, and those take part in most merges.
+        self._places.append(
+            (self._group_of[initial], chooser.add((1 << 40) // (number + _NEW_FALL)))
+        )
+        members.append(number)
+        self.tokens.append(token)
+        self._lefts.append(_NEW // isqrt(number + _NEW_FALL))
+
+    def left(self, coder: Coder, token: int | None) -> int:
+        """Code a left token, first by how far ahead it lies: trainers list ties by id."""
+        lefts, total = self._lefts, self._lefts.total
+        origin = lefts.before(self._last_left)
+        zone = None
+        if token is not None:
+            ahead = (lefts.before(token) - origin) % total
+            zone = min((total // (ahead + 1)).bit_length() - 1, _ZONES - 1)
+        zone = self._zones[self._recent >> 4].code(coder, zone)
+        self._recent += (min(zone, _RECENT - 1) * 16 - self._recent) >> 2
+        near = 0 if zone == _ZONES - 1 else total >> zone + 1
+        start, stop = (self._round_up(origin + ahead) for ahead in (near, total >> zone))
+        if token is None:
+            token, at = lefts.find((start + coder.peek(stop - start)) % total)
+        else:
+            at = lefts.before(token)
+        coder.narrow((at - start) % total, lefts.of[token], stop - start)
+        lefts.add(token, _USE)
+        self._last_left = token
+        return token
+
+    def _round_up(self, point: int) -> int:
+        """Return the next start of a token's slice from this point, wrapping at the end."""
+        index, start = self._lefts.find(point % self._lefts.total)
+        inside = point % self._lefts.total - start
+        return point + (inside and self._lefts.of[index] - inside)
+
+    def right(self, coder: Coder, token: int | None, left: int) -> int:
+        text = self.tokens[left]
+        group, item = (None, None) if token is None else self._places[token]
+        group = self._initials.code(coder, group, text)
+        chooser, members = self._groups[group]
+        taken = self._taken[left, group]
+        item = chooser.code(coder, item, text, taken)
+        taken.append(item)
+        return members[item]
 
 
 class _Merges:

@@ -15,9 +15,16 @@ from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.tensors import Catalog
 from workbench.core.errors import InputError, check_count, warn
 from workbench.core.hub import public_name
-from workbench.models.corpus import DefaultText, Passage, as_texts, default_texts
 from workbench.models.model import Model
-from workbench.models.texts import Text, Texts, evenly
+from workbench.models.texts import (
+    DefaultText,
+    Passage,
+    Text,
+    Texts,
+    as_texts,
+    default_texts,
+    evenly,
+)
 from workbench.models.windows import cut_windows, text_tokens, window_length
 from workbench.weights.calibration.calibrate import check_unseen
 from workbench.weights.calibration.layerwise import Windows, expert_of, routed_share

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.coding.ggml_formats import FORMATS
+from workbench.coding.ggml import FORMATS
 from workbench.core.errors import InputError, check_choice, naming
 from workbench.weights.codecs.codec import Codec, Shape, check_length
 from workbench.weights.matrix import Matrix

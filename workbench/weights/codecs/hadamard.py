@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.core.errors import check_count
-from workbench.weights.codecs.codec import Shape, decode_checked, run_codec
-from workbench.weights.codecs.wrapper import Wrapper
+from workbench.weights.codecs.codec import Shape, Wrapper, decode_checked, run_codec
 from workbench.weights.matrix import Matrix
 
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from workbench.core.errors import InputError
-from workbench.weights.codecs.codec import Shape, decode_checked, run_codec
+from workbench.weights.codecs.codec import Shape, Wrapper, decode_checked, run_codec
 from workbench.weights.codecs.packing import Unpacker, raw
-from workbench.weights.codecs.wrapper import Wrapper
 from workbench.weights.matrix import Matrix
 
 

@@ -12,8 +12,13 @@ from workbench.checkpoints import shards
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.genesis import GenesisFile
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.restored import Restored, check_dtype, pending_tensors, write_folder
-from workbench.checkpoints.shards import Pending
+from workbench.checkpoints.shards import (
+    Pending,
+    Restored,
+    check_dtype,
+    pending_tensors,
+    write_folder,
+)
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.core.errors import InputError, warn
 from workbench.core.files import StrPath, as_path, check_new_folder

@@ -18,8 +18,7 @@ from workbench.core.errors import InputError, check_count, check_positive, warn
 from workbench.core.files import StrPath, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size, parse_size
-from workbench.models.corpus import as_texts
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats, warn_if_idle
 from workbench.weights.calibration.windows import BLEND

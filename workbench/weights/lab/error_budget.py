@@ -10,11 +10,10 @@ import torch
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
 from workbench.models.comparable import check_comparable
-from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.scorer import Scorer
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.predict import GROUPINGS, costs_of, group_of

@@ -13,12 +13,11 @@ from workbench.checkpoints.names import Patterns
 from workbench.core import display
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.models.corpus import as_texts
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
 from workbench.models.scorer import score_passage
 from workbench.models.spelling import Speller
-from workbench.models.texts import Texts
+from workbench.models.texts import Texts, as_texts
 from workbench.weights.calibration.calibrate import Calibration, check_calibration
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec, RoundTrip, decode_checked, warn_if_no_saving

@@ -9,8 +9,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from workbench.coding.ggml import Blocks
-from workbench.coding.ggml_formats import Format
+from workbench.coding.ggml import Blocks, Format
 from workbench.coding.trellis import Floats
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.quantize.error_feedback import Feedback, even_blocks

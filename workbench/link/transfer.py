@@ -1,16 +1,74 @@
-"""From packets, in any order and any state, to the exact payload or an error."""
+"""From a payload to packets; and from those, in any order and state, to the payload or an error."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
+from typing import overload
 
 import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.link import packet
+from workbench.link import packet, planning
 from workbench.link.codes import CODES
 from workbench.link.packet import Layout
+from workbench.link.planning import Plan
 from workbench.link.reed_solomon import Bodies
+
+
+class Transfer(Sequence[bytes]):
+    """The packets of one payload, in the order to send them. `id` is in each, `plan` sizes them."""
+
+    def __init__(self, payload: bytes, plan: Plan) -> None:
+        digest, code = packet.digest(payload), CODES[plan.code]
+        self.plan, self.id = plan, digest[: packet.ID_BYTES].hex()
+        self._bodies = np.zeros((plan.total, plan.body_size), np.uint8)
+        stream = self._bodies[: plan.data].reshape(-1).data
+        stream[: len(payload)], stream[len(payload)] = payload, packet.END_MARK[0]
+        stream[-len(digest) :] = digest
+        for block in progress(range(plan.blocks), "coding"):
+            rows, data = self._bodies[block :: plan.blocks], plan.data_in(block)
+            if len(rows) > data:
+                rows[data:] = code.parity(np.ascontiguousarray(rows[:data]), len(rows) - data)
+
+    def __len__(self) -> int:
+        return self.plan.total
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[bytes]: ...
+    def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        return packet.build(
+            self.plan, bytes.fromhex(self.id), chosen, self._bodies[chosen].tobytes()
+        )
+
+    def __repr__(self) -> str:
+        return f"Transfer {self.id}: {self.plan}"
+
+
+def split(
+    payload: bytes,
+    *,
+    code: str = "rs",
+    loss: float = planning.DEFAULT_LOSS,
+    target: float = planning.DEFAULT_TARGET,
+    packet_size: int = planning.DEFAULT_PACKET_SIZE,
+    parity: int | None = None,
+) -> Transfer:
+    """Cut a payload into packets, with as much parity as `plan` gives for these settings."""
+    try:
+        payload = payload if isinstance(payload, bytes) else memoryview(payload).tobytes()
+    except TypeError:
+        raise InputError(
+            f"need bytes, such as a capsule's .data; got {type(payload).__name__}"
+        ) from None
+    plan = planning.plan(
+        len(payload), code=code, loss=loss, target=target, packet_size=packet_size, parity=parity
+    )
+    return Transfer(payload, plan)
 
 
 class IncompleteTransfer(InputError):
@@ -158,3 +216,31 @@ def join(packets: Iterable[bytes], transfer: str | None = None) -> bytes:
     for data in progress(packets, "receiving"):
         receiver.add(data)
     return receiver.payload()
+
+
+class Repair:
+    """A decoded transfer: which packets `arrived`, which data is `known`, and their `bodies`."""
+
+    def __init__(self, transfer: Transfer, lost: Container[int]) -> None:
+        self.plan = plan = transfer.plan
+        self._assembly = Assembly(plan, bytes.fromhex(transfer.id))
+        self.arrived = np.array([index not in lost for index in range(plan.total)])
+        self.known = self.arrived[: plan.data].copy()
+        self.bodies = np.zeros((plan.total, plan.body_size), np.uint8)
+        for index in np.flatnonzero(self.arrived).tolist():
+            body = packet.parse(transfer[index])[3]
+            self._assembly.add(index, body)
+            self.bodies[index] = list(body)
+        for block, solved in self._assembly.solved.items():
+            self.bodies[block : plan.data : plan.blocks] = solved
+            self.known[block :: plan.blocks] = True
+
+    def __str__(self) -> str:
+        plan, assembly = self.plan, self._assembly
+        outcome = f"needs at least {assembly.needed} more"
+        if not assembly.needed:
+            outcome = f"all {len(assembly.payload()):,} bytes are back, and match their hash"
+        return (
+            f"{plan.code}, {plan.data} data + {plan.total - plan.data} parity in {plan.blocks} "
+            f"block{'s' * (plan.blocks > 1)}, {(~self.arrived).sum()} lost: {outcome}"
+        )
