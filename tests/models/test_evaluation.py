@@ -9,7 +9,7 @@ from builders import edit_tensors
 from tokenizers import normalizers
 
 from workbench import InputError, models, weights
-from workbench.models.texts import window_spans
+from workbench.models.windows import window_spans
 
 PROSE = models.Text("prose", models.default_texts()[0].content[:1500])
 

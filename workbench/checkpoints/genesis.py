@@ -85,13 +85,13 @@ class Record:
 
 @dataclass(frozen=True)
 class RecordInfo:
-    """Where a record lies in the file."""
+    """A record's size, and each of its blocks: rank, two scales, and where its factors start."""
 
     name: str
     shape: tuple[int, int]
     rank: int
     residual_rank: int
-    start: int
+    blocks: list[tuple[int, float, float, int]]
     nbytes: int
 
 
@@ -109,11 +109,13 @@ class GenesisFile(display.Result):
     def record(self, name: str) -> Record:
         if name not in self.entries:
             raise no_match(list(self.entries), name, str(self.path))
-        with reading(self.path, self.entries[name].start) as reader:
-            _, shape = _read_name_and_shape(reader)
-            main = _read_block(reader, name, shape)
-            has_residual = reader.take(1, name) != b"\0"
-            return Record(name, main, _read_block(reader, name, shape) if has_residual else None)
+        shape, blocks = self.entries[name].shape, []
+        for rank, u_scale, v_scale, start in self.entries[name].blocks:
+            with reading(self.path, start) as reader:
+                both = np.frombuffer(reader.take(sum(shape) * rank, name), np.int8)
+            u, v = torch.tensor(both).view(sum(shape), rank).split_with_sizes(shape)
+            blocks.append(Block(u, v, u_scale, v_scale))
+        return Record(name, *blocks)
 
     def __iter__(self) -> Iterator[Record]:
         return map(self.record, self.entries)
@@ -184,13 +186,6 @@ def _read_header(reader: Reader) -> tuple[Header, int]:
     return Header(*fields), count
 
 
-def _read_name_and_shape(reader: Reader) -> tuple[str, tuple[int, int]]:
-    name = reader.text(reader.unpack(">H", "the next record")[0], "a tensor name")
-    rows, columns = reader.unpack(">II", name)
-    _check_shape(reader.path, name, rows, columns)
-    return name, (rows, columns)
-
-
 def _check_shape(path: StrPath, name: str, rows: int, columns: int) -> None:
     if not 0 < rows * columns <= MAX_MATRIX_VALUES:
         raise InputError(
@@ -199,31 +194,23 @@ def _check_shape(path: StrPath, name: str, rows: int, columns: int) -> None:
         )
 
 
-def _read_block_head(reader: Reader, name: str) -> tuple[int, float, float]:
-    rank, u_scale, v_scale = reader.unpack(">Iff", name)
-    if not math.isfinite(u_scale * v_scale):
-        raise reader.error(f"corrupt: {name} has a NaN or infinite scale")
-    return rank, u_scale, v_scale
-
-
 def _scan_record(reader: Reader) -> RecordInfo:
-    start = reader.position
-    name, shape = _read_name_and_shape(reader)
+    start, blocks = reader.position, []
+    name = reader.text(reader.unpack(">H", "the next record")[0], "a tensor name")
+    shape = reader.unpack(">II", name)
+    _check_shape(reader.path, name, *shape)
 
     def skip_block() -> int:
-        rank, _, _ = _read_block_head(reader, name)
+        rank, u_scale, v_scale = reader.unpack(">Iff", name)
+        if not math.isfinite(u_scale * v_scale):
+            raise reader.error(f"corrupt: {name} has a NaN or infinite scale")
+        blocks.append((rank, u_scale, v_scale, reader.position))
         reader.skip(rank * sum(shape), name)
-        return rank
+        return int(rank)
 
     rank = skip_block()
     residual_rank = skip_block() if reader.take(1, name) != b"\0" else 0
-    return RecordInfo(name, shape, rank, residual_rank, start, reader.position - start)
-
-
-def _read_block(reader: Reader, name: str, shape: tuple[int, int]) -> Block:
-    rank, u_scale, v_scale = _read_block_head(reader, name)
-    u, v = (np.frombuffer(reader.take(n * rank, name), np.int8).reshape(n, rank) for n in shape)
-    return Block(torch.tensor(u), torch.tensor(v), u_scale, v_scale)
+    return RecordInfo(name, shape, rank, residual_rank, blocks, reader.position - start)
 
 
 def write(path: StrPath, header: Header, records: Iterable[Record]) -> GenesisFile:

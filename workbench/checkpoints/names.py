@@ -67,24 +67,20 @@ def fits(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
-def listed_patterns(patterns: Patterns, source: str) -> list[str]:
-    is_one = isinstance(patterns, str) or not isinstance(patterns, Iterable)
-    found: list[Any] = [patterns] if is_one else list(patterns)
-    if not found or found == [""]:
-        raise InputError(f"{source}: the selection is empty")
-    if wrong := [type(each).__name__ for each in found if not isinstance(each, str)]:
-        raise InputError(f'{source}: select matrices by name, such as "layers.1"; got {wrong[0]}')
-    return found
-
-
 def match(names: Sequence[str], patterns: Patterns, source: str) -> list[str]:
     """Return the names that hold any shell pattern as a run of whole dotted parts.
 
     >>> match(["h.1.mlp.weight", "h.10.mlp.weight", "h.1.attn.weight"], "h.1", "a model")
     ['h.1.mlp.weight', 'h.1.attn.weight']
     """
+    is_one = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    wanted: list[Any] = [patterns] if is_one else list(patterns)
+    if not wanted or wanted == [""]:
+        raise InputError(f"{source}: the selection is empty")
+    if wrong := [type(each).__name__ for each in wanted if not isinstance(each, str)]:
+        raise InputError(f'{source}: select matrices by name, such as "layers.1"; got {wrong[0]}')
     chosen: set[str] = set()
-    for pattern in listed_patterns(patterns, source):
+    for pattern in wanted:
         found = [name for name in names if fits(name, pattern)]
         if not found:
             raise no_match(names, pattern, source)

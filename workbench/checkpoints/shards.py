@@ -73,14 +73,6 @@ def split_by_size(tensors: Sequence[Pending], shard_bytes: int) -> dict[str, lis
     return {shard_name(number, len(shards)): shard for number, shard in enumerate(shards, 1)}
 
 
-def write_index(folder: Path, shards: Mapping[str, Sequence[Pending]]) -> None:
-    index = {
-        "metadata": {"total_size": sum(t.nbytes for shard in shards.values() for t in shard)},
-        "weight_map": {t.name: file for file, shard in shards.items() for t in shard},
-    }
-    (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
 def write_tensors(
     file: BinaryIO, tensors: Sequence[Pending], metadata: Mapping[str, str], workers: int = 1
 ) -> None:
@@ -174,6 +166,8 @@ def write_folder(
             with (staging / name).open("wb") as file:
                 write_tensors(file, shard, {"format": "pt"}, workers)
         if index:
-            write_index(staging, plan)
+            shard_of = {tensor.name: name for name, shard in plan.items() for tensor in shard}
+            listed = {"metadata": {"total_size": needed}, "weight_map": shard_of}
+            (staging / INDEX).write_text(json.dumps(listed, indent=2), encoding="utf-8")
         write_side_files(side_files, staging)
         return sum(written.stat().st_size for written in staging.rglob("*") if written.is_file())

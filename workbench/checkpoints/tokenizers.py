@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from gguf import TokenType
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from workbench.checkpoints.checkpoint import Checkpoint, write_side_files
 from workbench.checkpoints.typed_keys import TypedKeys
@@ -87,7 +89,6 @@ def stop_ids(
 
 
 def _from_files(folder: Path, checkpoint: Checkpoint, files: Mapping[str, bytes]) -> Any:
-    import tokenizers
     import transformers
 
     settings = {name: _settings(folder / name) for name in _SETTINGS}
@@ -154,7 +155,6 @@ def transformers_errors(name: str) -> Iterator[None]:
 
 def from_keys(file_keys: Mapping[str, Any]) -> Any:
     """Build a transformers tokenizer that reads a GGUF file's keys as llama.cpp does."""
-    import tokenizers
     import transformers
 
     kind, pre = file_keys.get(f"{_PREFIX}model", "none"), file_keys.get(f"{_PREFIX}pre")
@@ -207,9 +207,6 @@ def from_keys(file_keys: Mapping[str, Any]) -> Any:
 
 
 def _byte_level(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
-    import tokenizers
-    from tokenizers import decoders, pre_tokenizers
-
     pre = PRE_TOKENIZERS[keys.get("pre", str)]
     merges = [tuple(merge.split(" ", 1)) for merge in keys.get("merges", list)]
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=pre.whole_words))
@@ -224,9 +221,6 @@ def _byte_level(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
 
 
 def _sentencepiece(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
-    import tokenizers
-    from tokenizers import decoders, normalizers
-
     scores, prefixed = keys.get("scores", list), keys.get("add_space_prefix", bool, True)
     if len(scores) != len(keys.get("tokens", list)) or len(set(scores)) == 1:
         raise InputError(f"{_PREFIX}scores does not rank the tokens, so their merges are unknown")

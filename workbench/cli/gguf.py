@@ -70,7 +70,7 @@ def _diff(arguments: argparse.Namespace) -> None:
 
 def _set(arguments: argparse.Namespace) -> None:
     from workbench import ggufio
-    from workbench.ggufio import values
+    from workbench.ggufio import editing, values
 
     key, keys = arguments.key, ggufio.open_gguf(arguments.file).keys
     text = arguments.value

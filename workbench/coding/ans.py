@@ -25,12 +25,8 @@ class EntropyModel(NamedTuple):
     guesses: Integers  # by the top bits of a slot, the least level that may hold it, halved
 
 
-def model(shares: Integers, lengths: Integers) -> EntropyModel:
-    return EntropyModel(*_indexed(shares, lengths))
-
-
 @compiled
-def _indexed(shares: Integers, lengths: Integers) -> tuple[Integers, Integers, Integers]:
+def model(shares: Integers, lengths: Integers) -> EntropyModel:
     starts, zeros = np.zeros(len(shares) + len(lengths), np.uint32), np.empty_like(lengths)
     guesses, first = np.empty((len(lengths), 2**_GUESS_BITS + 1), np.int16), 0
     for table in range(len(lengths)):
@@ -42,7 +38,7 @@ def _indexed(shares: Integers, lengths: Integers) -> tuple[Integers, Integers, I
                 top += 1
         guesses[table, top] = first + lengths[table] - 1 - zeros[table]
         first += lengths[table] + 1
-    return starts, zeros, guesses
+    return EntropyModel(starts, zeros, guesses)
 
 
 class Stack:

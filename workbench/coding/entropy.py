@@ -87,7 +87,9 @@ def unpack(data: bytes, shape: tuple[int, int]) -> Grid:
     start, is_version_1 = _HEAD.size + 2 * (len(centres) + count), not np.signbit(step)
     if start > len(data) or (len(data) - start) % 4 or data[start:][-4:] == bytes(4):
         raise InputError("corrupt: a coded matrix has the wrong length")
-    tables.check(named := np.frombuffer(data[_HEAD.size : start], np.uint8).reshape(-1, 2))
+    named = np.frombuffer(data[_HEAD.size : start], np.uint8).reshape(-1, 2)
+    if (named[:, 1] >> 4 >= len(tables.TAIL_POWERS)).any():
+        raise InputError("corrupt: a coded matrix names an unknown table")
     unread = iter(named)
     stack = ans.Stack(
         paired=not is_version_1 and shape[0] * shape[1] >= _PAIRED_FROM, data=data[start:]

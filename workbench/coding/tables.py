@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from workbench.coding.compiled import compiled
 from workbench.coding.trellis import Floats, Integers
-from workbench.core.errors import InputError
 
 PRECISION = 24  # bits
 
@@ -20,11 +19,6 @@ _MOST_REACH = 14  # bits
 # To choose a table, levels are counted by magnitude: small ones singly, and large ones in bins.
 _EDGES = np.unique([*range(32), *np.exp2(np.arange(40, 121) / 8).round().astype(int)])
 BIN_OF = (np.searchsorted(_EDGES, np.arange(2**15), "right") - 1).astype(np.uint8)
-
-
-def check(named: Integers) -> None:
-    if (named[:, 1] >> 4 >= len(TAIL_POWERS)).any():
-        raise InputError("corrupt: a coded matrix names an unknown table")
 
 
 @compiled

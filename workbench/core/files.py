@@ -136,6 +136,9 @@ class Reader:
         self.require(count, what)
         return self.file.read(count)
 
+    def rest(self) -> bytes:
+        return self.file.read()
+
     def unpack(self, layout: str, what: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.take(struct.calcsize(layout), what))
 

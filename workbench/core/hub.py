@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as client  # it loads each of its parts on first use
+
 from workbench.core.errors import InputError, OfflineError, WorkbenchError, first_line
 from workbench.core.files import StrPath, as_path, bundled, check_space, read_json_object
 from workbench.core.progress import Bar
@@ -140,8 +142,6 @@ class _Repository:
     """
 
     def __init__(self, name: str) -> None:
-        import huggingface_hub as client
-
         parts = _parts(name)
         assert parts, name
         self.name, self._id, self._revision = name, parts["repo"], parts["revision"]
@@ -167,8 +167,6 @@ class _Repository:
 
         Asked apart, since the download has no time limit, and would not say why it failed.
         """
-        import huggingface_hub as client
-
         patience = client.constants.HF_HUB_ETAG_TIMEOUT
         commit = client.HfApi().repo_info(self._id, revision=self._revision, timeout=patience).sha
         # A mirror may know of a newer commit than it holds, so follow the config like transformers.
@@ -178,19 +176,13 @@ class _Repository:
         return commit
 
     def _snapshot(self, revision: str | None, names: list[str], **options: Any) -> Path:
-        from huggingface_hub import snapshot_download
-
         patterns = [glob.escape(name) for name in names]
         with _bars() as bar:
-            return Path(
-                snapshot_download(
-                    self._id, revision=revision, allow_patterns=patterns, tqdm_class=bar, **options
-                )
-            )
+            options |= {"allow_patterns": patterns, "tqdm_class": bar}
+            return Path(client.snapshot_download(self._id, revision=revision, **options))
 
     def keep(self) -> None:
         """Let the revision mean this commit offline, unless only the earlier one has weights."""
-        from huggingface_hub import hf_hub_download
 
         def has_weights(folder: Path | None) -> bool:
             paths = folder.rglob("*") if folder else ()
@@ -199,16 +191,14 @@ class _Repository:
         if self.folder != self._earlier and has_weights(self.folder) >= has_weights(self._earlier):
             held = next(name for name in self.sizes if (self.folder / name).is_file())
             with suppress(*_client_errors()):  # the files are here, whatever the hub says now
-                hf_hub_download(self._id, held, revision=self._revision)
+                client.hf_hub_download(self._id, held, revision=self._revision)
 
     def to_download(self, names: Iterable[str]) -> int:
         """Count the bytes of those files that the cache holds under no commit."""
-        from huggingface_hub import hf_hub_download
-
-        ask: Any = partial(hf_hub_download, self._id, revision=self.folder.name, dry_run=True)
+        ask: Any = partial(client.hf_hub_download, revision=self.folder.name, dry_run=True)
         absent = [name for name in names if not (self.folder / name).is_file()]
         with self._explaining():
-            return sum(self.sizes[name] for name in absent if ask(name).will_download)
+            return sum(self.sizes[name] for name in absent if ask(self._id, name).will_download)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

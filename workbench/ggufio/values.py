@@ -5,26 +5,14 @@ import re
 import struct
 from typing import Any
 
+import gguf
 import numpy as np
 
 from workbench.core.errors import InputError
 
+_LONG_NAME = re.compile(r"(u|i|f)(?:int|nt|loat)(?=\d)")  # uint32 is u32, and float32 is f32
 # In the order of their codes.
-VALUE_TYPES = (
-    "u8",
-    "i8",
-    "u16",
-    "i16",
-    "u32",
-    "i32",
-    "f32",
-    "bool",
-    "string",
-    "array",
-    "u64",
-    "i64",
-    "f64",
-)
+VALUE_TYPES = tuple(_LONG_NAME.sub(r"\1", kind.name.lower()) for kind in gguf.GGUFValueType)
 LAYOUTS = {
     name: code for name, code in zip(VALUE_TYPES, "BbHhIif?..Qqd", strict=True) if code != "."
 }
@@ -39,7 +27,7 @@ def parse_type(name: str) -> str:
     >>> parse_type("[UINT32]"), parse_type("str")
     ('[u32]', 'string')
     """
-    spelled = re.sub(r"(u|i|f)(?:int|nt|loat)(?=\d)", r"\1", name.lower())
+    spelled = _LONG_NAME.sub(r"\1", name.lower())
     spelled = re.sub(r"\bstr\b", "string", spelled)
     element, depth = spelled.strip("[]"), spelled.count("[")
     if (

@@ -81,7 +81,9 @@ class Text:
 Texts = Text | StrPath | Iterable[Any]
 
 
-def given_texts(texts: Texts) -> tuple[Text, ...]:
+def as_texts(texts: Texts | None, purpose: str) -> tuple[Text, ...]:
+    if texts is None:
+        return default_texts(purpose)
     if isinstance(texts, pd.DataFrame):
         texts = texts.to_dict("records")
     is_one = isinstance(texts, Text | str | Mapping) or not isinstance(texts, Iterable)
@@ -98,41 +100,6 @@ def given_texts(texts: Texts) -> tuple[Text, ...]:
                 "wrap them in models.Text(name, words)"
             )
     return tuple(item if isinstance(item, Text) else Text.read(item) for item in items)
-
-
-def window_spans(
-    tokens: int, length: int, count: int | None, stride: int | None = None, *, bos: bool = False
-) -> list[tuple[int, int, int]]:
-    """Return (start, first scored token, stop) of each window.
-
-    With a `count`, that many whole windows, evenly spaced. Without, the whole text, down to a
-    last short window. A token that an earlier window scored is only context, and so is a window's
-    first token unless a `bos` token will come before it.
-
-    >>> window_spans(10, 4, None)
-    [(0, 1, 4), (4, 5, 8), (8, 9, 10)]
-    >>> window_spans(8, 4, None, stride=2)
-    [(0, 1, 4), (2, 4, 6), (4, 6, 8)]
-    >>> window_spans(20, 4, 2)
-    [(0, 1, 4), (16, 17, 20)]
-    """
-    step = stride or length
-    if count is None:
-        starts = list(range(0, tokens - length + step, step))
-    else:
-        starts = evenly_spaced(range(0, tokens - length + 1, step), count)
-    spans, scored_to = [], 0
-    for start in starts:
-        first, scored_to = max(start if bos else start + 1, scored_to), min(start + length, tokens)
-        if first < scored_to:
-            spans.append((start, first, scored_to))
-    return spans
-
-
-def evenly_spaced(numbers: Sequence[int], count: int) -> list[int]:
-    """Pick at most `count` evenly spaced numbers, from the first to the last."""
-    count = min(count, len(numbers))
-    return [numbers[i * (len(numbers) - 1) // max(count - 1, 1)] for i in range(count)]
 
 
 @dataclass(frozen=True)
@@ -172,7 +139,3 @@ def _read(purpose: str, name: str) -> Text:
     rows = tomllib.loads(file.read_text(encoding="utf-8"))["passage"]
     passages = [Passage(row["kind"], tuple(row.get("turns") or [row["text"]])) for row in rows]
     return DefaultText.of(name, f"model-written, for {purpose}", passages)
-
-
-def as_texts(texts: Texts | None, purpose: str) -> tuple[Text, ...]:
-    return default_texts(purpose) if texts is None else given_texts(texts)

@@ -1,9 +1,10 @@
 """A text, or chats as a model's template writes them, cut into the token windows that it reads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from workbench.core.errors import InputError, check_count, listed, naming, warn
 from workbench.models.messages import MARK, Chat, apply_template, from_json
 from workbench.models.model import Model
-from workbench.models.texts import DEFAULT_WINDOW, DefaultText, Text, evenly_spaced, window_spans
+from workbench.models.texts import DEFAULT_WINDOW, DefaultText, Text
 
 # In characters. A tokenizer takes some 170 bytes for each that it is given at once.
 _PIECE, _MARGIN = 16_384, 256
@@ -82,6 +83,41 @@ def cut_windows(
     return [_window(start_tokens, tokens, *span) for span in spans]
 
 
+def window_spans(
+    tokens: int, length: int, count: int | None, stride: int | None = None, *, bos: bool = False
+) -> list[tuple[int, int, int]]:
+    """Return (start, first scored token, stop) of each window.
+
+    With a `count`, that many whole windows, evenly spaced. Without, the whole text, down to a
+    last short window. A token that an earlier window scored is only context, and so is a window's
+    first token unless a `bos` token will come before it.
+
+    >>> window_spans(10, 4, None)
+    [(0, 1, 4), (4, 5, 8), (8, 9, 10)]
+    >>> window_spans(8, 4, None, stride=2)
+    [(0, 1, 4), (2, 4, 6), (4, 6, 8)]
+    >>> window_spans(20, 4, 2)
+    [(0, 1, 4), (16, 17, 20)]
+    """
+    step = stride or length
+    if count is None:
+        starts = list(range(0, tokens - length + step, step))
+    else:
+        starts = evenly_spaced(range(0, tokens - length + 1, step), count)
+    spans, scored_to = [], 0
+    for start in starts:
+        first, scored_to = max(start if bos else start + 1, scored_to), min(start + length, tokens)
+        if first < scored_to:
+            spans.append((start, first, scored_to))
+    return spans
+
+
+def evenly_spaced(numbers: Sequence[int], count: int) -> list[int]:
+    """Pick at most `count` evenly spaced numbers, from the first to the last."""
+    count = min(count, len(numbers))
+    return [numbers[i * (len(numbers) - 1) // max(count - 1, 1)] for i in range(count)]
+
+
 def _window(
     bos: Tensor, tokens: Tensor, start: int, first: int, stop: int, only: Tensor | None = None
 ) -> TokenWindow:
@@ -116,7 +152,11 @@ def _answer_windows(
     model: Model, text: Text, length: int, count: int | None, stride: int | None
 ) -> list[TokenWindow]:
     """Cut `count` conversations into windows, each apart, so an answer follows its question."""
-    numbers, bos, windows = chats_with_answers(text), model.start_tokens, []
+    if not (numbers := [n for n, chat in enumerate(text.conversations) if _answers(chat)]):
+        raise InputError(
+            f'{text.name}: has no answers: no message with the role "assistant" has words'
+        )
+    bos, windows = model.start_tokens, []
     for number in evenly_spaced(numbers, count or len(numbers)):
         tokens, in_answer = answer_tokens(model, text, number)
         if torch.equal(tokens[: len(bos)], bos):
@@ -200,13 +240,6 @@ def _variations(chat: Chat) -> Iterator[tuple[str, Chat]]:
             yield what, chat | {"messages": [*messages[:n], message | change, *messages[n + 1 :]]}
 
 
-def chats_with_answers(text: Text) -> list[int]:
-    """Return the conversations in which the assistant says something."""
-    if numbers := [n for n, chat in enumerate(text.conversations) if _answers(chat)]:
-        return numbers
-    raise InputError(f'{text.name}: has no answers: no message with the role "assistant" has words')
-
-
 def _answers(chat: str) -> list[int]:
     messages = enumerate(from_json(chat)["messages"])
     return [n for n, message in messages if message["role"] == "assistant" and message["content"]]
@@ -228,15 +261,9 @@ def answer_tokens(model: Model, text: Text, number: int) -> tuple[Tensor, Tensor
     in_answer = torch.zeros(len(starts), dtype=torch.bool)
     for message in _answers(text.conversations[number]):
         before, mark, after = render(model, text, number, message).partition(MARK)
-        start = _shared(before, rendered)
-        stop = len(rendered) - _shared(after[::-1], rendered[start:][::-1])
+        start = len(commonprefix([before, rendered]))  # noqa: RUF071
+        stop = len(rendered) - len(commonprefix([after[::-1], rendered[start:][::-1]]))  # noqa: RUF071
         if mark and (end := ending.match(rendered, stop)):
             # Some tokenizers give a token of spaces no width, at the place where it ends.
             in_answer |= (stops > start) & (starts.minimum(stops - 1) < end.end())
     return model.tokenize(rendered), in_answer
-
-
-def _shared(first: str, second: str) -> int:
-    """Count the characters that both start with."""
-    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

@@ -292,9 +292,7 @@ def inflate(level: Level) -> Level:
     settings = _unzipped(reader.take(reader.integer(4)))
     counts = reader.take(8)
     vocabulary = counts + reader.take(int.from_bytes(counts[4:]))
-    return Level(
-        4, {"settings": settings, "vocabulary": vocabulary, "merges": reader.take(reader.left)}
-    )
+    return Level(4, {"settings": settings, "vocabulary": vocabulary, "merges": reader.rest()})
 
 
 def packetize(level: Level) -> Level:

@@ -97,20 +97,15 @@ def write(files: Files, base: Files | None) -> bytes:
     return Sections(digest, b"", layout, compress(spelled, _DICTIONARY), numbers, merges).to_bytes()
 
 
-def check_base(sections: Sections, base: Files | None) -> None:
+def read(sections: Sections, base: Files | None) -> Files:
     wanted = f"the tokenizer whose files have sha256 {sections.pin.hex()}..."
-    if base is None:
+    if sections.pin and base is None:
         raise InputError(f"holds only a difference; give its base, {wanted}")
-    if _hash(base, _PIN_BYTES) != sections.pin:
+    if base is not None and _hash(base, _PIN_BYTES) != sections.pin:
         raise InputError(
             f"{base.name} is the wrong base: its files ({', '.join(base)}) have sha256 "
             f"{base.sha256[: 2 * _PIN_BYTES]}..., and this needs {wanted}"
         )
-
-
-def read(sections: Sections, base: Files | None) -> Files:
-    if sections.pin:
-        check_base(sections, base)
     reader = Reader(decompress(sections.layout, _dictionary(base)))
     check_size(count := reader.varint(), _MOST_RENDERINGS, "renderings")
     renderings = [Rendering.read(reader) for _ in range(count)]
@@ -124,7 +119,7 @@ def read(sections: Sections, base: Files | None) -> Files:
     contents: dict[str, bytes] = {}
     for _ in range(count):
         name = binary.text_of(reader.sized())
-        contents[name] = apply_patch(reader, source, sum(map(len, contents.values())))
+        contents[name] = _apply_patch(reader, source, sum(map(len, contents.values())))
     files = Files(contents)
     if _hash(files, _DIGEST_BYTES) != sections.digest:
         raise InputError("corrupt: its files do not match their hash")
@@ -168,7 +163,7 @@ def _shared(a: bytes, a_start: int, b: bytes, b_start: int) -> int:
     return length
 
 
-def apply_patch(reader: Reader, source: bytes, written: int) -> bytes:
+def _apply_patch(reader: Reader, source: bytes, written: int) -> bytes:
     """Decode one file. `written` bytes of earlier files count towards the size limit."""
     data, copied_to = bytearray(reader.sized()), 0
     while length := reader.varint():

@@ -15,7 +15,7 @@ import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.core.files import Reader
-from workbench.tokenizer.binary import check_size, sized, utf8, varint
+from workbench.tokenizer.binary import check_size, sized, utf8
 from workbench.tokenizer.source import TokenTable
 
 IDS, SORTED_IDS, TOKENS, MERGES, SCORES, PIECES, CHARSMAP, CHARSMAP_BASE64 = range(8)
@@ -87,7 +87,7 @@ def _pieces(table: TokenTable) -> Iterator[bytes]:
         narrow = np.array(scores).astype("<f4").tobytes()
     for (_, token), (score,) in zip(table.entries, struct.iter_unpack("4s", narrow), strict=True):
         piece = b"\n" + sized(utf8(token)) + b"\x15" + score
-        yield b"\n" + varint(len(piece)) + piece
+        yield b"\n" + sized(piece)
 
 
 def find_renderings(table: TokenTable, contents: dict[str, bytes]) -> list[Rendering]:

@@ -122,8 +122,11 @@ class MergeModel:
     first character and then the token, each by what has followed the left token's last characters.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, spelled: Sequence[str], prefix: str) -> None:
         self.tokens: list[str] = []
+        self._numbers: dict[str, int] = {}
+        self._prefix, self._resplits = prefix, (Symbols(2), Symbols(2))
+        self._last, self._last_was_resplit, self._characters = "", 0, 0
         self._lefts, self._last_left = FenwickTree(), 0
         self._zones = [Symbols(_ZONES, 2048) for _ in range(_RECENT)]
         self._recent = 0
@@ -132,8 +135,30 @@ class MergeModel:
         self._group_of: dict[str, int] = {}
         self._places: list[tuple[int, int]] = []
         self._taken: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        for token in spelled:
+            self._add(token)
 
-    def add(self, token: str) -> None:
+    def code(self, coder: Coder, merge: tuple[str, str] | None) -> tuple[str, str]:
+        # Converted SentencePiece models list every way to split one token, one after another.
+        last, tokens = self._last, self.tokens
+        resplit = None if merge is None else int(merge[0] + merge[1] == last)
+        self._last_was_resplit = self._resplits[self._last_was_resplit].code(coder, resplit)
+        if self._last_was_resplit:
+            cut = coder.uniform(None if merge is None else len(merge[0]), len(last) + 1)
+            left, right = last[:cut], last[cut:]
+        else:
+            first = self._left(coder, None if merge is None else self._numbers[merge[0]])
+            second = self._right(coder, None if merge is None else self._numbers[merge[1]], first)
+            left, right = tokens[first], tokens[second]
+        # Forty merges of a token with itself would fill any memory.
+        self._characters += len(left) + len(right)
+        check_size(4 * self._characters)
+        self._last = left + right.removeprefix(self._prefix)
+        if self._last not in self._numbers:
+            self._add(self._last)
+        return left, right
+
+    def _add(self, token: str) -> None:
         number, initial = len(self.tokens), token[:1]
         if initial not in self._group_of:
             self._group_of[initial] = self._initials.add(1)
@@ -145,9 +170,10 @@ class MergeModel:
         )
         members.append(number)
         self.tokens.append(token)
+        self._numbers[token] = number
         self._lefts.append(_NEW // isqrt(number + _NEW_FALL))
 
-    def left(self, coder: Coder, token: int | None) -> int:
+    def _left(self, coder: Coder, token: int | None) -> int:
         """Code a left token, first by how far ahead it lies: trainers list ties by id."""
         lefts, total = self._lefts, self._lefts.total
         origin = lefts.before(self._last_left)
@@ -174,7 +200,7 @@ class MergeModel:
         inside = point % self._lefts.total - start
         return point + (inside and self._lefts.of[index] - inside)
 
-    def right(self, coder: Coder, token: int | None, left: int) -> int:
+    def _right(self, coder: Coder, token: int | None, left: int) -> int:
         text = self.tokens[left]
         group, item = (None, None) if token is None else self._places[token]
         group = self._initials.code(coder, group, text)
@@ -183,44 +209,6 @@ class MergeModel:
         item = chooser.code(coder, item, text, taken)
         taken.append(item)
         return members[item]
-
-
-class _Merges:
-    """Codes merges one by one, and collects the tokens that they make."""
-
-    def __init__(self, spelled: Sequence[str], prefix: str) -> None:
-        self.model, self._prefix = MergeModel(), prefix
-        self._numbers: dict[str, int] = {}
-        self._resplits = Symbols(2), Symbols(2)
-        self._last, self._last_was_resplit, self._characters = "", 0, 0
-        for token in spelled:
-            self._add(token)
-
-    def _add(self, token: str) -> None:
-        self._numbers[token] = len(self.model.tokens)
-        self.model.add(token)
-
-    def code(self, coder: Coder, merge: tuple[str, str] | None) -> tuple[str, str]:
-        # Converted SentencePiece models list every way to split one token, one after another.
-        last, tokens = self._last, self.model.tokens
-        resplit = None if merge is None else int(merge[0] + merge[1] == last)
-        self._last_was_resplit = self._resplits[self._last_was_resplit].code(coder, resplit)
-        if self._last_was_resplit:
-            cut = coder.uniform(None if merge is None else len(merge[0]), len(last) + 1)
-            left, right = last[:cut], last[cut:]
-        else:
-            first = self.model.left(coder, None if merge is None else self._numbers[merge[0]])
-            second = self.model.right(
-                coder, None if merge is None else self._numbers[merge[1]], first
-            )
-            left, right = tokens[first], tokens[second]
-        # Forty merges of a token with itself would fill any memory.
-        self._characters += len(left) + len(right)
-        check_size(4 * self._characters)
-        self._last = left + right.removeprefix(self._prefix)
-        if self._last not in self._numbers:
-            self._add(self._last)
-        return left, right
 
 
 def spelled_tokens(table: TokenTable) -> list[str]:
@@ -242,10 +230,10 @@ def encode_table(table: TokenTable) -> tuple[bytes, bytes, bytes]:
     spelled, merges, numbers = spelled_tokens(table), Coder(), Coder()
     ids = [number for number, _ in table.entries]
     if table.merges:
-        state, id_of = _Merges(spelled, table.prefix), {token: n for n, token in table.entries}
+        model, id_of = MergeModel(spelled, table.prefix), {token: n for n, token in table.entries}
         for merge in progress(table.merges, "packing"):
-            state.code(merges, merge)
-        ids = [id_of.get(token, _NO_ID) for token in state.model.tokens]
+            model.code(merges, merge)
+        ids = [id_of.get(token, _NO_ID) for token in model.tokens]
     _code_ids(numbers, ids, len(ids))
     _code_scores(numbers, table.scores, len(table.scores))
     head = [varint(len(table.merges)), varint(bool(table.scores)), sized(utf8(table.prefix))]
@@ -256,15 +244,15 @@ def encode_table(table: TokenTable) -> tuple[bytes, bytes, bytes]:
 def decode_table(plain: bytes, coded_numbers: bytes, coded_merges: bytes) -> TokenTable:
     reader = Reader(plain)
     count, scored, prefix = reader.varint(), reader.varint(), text_of(reader.sized())
-    charsmap, listed = reader.sized(), reader.take(reader.left)
+    charsmap, listed = reader.sized(), reader.rest()
     check_size(max(count, listed.count(_SEPARATOR) // 3), MAX_ENTRIES, "tokens or merges")
     tokens, merges = [text_of(token) for token in listed.split(_SEPARATOR)[:-1]], []
     if count:
         if not tokens:
             raise InputError("corrupt: it has merges but no tokens")
-        state, coder = _Merges(tokens, prefix), Coder(coded_merges)
-        merges = [state.code(coder, None) for _ in progress(range(count), "unpacking")]
-        tokens = state.model.tokens
+        model, coder = MergeModel(tokens, prefix), Coder(coded_merges)
+        merges = [model.code(coder, None) for _ in progress(range(count), "unpacking")]
+        tokens = model.tokens
     coder = Coder(coded_numbers)
     ids = _code_ids(coder, None, len(tokens))
     entries = sorted(entry for entry in zip(ids, tokens, strict=True) if entry[0] != _NO_ID)
@@ -274,9 +262,9 @@ def decode_table(plain: bytes, coded_numbers: bytes, coded_merges: bytes) -> Tok
 
 
 def merge_bits(table: TokenTable) -> Iterator[int]:
-    state, coder, before = _Merges(spelled_tokens(table), table.prefix), Coder(), 0
+    model, coder, before = MergeModel(spelled_tokens(table), table.prefix), Coder(), 0
     for merge in progress(table.merges, "measuring"):
-        state.code(coder, merge)
+        model.code(coder, merge)
         yield coder.bits - before
         before = coder.bits
 

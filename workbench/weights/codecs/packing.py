@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.core.errors import InputError, check_choice, check_count
+from workbench.core.errors import check_choice, check_count
+from workbench.core.files import Reader
 from workbench.weights.codecs.codec import Shape
 
 
@@ -71,33 +72,21 @@ def bit_planes(codes: Tensor, bits: int) -> bytes:
     return b"".join(np.packbits(small & (1 << bit)).tobytes() for bit in range(bits))
 
 
-class Unpacker:
+class Unpacker(Reader):
     """Reads back, in turn, what `raw` and `bit_planes` wrote."""
 
-    def __init__(self, data: bytes) -> None:
-        self._left = memoryview(data)
-
     def raw(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        taken = bytearray(self._take(math.prod(shape) * dtype.itemsize))
+        taken = bytearray(self.take(math.prod(shape) * dtype.itemsize, "this shape"))
         values = torch.frombuffer(taken, dtype=dtype) if taken else torch.zeros(0, dtype=dtype)
         return values.reshape(shape)
 
     def bit_planes(self, bits: int, *shape: int) -> Tensor:
         codes = np.zeros(math.prod(shape), np.uint8)
-        planes = [np.frombuffer(self._take(-(-len(codes) // 8)), np.uint8) for _ in range(bits)]
-        for plane in reversed(planes):
+        planes = np.frombuffer(self.take(planes_size(bits, len(codes)), "this shape"), np.uint8)
+        for plane in reversed(np.split(planes, bits)):
             codes += codes
             codes |= np.unpackbits(plane, count=len(codes))
         return torch.from_numpy(codes).reshape(shape)
-
-    def rest(self) -> bytes:
-        return bytes(self._left)
-
-    def _take(self, count: int) -> memoryview:
-        if count > len(self._left):
-            raise InputError("the bytes end too soon for a matrix of this shape")
-        taken, self._left = self._left[:count], self._left[count:]
-        return taken
 
 
 def planes_size(bits: int, count: int) -> int:

@@ -104,7 +104,7 @@ class Pruned(Codec):
             codes = fields.bit_planes(self.bits, int(kept.sum()))
             values[kept] = codes.float() - 2 ** (self.bits - 1)
             values = groups.multiply(values, steps)
-        check_length(self, data, len(data) - len(fields.rest()))
+        check_length(self, data, fields.position)
         return values
 
     def _prune(self, matrix: Matrix, nearest: Nearest) -> tuple[Tensor, Tensor]:
