@@ -32,6 +32,7 @@ from workbench.tokenizer.source import Files
 # Per value of a matrix: its levels and their float32 values; and with the copies that are written.
 _DECODING_BYTES, _WORKING_BYTES = 6, 12
 _BYTES_PER_SCALE = 32  # of each row and column
+_ALWAYS_FITS = 100_000_000  # bytes; below this, the free memory is not looked up
 
 
 class WbkFile(display.Result, Checkpoint):
@@ -87,7 +88,7 @@ class WbkFile(display.Result, Checkpoint):
             whole = entry.nbytes if expert is None or entry.coding == "exact" else 0
             sides = entry.shape[-2:]
             needed = whole + _DECODING_BYTES * math.prod(sides) + _BYTES_PER_SCALE * sum(sides)
-            if needed > memory.SLACK and needed > (free := memory.free()):
+            if needed > _ALWAYS_FITS and needed > (free := memory.free()):
                 raise InputError(
                     f"its shape {entry.shape} is too large for the {memory.gigabytes(free)} of "
                     "memory that is free"

@@ -16,16 +16,8 @@ from workbench.checkpoints.tensors import Catalog
 from workbench.core.errors import InputError, check_count, warn
 from workbench.core.hub import public_name
 from workbench.models.model import Model
-from workbench.models.texts import (
-    DefaultText,
-    Passage,
-    Text,
-    Texts,
-    as_texts,
-    default_texts,
-    evenly,
-)
-from workbench.models.windows import cut_windows, text_tokens, window_length
+from workbench.models.texts import DefaultText, Passage, Text, Texts, as_texts, default_texts
+from workbench.models.windows import cut_windows, evenly_spaced, text_tokens, window_length
 from workbench.weights.calibration.calibrate import check_unseen
 from workbench.weights.calibration.layerwise import Windows, expert_of, routed_share
 
@@ -146,7 +138,7 @@ def draw_unseen(model: Model, texts: Sequence[Text], read: Windows) -> Windows:
         with suppress(InputError):  # it is shorter than one of these
             found += _windows(model, text, length, 8 * length * UNSEEN_WINDOWS, 0)
     if len(found := [window for window in found if is_new(window[1])]) >= UNSEEN_WINDOWS:
-        return [found[n] for n in evenly(range(len(found)), UNSEEN_WINDOWS)]
+        return [found[n] for n in evenly_spaced(range(len(found)), UNSEEN_WINDOWS)]
     ours = [text for text in texts if isinstance(text, DefaultText)] or default_texts("calibration")
     backwards = [DefaultText.of(text.name, "", text.passages[::-1]) for text in ours]
     return [*found, *draw(model, backwards, length, length * UNSEEN_WINDOWS).windows]
