@@ -19,8 +19,14 @@ from workbench.core.hub import is_hub_id
 from workbench.link import chirp28
 from workbench.tokenizer import binary
 from workbench.tokenizer.binary import MAX_ENTRIES, check_size, text_of, utf8, varint
-from workbench.tokenizer.source import Files, TokenizerSource, read_files
-from workbench.tokenizer.table import main_file, read_merges, read_table
+from workbench.tokenizer.source import (
+    Files,
+    TokenizerSource,
+    main_file,
+    read_files,
+    read_merges,
+    read_table,
+)
 
 __all__ = [
     "Level",
@@ -286,9 +292,7 @@ def inflate(level: Level) -> Level:
     settings = _unzipped(reader.take(reader.integer(4)))
     counts = reader.take(8)
     vocabulary = counts + reader.take(int.from_bytes(counts[4:]))
-    return Level(
-        4, {"settings": settings, "vocabulary": vocabulary, "merges": reader.take(reader.left)}
-    )
+    return Level(4, {"settings": settings, "vocabulary": vocabulary, "merges": reader.rest()})
 
 
 def packetize(level: Level) -> Level:
