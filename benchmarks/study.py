@@ -1,4 +1,4 @@
-"""What a study's measurements take, in CPU time over one plain transformers pass on their tokens."""
+"""A study's CPU time for each measurement, over one plain transformers pass on its tokens."""
 
 import argparse
 import tempfile

@@ -4,12 +4,9 @@ The work is done by the subpackages, each loaded on first use.
 """
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from workbench.core.errors import InputError, OfflineError, WorkbenchError, WorkbenchWarning
-
-if TYPE_CHECKING:
-    from workbench.study.study import Study
 
 __all__ = ["InputError", "OfflineError", "Study", "WorkbenchError", "WorkbenchWarning"]
 __version__ = "0.1.0"

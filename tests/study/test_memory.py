@@ -18,7 +18,7 @@ WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8} 
 CAPPED = {"vocab_size": 100_000, "intermediate_size": 64, "head_dim": 16}
 STUDY = """
 import sys, workbench
-study = workbench.Study("model", "study", text="text.txt", windows=1, window=32, memory=sys.argv[-1])
+study = workbench.Study("model", "study", None, "text.txt", 1, sys.argv[-1], window=32)
 study.measure(workbench.weights.Rounding(4))
 """
 COMMAND = "import sys; from workbench.cli import main; sys.exit(main(sys.argv[1:]))"
@@ -26,22 +26,17 @@ REPORT = """
 import atexit, pathlib
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
 """
-BRIEF = ["--calibration", "text.txt", "--blend", "0", "--tokens", "512"]
+BRIEF = "--calibration text.txt --blend 0 --tokens 512"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize(
     ("kind", "config", "script", "words"),
     [
-        ("bloom", {}, COMMAND, "evaluate model --text text.txt --window 3072 --windows 1".split()),
-        ("gemma2", CAPPED, COMMAND, ["calibrate", "model", "a.calibration", *BRIEF]),
-        (
-            "llama",
-            {"intermediate_size": 64},
-            COMMAND,
-            "compress model a.gguf --bits 8".split() + BRIEF,
-        ),
-        ("llama", WIDE, STUDY, []),
+        ("bloom", {}, COMMAND, "evaluate model --text text.txt --window 3072 --windows 1"),
+        ("gemma2", CAPPED, COMMAND, f"calibrate model a.calibration {BRIEF}"),
+        ("llama", {"intermediate_size": 64}, COMMAND, f"compress model a.gguf --bits 8 {BRIEF}"),
+        ("llama", WIDE, STUDY, ""),
     ],
     ids=["long window", "capped logits", "gguf", "larger than memory"],
 )
@@ -54,7 +49,7 @@ def test_the_peak_stays_within_the_least_that_is_asked(kind, config, script, wor
     (tmp_path / "text.txt").write_text(models.default_texts()[0].content[:12_000])
 
     def run(memory):
-        command = [sys.executable, "-c", REPORT + script, *words, "--memory", memory]
+        command = [sys.executable, "-c", REPORT + script, *words.split(), "--memory", memory]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     least, unit = re.search(r"needs at least ([\d.]+) ([MG])B", run("1MB").stderr).groups()

@@ -176,8 +176,9 @@ def test_damage_anywhere_is_mended(study):
     right = study.measure(MIXED), study.predict(MIXED).kl
     for path in study.folder.glob("*/*"):
         path.write_bytes(path.read_bytes()[:-1])
+    again = Study.open(study.folder)
     with pytest.warns(WorkbenchWarning, match="1 results were damaged"):
-        assert (again := Study.open(study.folder)).table().empty
+        assert again.table().empty
     pd.testing.assert_frame_equal(again.measure(MIXED), right[0])
     assert again.predict(MIXED).kl == right[1]
 

@@ -24,6 +24,7 @@ from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size
 from workbench.families.registry import file_plan
+from workbench.models.scorer import QUICK_LENGTH, QUICK_WINDOWS
 from workbench.models.texts import Texts, default_texts
 from workbench.models.windows import window_length
 from workbench.weights.calibration.calibrate import Calibration
@@ -41,8 +42,6 @@ from workbench.weights.needs import (
     engine_for_writing,
     load_for_writing,
 )
-
-_SCORED_WINDOWS, _SCORED_LENGTH = 8, 128  # enough windows for a standard error
 
 
 class Encoder:
@@ -206,11 +205,9 @@ class Encoder:
     def _scores(self, recipe: Recipe, codecs: Assignment) -> pd.DataFrame:
         """Score the original with the file's matrices in their place, which serves any family."""
         texts = [text for text in default_texts() if not self.engine.has_seen(text)]
-        length = min(_SCORED_LENGTH, window_length(self.engine.model, None))
+        length = min(QUICK_LENGTH, window_length(self.engine.model, None))
         with warnings.catch_warnings(action="ignore"):  # the result names the idle matrices
-            (found,) = self._costs.runner.measure(
-                [(recipe, codecs)], texts, length, _SCORED_WINDOWS
-            )
+            (found,) = self._costs.runner.measure([(recipe, codecs)], texts, length, QUICK_WINDOWS)
         table = pd.DataFrame({**each.row, "tokens": each.protocol["tokens"]} for each in found)
         return table.loc[:, "text":] if found else table
 

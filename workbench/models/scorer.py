@@ -17,6 +17,7 @@ from workbench.models.texts import Text
 from workbench.models.windows import TokenWindow, cut_windows, window_length
 
 _VALUES_AT_ONCE = 2**18  # of logits, so that they stay in the processor's cache
+QUICK_WINDOWS, QUICK_LENGTH = 8, 128  # enough windows for a standard error
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,11 @@ class Scorer:
                 )
             )
         return cls(windows, protocols)
+
+    @classmethod
+    def quick(cls, model: Model, text: Text) -> "Scorer":
+        """Cut 1,024 tokens in short windows: the check that ends a command."""
+        return cls.on(model, [text], min(QUICK_LENGTH, window_length(model, None)), QUICK_WINDOWS)
 
     def against(self, reference: Model | None, *, keep: bool = False) -> "Scorer":
         """Add a reference. To score several models, `keep` its logits: 4·vocabulary bytes each."""
