@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import plain_encoder
 import pytest
 import torch
 
@@ -11,7 +12,6 @@ from workbench import InputError, models, weights
 from workbench.checkpoints.wbk_layout import Piece
 from workbench.coding import entropy
 from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding, wbk
-from workbench.weights.quantize import plain
 from workbench.weights.quantize.low_rank_term import common_part
 from workbench.weights.quantize.rate_control import fit
 from workbench.weights.quantize.steps import Rounder, feedback_for
@@ -136,7 +136,7 @@ def test_the_fast_encoder_is_the_plain_one():
         stats, sensitivity = matrix.inputs, torch.rand(40) ** 4
         rounder = Rounder.calibrated(matrix.weight, sensitivity, feedback_for(stats))
         arguments = stats.covariance, sensitivity, stats.tokens, coarseness, wbk.Settings()
-        slow = entropy.unpack(plain.encode(matrix.weight, *arguments), matrix.shape)
+        slow = entropy.unpack(plain_encoder.encode(matrix.weight, *arguments), matrix.shape)
         fast = entropy.unpack(rounder.encode(matrix.weight, coarseness), matrix.shape)
         is_alike = torch.allclose(slow.values(), fast.values(), rtol=1e-5, atol=0)
         alike.append(is_alike and np.abs(fast.levels).max() > 2)

@@ -70,9 +70,7 @@ def plan(
     keys |= {"block_count": blocks, _ROLES: roles}
     if blocks > count:
         keys["nextn_predict_layers"] = drafts
-    made = GgufPlan(
-        {}, {}, lambda name: blocks <= layer_of(name) < count + drafts, ARCHITECTURE, keys
-    )
+    made = GgufPlan(ARCHITECTURE, keys, lambda name: blocks <= layer_of(name) < count + drafts)
     made.add(outer_tensors(settings, stored, keys["embedding_length"]))
     last_full, lacking = 0, 0
     for block, has_indexer in enumerate(_stored_roles(stored, blocks) if stored else roles):

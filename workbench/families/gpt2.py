@@ -40,9 +40,7 @@ def plan(settings: TypedKeys, stored: Stored) -> GgufPlan:
         block[name] = Transform(f"{module}.weight", transposed=True), shape
         block[f"{name}.bias"] = f"{module}.bias", shape[:1]
     root = "" if "wte.weight" in (stored or ()) else "transformer."
-    made = GgufPlan(
-        {}, {}, lambda name: name.endswith((".attn.bias", ".masked_bias")), ARCHITECTURE, keys
-    )
+    made = GgufPlan(ARCHITECTURE, keys, lambda name: name.endswith((".attn.bias", ".masked_bias")))
     made.add(outer_tensors(settings, stored, width, f"{root}wte", f"{root}ln_f"))
     made.add(
         {

@@ -18,13 +18,7 @@ from workbench.families.plan import (
     outer_tensors,
     swiglu,
 )
-from workbench.families.rope import (
-    FACTORS,
-    read_rope,
-    rope_factors,
-    rope_keys,
-    rope_parameters,
-)
+from workbench.families.rope import FACTORS, read_rope, rope_factors, rope_keys, rope_parameters
 from workbench.graph.config import Config, Layer, Rope
 
 # Each GGUF key, and its name in the config.
@@ -70,7 +64,7 @@ class LlamaVariant:
         by_pair = ["llama3", "longrope"] * (self.architecture == "llama")
         rope = read_rope(settings, ["linear", "yarn", *by_pair])
         keys = self._keys(settings) | rope_keys(rope)
-        plan = GgufPlan(ignores=_is_rope_table, architecture=self.architecture, keys=keys)
+        plan = GgufPlan(self.architecture, keys, lambda name: name.endswith("rotary_emb.inv_freq"))
         plan.add(outer_tensors(settings, stored, keys["embedding_length"]))
         plan.add_constant(FACTORS, rope_factors(rope, keys["rope.dimension_count"]))
         for block in range(keys["block_count"]):
@@ -157,7 +151,7 @@ class LlamaVariant:
             name: replace(transform, interleaved=0, scale=scales.get(name.split(".")[-2], 1.0))
             for name, transform in plan.transforms.items()
         }
-        return config, GgufPlan(config.shapes(), transforms, plan.ignores)
+        return config, GgufPlan(ignores=plan.ignores, shapes=config.shapes(), transforms=transforms)
 
     def _attention(self, keys: Mapping[str, Any]) -> TensorTable:
         width, head = keys["embedding_length"], keys["attention.key_length"]
@@ -183,10 +177,6 @@ class LlamaVariant:
             return table | swiglu("mlp", hidden, width)
         count, hidden = keys["expert_count"], keys.get("expert_feed_forward_length", hidden)
         return table | layout_of(self.experts, prefix, stored).table(count, hidden, width)
-
-
-def _is_rope_table(name: str) -> bool:
-    return name.endswith("rotary_emb.inv_freq")
 
 
 def _graph_config(plan: GgufPlan) -> Config:

@@ -29,17 +29,17 @@ class GgufPlan:
     A tensor with no transform holds its `constants`, or zeros. `ignores` tells unused stored ones.
     """
 
-    shapes: dict[str, Shape] = field(default_factory=dict)
-    transforms: dict[str, Transform] = field(default_factory=dict)
-    ignores: Callable[[str], bool] = lambda name: False
     architecture: str = "step35"
     keys: dict[str, Any] = field(default_factory=dict)
+    ignores: Callable[[str], bool] = lambda name: False
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    transforms: dict[str, Transform] = field(default_factory=dict)
     constants: dict[str, Sequence[float]] = field(default_factory=dict)
 
     @classmethod
     def unchanged(cls, shapes: dict[str, Shape], **fields: Any) -> "GgufPlan":
         """Return the plan for tensors that already have their GGUF names and layout."""
-        return cls(shapes, {name: Transform(name) for name in shapes}, **fields)
+        return cls(shapes=shapes, transforms={name: Transform(name) for name in shapes}, **fields)
 
     def add(self, table: TensorTable, block: int | None = None, prefix: str = "") -> None:
         for part, (stored, shape) in table.items():

@@ -70,12 +70,11 @@ def step3p5_plan(settings: TypedKeys, stored: Stored) -> tuple[Config, GgufPlan]
         normalize=settings.get("norm_expert_weight", bool, True),
         route_scale=settings.get("moe_router_scaling_factor", float, 1.0),
     )
+    shapes = config.shapes()
     # The hub stores each norm's weight less one.
-    transforms = {n: Transform(hub_name(n), offset=1.0 * ("_norm." in n)) for n in config.shapes()}
-    with_drafts = count + settings.get("num_nextn_predict_layers", int, 0)
-    return config, GgufPlan(
-        config.shapes(), transforms, lambda name: count <= layer_of(name) < with_drafts
-    )
+    transforms = {n: Transform(hub_name(n), offset=1.0 * ("_norm." in n)) for n in shapes}
+    drafts = range(count, count + settings.get("num_nextn_predict_layers", int, 0))
+    return config, GgufPlan("step35", {}, lambda n: layer_of(n) in drafts, shapes, transforms)
 
 
 def _layers(settings: TypedKeys, count: int, stored: Stored) -> tuple[Layer, ...]:

@@ -1,7 +1,6 @@
 """The shape of a Step35 model: its sizes, and the tensors and trace points that they imply."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -135,22 +134,17 @@ class Config:
             weights["attn_gate"] = (layer.heads, width)
         if layer.moe:
             weights["ffn_gate_inp"] = (self.experts, width)
-            weights |= self._glu_shapes("_exps", self.expert_width, self.experts)
-            weights |= self._glu_shapes("_shexp", self.shared_width)
-        else:
-            weights |= self._glu_shapes("", self.dense_width)
+        sparse: Shapes = {
+            "_exps": (self.experts, self.expert_width),
+            "_shexp": (self.shared_width,),
+        }
+        for kind, (*stack, hidden) in (sparse if layer.moe else {"": (self.dense_width,)}).items():
+            weights[f"ffn_gate{kind}"] = weights[f"ffn_up{kind}"] = (*stack, hidden, width)
+            weights[f"ffn_down{kind}"] = (*stack, width, hidden)
         shapes = {f"blk.{number}.{name}.weight": shape for name, shape in weights.items()}
         if layer.moe and layer.router_bias:
             shapes[f"blk.{number}.exp_probs_b.bias"] = (self.experts,)
         return shapes
-
-    def _glu_shapes(self, suffix: str, hidden: int, *stack: int) -> Shapes:
-        inward, outward = (*stack, hidden, self.width), (*stack, self.width, hidden)
-        return {
-            f"ffn_gate{suffix}": inward,
-            f"ffn_up{suffix}": inward,
-            f"ffn_down{suffix}": outward,
-        }
 
     def shapes(self) -> Shapes:
         """Return every tensor's shape, by its GGUF name. Matrices are [outputs, inputs]."""
@@ -173,14 +167,11 @@ class Config:
 
     def trace_points(self) -> list[str]:
         """List every name that can be kept or edited, in the order of the forward pass."""
-        names = [
-            f"{point}-{number}"
-            for number, layer in enumerate(self.layers)
-            for point in self._points_of(layer)
-        ]
+        names = [name for n in range(len(self.layers)) for name in self._points_of(n)]
         return ["inp_embd", *names, "result_norm", "result_output"]
 
-    def _points_of(self, layer: Layer) -> list[str]:
+    def _points_of(self, number: int) -> list[str]:
+        layer = self.layers[number]
         stages = [
             ("attn_norm_in attn_norm Qcur Kcur Vcur", True),
             ("Qcur_normed", layer.q_norm),
@@ -197,7 +188,7 @@ class Config:
             ("ffn_shared_out", layer.moe),
             ("ffn_out l_out", True),
         ]
-        return [point for points, present in stages if present for point in points.split()]
+        return [f"{p}-{number}" for points, present in stages if present for p in points.split()]
 
     def table(self) -> pd.DataFrame:
         """Return a row for each layer."""
@@ -225,15 +216,3 @@ class Config:
 
     def _repr_html_(self) -> str:
         return display.paragraph(self.summary()) + display.table(self.table())
-
-
-def check_shapes(wanted: Shapes, found: Mapping[str, tuple[int, ...]]) -> None:
-    for name in {**wanted, **found}:
-        if name not in wanted:
-            raise InputError(f"the graph has no place for {name}")
-        if name not in found:
-            raise InputError(f"{name} is missing")
-        if found[name] != wanted[name]:
-            raise InputError(
-                f"{name} has shape {found[name]}, but the config implies {wanted[name]}"
-            )

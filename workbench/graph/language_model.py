@@ -15,7 +15,7 @@ from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
 from workbench.core import display
 from workbench.core.errors import InputError, check_count
 from workbench.core.progress import progress
-from workbench.graph.config import Config, Shapes, check_shapes
+from workbench.graph.config import Config, Shapes
 from workbench.graph.trace import Editor, Edits, Trace, points_matching
 
 M = TypeVar("M", bound=nn.Module)
@@ -55,12 +55,12 @@ class Cache:
     layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, repr=False)
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(display.Result, nn.Module):
     """All of `Step35` but its layers and its forward pass."""
 
     def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        check_shapes(untied_shapes(config), _shapes_of(tensors))
+        _check_shapes(untied_shapes(config), tensors)
         self.config, self.origin = config, Origin()
         self.edits: Edits = ()
 
@@ -128,7 +128,12 @@ class LanguageModel(nn.Module):
 
         Hooks and replaced layers carry over, unless the config changes the tensors' shapes.
         """
-        config, tensors = _merged(self, config or self.config, tensors or {})
+        config, own = config or self.config, dict(self.named_parameters(remove_duplicate=False))
+        if config.tied and _HEAD in own and own[_HEAD] is own.get(_TABLE):
+            del own[_HEAD]  # so that it follows a new embedding
+            config, tensors = tie_head(config, {**own, **(tensors or {})})
+        else:
+            config, tensors = replace(config, tied=False), {**own, **(tensors or {})}
         if untied_shapes(config) == untied_shapes(self.config):
             changed = _sharing_copy(self, config, tensors).eval()
         else:
@@ -151,20 +156,22 @@ class LanguageModel(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
-    def __repr__(self) -> str:
-        return f"<{self.origin.name}: {self.config.summary()}>"
-
-    def _repr_html_(self) -> str:
-        summary = f"{self.origin.name}: {self.config.summary()}"
-        return display.paragraph(summary) + display.table(self.config.table())
+    def _parts(self) -> list[display.Part]:
+        return [f"{self.origin.name}: {self.config.summary()}", self.config.table()]
 
 
 def as_parameter(tensor: Tensor) -> nn.Parameter:
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor)
 
 
-def _shapes_of(tensors: Tensors) -> Shapes:
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+def _check_shapes(wanted: Shapes, tensors: Tensors) -> None:
+    for name in {**wanted, **tensors}:
+        if name not in wanted:
+            raise InputError(f"the graph has no place for {name}")
+        if name not in tensors:
+            raise InputError(f"{name} is missing")
+        if (found := tuple(tensors[name].shape)) != wanted[name]:
+            raise InputError(f"{name} has shape {found}, but the config implies {wanted[name]}")
 
 
 def untied_shapes(config: Config) -> Shapes:
@@ -179,19 +186,10 @@ def tie_head(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     return replace(config, tied=False), tensors
 
 
-def _merged(model: nn.Module, config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
-    """Return the model's tensors with these replaced. A tied head follows a new embedding."""
-    own: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    if config.tied and _HEAD in own and own[_HEAD] is own.get(_TABLE):
-        del own[_HEAD]
-        return tie_head(config, {**own, **tensors})
-    return replace(config, tied=False), {**own, **tensors}
-
-
 def _sharing_copy(model: M, config: Config, tensors: Tensors) -> M:
     """Copy the modules shallowly, and give the copies `config` and `tensors`."""
     own = dict(model.named_parameters(remove_duplicate=False))
-    check_shapes(_shapes_of(own), _shapes_of(tensors))
+    _check_shapes({name: tuple(tensor.shape) for name, tensor in own.items()}, tensors)
 
     def twin(module: nn.Module) -> Any:
         # A deep copy would also copy whatever a hook records into.

@@ -10,7 +10,8 @@ E experts, K experts per token, F hidden width.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -178,42 +179,23 @@ class Experts(nn.Module):
 class Block(nn.Module):
     """Layer `number` of a model. Alone, it maps [B, T, D] to [B, T, D]."""
 
+    __getattr__: Callable[[str], Any]  # for each tensor, the module of that name
+
     def __init__(self, config: Config, number: int, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.config, self.number, layer = config, number, config.layer(number)
-
-        def weight(name: str, slot: str = "weight") -> nn.Parameter:
-            return as_parameter(tensors[f"blk.{number}.{name}.{slot}"])
-
-        self.attn_norm = RMSNorm(config, weight("attn_norm"))
-        self.attn_q = Linear(weight("attn_q"))
-        self.attn_k = Linear(weight("attn_k"))
-        self.attn_v = Linear(weight("attn_v"))
+        self.config, self.number = config, number
+        for name, shape in config.layer_shapes(number).items():
+            *_, part, slot = name.split(".")
+            if part.endswith("_norm"):
+                self.add_module(part, RMSNorm(config, tensors[name]))
+            elif len(shape) == 2:
+                self.add_module(part, Linear(tensors[name]))
+            else:  # a stack of experts, or the router's bias
+                self.add_module(part, nn.ParameterDict({slot: as_parameter(tensors[name])}))
         self.attention = Attention(config, number)
-        self.attn_output = Linear(weight("attn_output"))
-        self.ffn_norm = RMSNorm(config, weight("ffn_norm"))
         self.swiglu = SwiGLU(config, number, routed=False)
-        if layer.q_norm:
-            self.attn_q_norm = RMSNorm(config, weight("attn_q_norm"))
-        if layer.k_norm:
-            self.attn_k_norm = RMSNorm(config, weight("attn_k_norm"))
-        if layer.gated:
-            self.attn_gate = Linear(weight("attn_gate"))
-        if layer.moe:
+        if self.layer.moe:
             self.router, self.experts = Router(config), Experts(config, number)
-            self.ffn_gate_inp = Linear(weight("ffn_gate_inp"))
-            self.ffn_gate_exps = nn.ParameterDict({"weight": weight("ffn_gate_exps")})
-            self.ffn_up_exps = nn.ParameterDict({"weight": weight("ffn_up_exps")})
-            self.ffn_down_exps = nn.ParameterDict({"weight": weight("ffn_down_exps")})
-            self.ffn_gate_shexp = Linear(weight("ffn_gate_shexp"))
-            self.ffn_up_shexp = Linear(weight("ffn_up_shexp"))
-            self.ffn_down_shexp = Linear(weight("ffn_down_shexp"))
-            if layer.router_bias:
-                self.exp_probs_b = nn.ParameterDict({"bias": weight("exp_probs_b", "bias")})
-        else:
-            self.ffn_gate = Linear(weight("ffn_gate"))
-            self.ffn_up = Linear(weight("ffn_up"))
-            self.ffn_down = Linear(weight("ffn_down"))
 
     @property
     def layer(self) -> Layer:

@@ -31,7 +31,7 @@ _STARVED_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Drift:
+class Drift(display.Result):
     """How two models differ inside: tables of `layers` and `tokens`, and each layer's `flips`.
 
     `choices` holds each layer's experts as [before and after, tokens, top_k].
@@ -79,11 +79,8 @@ class Drift:
         flips = [number or None for number in self.flips[layer][:count].tolist()]
         return display.tinted(self.tokens["token"][:count], flips)
 
-    def __repr__(self) -> str:
-        return pd.Series(self.row()).to_string()
-
-    def _repr_html_(self) -> str:
-        return display.table(pd.DataFrame([self.row()]).dropna(axis=1))
+    def _parts(self) -> list[display.Part]:
+        return [self.row()]
 
 
 @torch.no_grad()

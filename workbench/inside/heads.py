@@ -19,7 +19,7 @@ MAX_ATTENTION_BYTES = 4_000_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Heads:
+class Heads(display.Result):
     """By layer: `gates` as [tokens, heads], and `attention` as [heads, tokens, tokens read]."""
 
     config: Config
@@ -62,13 +62,11 @@ class Heads:
             frames.append(pd.DataFrame(columns))
         return pd.concat(frames, ignore_index=True)
 
-    def __repr__(self) -> str:
-        return f"Attention in {len(self.attention)} layers on {len(self.tokens)} tokens"
-
-    def _repr_html_(self) -> str:
-        by_layer = self.table().drop(columns="head").groupby(["layer", "sliding"]).mean()
-        heading = display.paragraph(f"{self!r}; means over each layer's heads")
-        return heading + display.table(by_layer.dropna(axis=1, how="all").reset_index())
+    def _parts(self) -> list[display.Part]:
+        title = f"Attention in {len(self.attention)} layers on {len(self.tokens)} tokens"
+        means = self.table().drop(columns="head").groupby(["layer", "sliding"]).mean()
+        shown = means.dropna(axis=1, how="all").reset_index()
+        return [f"{title}; means over each layer's heads", shown]
 
 
 def read_heads(model: ModelSource, passage: TextOrTokens) -> Heads:

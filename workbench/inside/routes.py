@@ -66,7 +66,7 @@ class LayerRoutes:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Routes:
+class Routes(display.Result):
     """Recorded routing: tables of `tokens` and `clamps`, and the `stages` of each MoE layer."""
 
     tokens: pd.DataFrame
@@ -173,12 +173,10 @@ class Routes:
         choice = self.at(layer).choice
         return display.tinted(self.tokens["token"], choice[:, 0].tolist())
 
-    def __repr__(self) -> str:
+    def _parts(self) -> list[display.Part]:
         texts = ", ".join(self.tokens["text"].unique())
-        return f"Routes of {len(self.tokens):,} tokens ({texts}) in {len(self.stages)} layers"
-
-    def _repr_html_(self) -> str:
-        return display.paragraph(repr(self)) + display.table(self.table())
+        title = f"Routes of {len(self.tokens):,} tokens ({texts}) in {len(self.stages)} layers"
+        return [title, self.table()]
 
 
 def domain_texts() -> tuple[Text, Text, Text]:

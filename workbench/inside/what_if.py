@@ -19,7 +19,7 @@ _TOP_TOKENS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Effect:
+class Effect(display.Result):
     """The changed `model`; a row of `tokens` per predicted token; the likeliest `next_tokens`."""
 
     label: str
@@ -49,16 +49,9 @@ class Effect:
         rows = self.next_tokens.nlargest(3, when)[["next_token", when]].to_numpy()
         return ", ".join(f"{token!r} {odds:.0%}" for token, odds in rows)
 
-    def _shown_next_tokens(self) -> pd.DataFrame:
-        return self.next_tokens.assign(next_token=self.next_tokens["next_token"].map(repr))
-
-    def __repr__(self) -> str:
-        table = self._shown_next_tokens().to_string(index=False, float_format=display.number)
-        return f"{self.label}: {self.summary()}\n{table}"
-
-    def _repr_html_(self) -> str:
-        heading = f"{self.label}, on {len(self.tokens)} tokens: {self.summary()}"
-        return display.paragraph(heading) + display.table(self._shown_next_tokens())
+    def _parts(self) -> list[display.Part]:
+        quoted = self.next_tokens.assign(next_token=self.next_tokens["next_token"].map(repr))
+        return [f"{self.label}, on {len(self.tokens)} tokens: {self.summary()}", quoted]
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ _SAME_LOSS = 1e-3  # nats; one model's loss differs a little from one device to 
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Evaluation:
+class Evaluation(display.Result):
     """`scores` has one row per text, `protocols` says how each was made, `samples` is prose.
 
     `per_token` has a table for each text, with a row for each scored token. `differences` are
@@ -44,27 +44,20 @@ class Evaluation:
         """Paired differences from another result on the same tokens, with their standard errors.
 
         There is a row for each text and score. `loss` is the logarithm of the perplexity.
+        A text is left out only if chat templates made its tokens differ.
         """
-        tables = [
-            paired(self.per_token[n], other.per_token[n]).assign(text=self.protocols[n].text)
-            for n in self._paired_texts(other)
-        ]
-        return pd.concat(tables).set_index("text").reset_index()
-
-    def _paired_texts(self, other: "Evaluation") -> list[int]:
-        """Those read as the same tokens: all, unless it is only the chat templates that differ."""
         if not isinstance(other, Evaluation):
             raise InputError(f"need another result of evaluate; got {type(other).__name__}")
         refusal, places = f"{self.model} and {other.model} cannot be paired", ["window", "token"]
         if [p.sha256 for p in self.protocols] != [p.sha256 for p in other.protocols]:
             raise InputError(f"{refusal}: they were scored on different texts")
         pairs = list(zip(self.per_token, other.per_token, strict=True))
-        alike = [n for n, (a, b) in enumerate(pairs) if a[places].equals(b[places])]
+        alike, tables = [a[places].equals(b[places]) for a, b in pairs], []
         for n, (first, second) in enumerate(pairs):
-            if n not in alike and alike and self.protocols[n].chats:
+            if not alike[n] and any(alike) and self.protocols[n].chats:
                 warn(f"{self.protocols[n].text}: is left out, since the chat templates differ")
                 continue
-            if n not in alike:
+            if not alike[n]:
                 raise InputError(
                     f"{refusal}: their tokenizers or their windows differ (one reference for "
                     "both gives them its tokens): "
@@ -73,7 +66,8 @@ class Evaluation:
             losses = [table["reference_loss"] for table in (first, second) if "kl" in table]
             if len(losses) == 2 and not np.allclose(losses[0], losses[1], atol=_SAME_LOSS):
                 raise InputError(f"{refusal}: they were scored against different references")
-        return alike
+            tables.append(paired(first, second).assign(text=self.protocols[n].text))
+        return pd.concat(tables).set_index("text").reset_index()
 
     def to_json(self) -> str:
         scores = json.loads(self.scores.to_json(orient="records", double_precision=15))
@@ -89,30 +83,16 @@ class Evaluation:
         }
         return json.dumps(record, indent=2)
 
-    @property
-    def _title(self) -> str:
+    def _parts(self) -> list[display.Part]:
         against = f" against {self.reference}; KL in nats" if self.reference else ""
-        return self.model + against + "".join(f". They differ in {d}" for d in self.differences)
-
-    def __repr__(self) -> str:
-        scores = self.scores.set_index("text").T.to_string(float_format=display.number)
-        samples = [
-            f"{column:>9}: {cell!r}"
-            for row in self.samples.to_dict("records")
-            for column, cell in row.items()
-        ]
-        blocks = [self._title, scores, "\n".join(map(str, self.protocols)), "\n".join(samples)]
-        return "\n\n".join(filter(None, blocks))
-
-    def _repr_html_(self) -> str:
-        return "".join(
-            [
-                display.paragraph(self._title),
-                display.table(self.scores),
-                display.text_table(self.samples) if len(self.samples) else "",
-                *(f"<small>{display.paragraph(str(p))}</small>" for p in self.protocols),
-            ]
-        )
+        title = self.model + against + "".join(f". They differ in {d}" for d in self.differences)
+        # Side by side, the scores and the samples are too wide for a terminal.
+        by_score = self.scores.set_index("text").T.to_string(float_format=display.number)
+        rows = self.samples.to_dict("records")
+        lines = "\n".join(f"{column:>9}: {cell!r}" for row in rows for column, cell in row.items())
+        scores = display.Html(display.table(self.scores), f"\n{by_score}\n")
+        samples = display.Html(display.text_table(self.samples), f"\n{lines}") if rows else ""
+        return [title, scores, *map(str, self.protocols), samples]
 
 
 def evaluate(
@@ -168,10 +148,9 @@ def evaluate(
     ]
     dtype = str(model.module.dtype).removeprefix("torch.")
     protocols = tuple(replace(scorer.protocols[0], dtype=dtype) for scorer in scorers)
-    reference_name = None if reference is None else reference.name
     return Evaluation(
         model.name,
-        reference_name,
+        None if reference is None else reference.name,
         pd.DataFrame(scores),
         protocols,
         pd.DataFrame(samples),

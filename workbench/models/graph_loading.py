@@ -84,9 +84,8 @@ def load_layer(
     with naming(name):
         shapes = config.layer_shapes(layer)
     _check_memory(f"{name}: layer {layer}", shapes, cast, device)
-    plan = GgufPlan(
-        shapes, {n: s for n, s in plan.transforms.items() if n in shapes}, lambda name: True
-    )
+    transforms = {name: plan.transforms[name] for name in shapes if name in plan.transforms}
+    plan = GgufPlan(ignores=lambda name: True, shapes=shapes, transforms=transforms)
     needed = {tensor: shard_of[tensor] for tensor, _ in plan.stored_shapes() if tensor in shard_of}
     if needed and not isinstance(source, Checkpoint):
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)

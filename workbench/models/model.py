@@ -11,20 +11,19 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.tensors import (
-    TensorSource,
-    check_device,
-    check_finite,
-)
-from workbench.checkpoints.tokenizers import stop_ids
+from workbench.checkpoints.restored import check_dtype, pending_tensors, write_folder
+from workbench.checkpoints.shards import split_by_size
+from workbench.checkpoints.tensors import Catalog, TensorSource, check_device, check_finite
+from workbench.checkpoints.tokenizers import stop_ids, transformers_errors
 from workbench.core.errors import InputError, check_count, naming
-from workbench.core.files import StrPath, as_path
+from workbench.core.files import StrPath, as_path, atomic_folder
 from workbench.graph.step35 import Step35
-from workbench.models import saving
 from workbench.models.backend import Backend, GraphBackend, TransformersBackend
 from workbench.models.messages import as_chat, written
 from workbench.models.name_map import Conversion, NameMap
 from workbench.models.paging import LazyMatrices, Paged, Pager
+
+_SHARD_BYTES = 2_000_000_000
 
 
 class Model(TensorSource):
@@ -33,6 +32,9 @@ class Model(TensorSource):
     Tensors and matrices have their names in the checkpoint.
     `stored_bits` is the bits per weight that savings are counted against; by default the module's.
     """
+
+    context: int | None  # the most tokens that it reads at once, if its config says
+    vocabulary: int
 
     def __init__(
         self,
@@ -43,9 +45,9 @@ class Model(TensorSource):
         stored_bits: float | None = None,
         conversion: Conversion | None = None,
     ) -> None:
-        self.backend: Backend = (
-            GraphBackend if isinstance(module, Step35) else TransformersBackend
-        )(module)
+        kind = GraphBackend if isinstance(module, Step35) else TransformersBackend
+        self.backend: Backend = kind(module)
+        self.context, self.vocabulary = self.backend.context, self.backend.vocabulary
         self.tokenizer, parameters = tokenizer, self.backend.parameters
         self.conversion = conversion or self.backend.conversion()
         self.names = names = NameMap(self.conversion, parameters, stored_bits)
@@ -60,15 +62,6 @@ class Model(TensorSource):
     @property
     def device(self) -> torch.device:
         return torch.device(self.module.device)
-
-    @property
-    def context(self) -> int | None:
-        """The most tokens the model reads at once, if its config says."""
-        return self.backend.context
-
-    @property
-    def vocabulary(self) -> int:
-        return self.backend.vocabulary
 
     def _read(self, name: str, expert: int | None) -> Tensor:
         parameters = self.backend.parameters
@@ -178,14 +171,38 @@ class Model(TensorSource):
 
         It holds the weights as they run, at full size. A 16-bit `dtype` rounds them once more.
         """
-        stored = self.conversion.stored
-        if isinstance(self.module, Step35):
-            saving.save_graph(self.module, self, folder, dtype)
-        elif isinstance(stored, Checkpoint) and not stored.keys:
-            saving.save_like(stored, self, folder, dtype)
+        stored: Catalog | None = self.conversion.stored
+        if isinstance(graph := self.module, Step35):
+            stored, name = graph.origin.checkpoint, self.name
+            if stored is None or stored.keys:
+                raise InputError(f"{name}: a graph saves only if it came from a checkpoint folder")
+            if graph.edits or graph.config != graph.origin.config:
+                raise InputError(f"{name}: only its weights can be saved, not its edits or config")
+        if isinstance(stored, Checkpoint) and not stored.keys:
+            self._save_like(stored, folder, dtype)
         else:
-            saving.save_module(self.backend, self.tokenizer, folder, dtype)
+            self._save_module(folder, dtype)
         return as_path(folder)
+
+    def _save_like(self, checkpoint: Checkpoint, folder: StrPath, dtype: str) -> None:
+        """Save in a checkpoint's layout, and copy what the model lacks, such as a vision tower."""
+
+        def make(name: str, _: torch.dtype) -> Tensor:
+            is_held = name in self.tensors or name in self.aliases
+            return (self if is_held else checkpoint).tensor(name)
+
+        tensors = pending_tensors(checkpoint, check_dtype(dtype), make)
+        shards = split_by_size(tensors, _SHARD_BYTES)
+        write_folder(folder, shards, checkpoint.files_to_pack(), dtype)
+
+    def _save_module(self, folder: StrPath, dtype: str) -> None:
+        """Save with transformers' own writer, for a module that came from GGUF or from no file."""
+        cast = {n: p.detach().to(check_dtype(dtype)) for n, p in self.module.named_parameters()}
+        module = self.backend.module_with(cast)
+        needed = sum(tensor.nbytes for tensor in cast.values())
+        with atomic_folder(folder, needs_bytes=needed) as staging, transformers_errors(str(folder)):
+            module.save_pretrained(staging)
+            self.tokenizer.save_pretrained(staging)
 
     def on(self, device: str | torch.device | None) -> Self:
         """Return this model on a device such as "cuda": a copy, unless it is there already."""

@@ -24,10 +24,6 @@ class Part(Rows):
     live: MatrixInfo
     at: Tensor
 
-    @classmethod
-    def whole(cls, name: str, live: MatrixInfo) -> "Part":
-        return cls(name, rows := torch.arange(live.shape[0]), live, rows)
-
 
 class RowNumbers:
     """Stand-ins for a checkpoint's matrices, in which each entry holds the number of its row."""
@@ -111,18 +107,16 @@ class NameMap(Catalog):
         for name, info in self.matrices.items():
             if stack := self.parameter_of.get(info.tensor):
                 own = stack if info.expert is None else expert_name(stack, info.expert)
-                self.parts[name] = [Part.whole(name, replace(info, name=own, tensor=stack))]
+                rows = torch.arange(info.shape[0])
+                self.parts[name] = [Part(name, rows, replace(info, name=own, tensor=stack), rows)]
         self.parts_in: dict[str, list[Part]] = {}
         for part in (part for name in self.matrices for part in self.parts[name]):
             self.parts_in.setdefault(part.live.name, []).append(part)
         self.live = {name: parts[0].live for name, parts in self.parts_in.items()}
 
-    def parts_of(self, name: str) -> list[Part]:
-        return self.parts[name]
-
     def live_matrices(self, names: Iterable[str]) -> dict[str, MatrixInfo]:
         """Return the module's matrices that hold rows of these matrices of the checkpoint."""
-        return {part.live.name: part.live for name in names for part in self.parts_of(name)}
+        return {part.live.name: part.live for name in names for part in self.parts[name]}
 
     def pageable(
         self, stored: Catalog, parameters: Mapping[str, Tensor]

@@ -43,7 +43,7 @@ _FACTOR_COARSENESS = -2.0  # about five bits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Healed:
+class Healed(display.Result):
     """The new file, and a `table` of sizes and scores before and after.
 
     The first scores are on held-back windows of the training text. The last four columns are the
@@ -53,11 +53,8 @@ class Healed:
     path: Path
     table: pd.DataFrame
 
-    def __repr__(self) -> str:
-        return self.table.to_string(index=False, float_format=display.number)
-
-    def _repr_html_(self) -> str:
-        return display.table(self.table)
+    def _parts(self) -> list[display.Part]:
+        return [self.table]
 
 
 def heal(
@@ -108,11 +105,9 @@ def heal(
         if guide:
             check_comparable(student, guide, texts)
         length = window_length(student, None)
-        if text is None:
-            drawn = draw(student, texts, length, (steps + _HELD_BACK) * length).windows
-            windows: Sequence[TokenWindow] = [TokenWindow(t, 1) for _, t in drawn if len(t) > 1]
-        else:
-            windows = Scorer.on(student, texts, length, steps + _HELD_BACK).windows
+        count = steps + _HELD_BACK  # of each text of the caller's, or of the default ones together
+        drawn = draw(student, texts, length, count * length if text is None else None, each=count)
+        windows = [TokenWindow(ids, 1) for _, ids in drawn.windows if len(ids) > 1]
         if len(windows) < 2:
             raise InputError(f"{texts[0].name}: too short: healing needs two windows of {length}")
         luck = torch.Generator().manual_seed(0)

@@ -1,8 +1,8 @@
 """From a checkpoint to a `.genesis` file, one matrix at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -86,48 +86,37 @@ def compress(
         others = {i.name: InputStats.none(i.shape[1]) for i in infos}
         calibration = replace(calibration, inputs={**others, **calibration.inputs})
     names = [info.name for info in infos if calibration]
-    if calibration:
-        calibration.check_covers(names)
     inputs = calibration.inputs if calibration else {}
     if calibration:
+        calibration.check_covers(names)
         calibration.check_model(checkpoint, names)
 
-    def records() -> Iterator[Record]:
-        for info, fixed in progress(zip(infos, ranks, strict=True), "factoring", len(infos)):
-            share = targets[_ENERGY_SLOTS.get(info.kind, 3)] if targets else None
-            encoder = _Encoder(info, inputs.get(info.name), fast)
-            yield encoder.record(checkpoint.matrix(info.name), fixed, share, residual_rank)
+    def block(info: MatrixInfo, weight: Tensor, rank: int, share: float | None = None) -> Block:
+        stats = inputs.get(info.name)
+        factors = factorize(weight, None if share else rank, inputs=stats, fast=fast)
+        if info.transposed:
+            factors = Factors(factors.right, factors.left, factors.singular_values)
+        return Block.of(factors, rank_for_energy(factors.singular_values, share) if share else rank)
 
-    written = layout.write(path, _header(checkpoint, targets), records())
+    def record(info: MatrixInfo, rank: int) -> Record:
+        share = targets[_ENERGY_SLOTS.get(info.kind, 3)] if targets else None
+        weight = checkpoint.matrix(info.name)
+        main = block(info, weight, rank, share)
+        if not residual_rank:
+            return Record(info.name, main)
+        u, v = main.scaled()
+        (weight.T if info.transposed else weight).addmm_(u, v.T, alpha=-1)
+        return Record(info.name, main, block(info, weight, residual_rank))
+
+    sizes: dict[str, Any] = {field: checkpoint.size(*keys) for field, keys in _CONFIG_KEYS.items()}
+    header = Header(**sizes, energy=targets or Header().energy)
+    written = layout.write(path, header, map(record, progress(infos, "factoring"), ranks))
     _warn_of_waste(written, infos)
     idle = [name for name in names if inputs[name].is_empty]
     warn_if_idle(idle)
     calibrated = sum(math.prod(checkpoint.matrices[name].shape) for name in {*names} - {*idle})
     summary = calibration.summary if calibration else ""
     return replace(written, calibrated=calibrated, calibrated_on=summary)
-
-
-@dataclass(frozen=True)
-class _Encoder:
-    info: MatrixInfo
-    inputs: InputStats | None
-    fast: bool
-
-    def record(self, weight: Tensor, rank: int, energy: float | None, residual_rank: int) -> Record:
-        main = self._block(weight, rank, energy)
-        if not residual_rank:
-            return Record(self.info.name, main)
-        u, v = main.scaled()
-        (weight.T if self.info.transposed else weight).addmm_(u, v.T, alpha=-1)
-        return Record(self.info.name, main, self._block(weight, residual_rank, None))
-
-    def _block(self, weight: Tensor, rank: int, energy: float | None) -> Block:
-        factors = factorize(weight, None if energy else rank, inputs=self.inputs, fast=self.fast)
-        if self.info.transposed:
-            factors = Factors(factors.right, factors.left, factors.singular_values)
-        return Block.of(
-            factors, rank_for_energy(factors.singular_values, energy) if energy else rank
-        )
 
 
 def _energy_targets(energy: float | Sequence[float]) -> tuple[float, ...]:
@@ -176,11 +165,6 @@ def _ranks_within(infos: Sequence[MatrixInfo], size: int, residual_rank: int) ->
             ranks[number] += 1
             spare -= cost
     return ranks
-
-
-def _header(checkpoint: Checkpoint, targets: tuple[float, ...] | None) -> Header:
-    fields: dict[str, Any] = {field: checkpoint.size(*keys) for field, keys in _CONFIG_KEYS.items()}
-    return Header(**fields, energy=targets or Header().energy)
 
 
 def _warn_of_waste(written: GenesisFile, infos: Sequence[MatrixInfo]) -> None:

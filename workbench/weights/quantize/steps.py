@@ -1,6 +1,6 @@
 """The `.wbk` rounding of one matrix, on steps that make every weight cost the model the same.
 
-docs/maths.md derives it, and `plain.py` is the same encoder without the care for speed and memory.
+docs/maths.md derives it, and tests/plain_encoder.py is the same without the care for speed.
 """
 
 import math

@@ -1,6 +1,7 @@
 """The `.wbk` encoder of one matrix, written to be read and changed. Letters are docs/maths.md's.
 
-A test holds `steps.py` to it. It leaves out the switches, and the care for speed and for outliers.
+A test holds `weights/quantize/steps.py` to it. It leaves out the switches, and the care for speed
+and for outliers.
 """
 
 import numpy as np
