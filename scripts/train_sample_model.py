@@ -17,7 +17,7 @@ from torch import Tensor
 from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.files import atomic_file, atomic_folder
 from workbench.core.progress import progress
-from workbench.families.step3p5 import hub_name, step3p5_plan
+from workbench.families.step35 import hub_name, step3p5_plan
 from workbench.graph.config import Config
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Trace

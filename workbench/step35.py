@@ -4,16 +4,18 @@ from workbench.graph.config import Config, Layer, Rope
 from workbench.graph.language_model import Cache
 from workbench.graph.step35 import Block, Step35
 from workbench.graph.trace import Trace
-from workbench.inside.adapters import Lora, Steer, control_vectors
 from workbench.inside.changes import (
     Change,
     Clamp,
     DropExpert,
     Edit,
     ForceGate,
+    Lora,
+    Steer,
     TopK,
     Window,
     ZeroRouterBias,
+    control_vectors,
 )
 from workbench.inside.drift import Drift, drift
 from workbench.inside.heads import Heads, read_heads

@@ -26,7 +26,7 @@ from family_builders import MINIATURES, PROMPT, YARN, byte_level, edit_json, min
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models, step35
 from workbench.checkpoints.tokenizers import load_tokenizer, stop_ids
 from workbench.convert.converting import gguf_contents
-from workbench.families.unpacked import unpacked
+from workbench.families.registry import unpacked
 from workbench.ggufio.pretokenizers import STOP_TOKENS
 from workbench.ggufio.writer import write_gguf
 

@@ -121,7 +121,7 @@ def test_the_logits_are_llama_cpps(name, tmp_path):
 
 
 def test_every_architecture_that_is_run_is_compared():
-    assert {name.split()[0] for name in FILES} == {*models.foreign_gguf.ARCHITECTURES}
+    assert {name.split()[0] for name in FILES} == {*models.transformers_loading.ARCHITECTURES}
 
 
 @pytest.mark.parametrize(

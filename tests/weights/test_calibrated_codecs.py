@@ -12,9 +12,8 @@ from workbench import InputError, models, weights
 from workbench.checkpoints.wbk_layout import Piece
 from workbench.coding import entropy
 from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding, wbk
-from workbench.weights.quantize.low_rank_term import common_part
 from workbench.weights.quantize.rate_control import fit
-from workbench.weights.quantize.steps import Rounder, feedback_for
+from workbench.weights.quantize.steps import Rounder, common_part, feedback_for
 
 
 def correlated(rows=256, columns=192):

@@ -1,6 +1,5 @@
 """Typed reading of a config.json, or of a GGUF file's keys."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -63,12 +62,7 @@ def _typed(key: str, value: Any, kind: type, default: Any) -> Any:
         if default is _REQUIRED:
             raise InputError(f"{key} is missing")
         return default
-    if (
-        kind is float
-        and type(value) in (int, float)
-        and abs(value) < 1e300
-        and math.isfinite(value)
-    ):
+    if kind is float and type(value) in (int, float) and abs(value) < 1e300:  # so not NaN either
         return float(value)
     if kind is bool and value in (0, 1):
         return bool(value)

@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from typing import NoReturn, TextIO
 
 import workbench
-from workbench.cli import gguf, packets, tokenizer, weights
+from workbench.cli import files, weights
 from workbench.cli.common import command
 from workbench.core.errors import WorkbenchError, WorkbenchWarning, log, printable
 
@@ -87,8 +87,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", metavar="MODEL", help="in place of each notebook's own MODEL")
     add("--no-code", action="store_true", help="show only prose and results")
     add("--no-run", action="store_true", help="use the outputs that are saved in the notebooks")
-    for topic in (weights, tokenizer, packets, gguf):
-        topic.add_commands(commands)
+    weights.add_commands(commands)
+    files.add_tokenizer_commands(commands)
+    files.add_packets_commands(commands)
+    files.add_gguf_commands(commands)
     return parser
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.coding.ggml_formats import FORMATS
-from workbench.convert.contents import GgufContents
+from workbench.convert.converting import GgufContents
 from workbench.core.errors import InputError, check_choice, warn
 from workbench.ggufio.writer import stored_bytes
 from workbench.weights.codecs.ggml import Ggml, GgmlBlocks, SearchedGgml

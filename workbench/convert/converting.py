@@ -1,32 +1,125 @@
-"""Convert a checkpoint or a live graph to GGUF, without calibration."""
+"""Convert a checkpoint or a live graph to GGUF, with one tensor or expert in memory at a time."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
+import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.shards import Pending
-from workbench.checkpoints.tokenizers import has_tokenizer, load_tokenizer
-from workbench.convert.contents import TYPES, GgufContents, copied_keys
-from workbench.convert.metadata import COPIED, general_keys
-from workbench.convert.template import template_contents
-from workbench.convert.vocabulary import tokenizer_keys
+from workbench.checkpoints.rows import Rows
+from workbench.checkpoints.shards import DTYPES, Pending
+from workbench.convert.metadata import copied_keys, file_keys
+from workbench.convert.template import match_rows
 from workbench.core.errors import InputError, check_choice, naming, warn
 from workbench.core.files import StrPath, check_output
+from workbench.core.hub import public_name
 from workbench.families.plan import GgufPlan
-from workbench.families.registry import file_plan, graph_plan
+from workbench.families.registry import file_plan, graph_plan, unpacked
 from workbench.families.step35 import as_step35
-from workbench.families.unpacked import unpacked
 from workbench.ggufio import GgufFile, open_gguf
-from workbench.graph.step35 import Step35
+from workbench.ggufio.pretokenizers import loadable_name
+from workbench.ggufio.writer import Tensors, encode_header, stored_bytes, write_gguf
 from workbench.models.load import ModelSource, as_graph
 from workbench.models.model import Model
+
+TYPES = ("f32", "f16", "bf16", "q8_0")
+_Q8_BLOCK, _VALUES_AT_ONCE = 32, 1 << 20
+_OF_THE_FILE = ("split.", "general.alignment", "general.file_type", "general.quantization_version")
+
+
+@dataclass(frozen=True)
+class GgufContents:
+    """A GGUF file's keys and lazy tensors. `rows` gives the checkpoint's rows in a tensor.
+
+    The tensors named in `precise` must stay float32.
+    """
+
+    keys: Mapping[str, Any]
+    tensors: Mapping[str, Pending]
+    rows: Callable[[str], Sequence[Rows]] = lambda name: ()
+    precise: Collection[str] = ()
+
+    @cached_property
+    def header_bytes(self) -> int:
+        """The same whatever the types."""
+        types = self.plain_types("f32")
+        return len(encode_header(self._keys(types), self._table(types)))
+
+    def nbytes(self, types: Mapping[str, str]) -> int:
+        return self.header_bytes + sum(
+            stored_bytes(*entry) for entry in self._table(types).values()
+        )
+
+    def plain_types(self, wanted: str) -> dict[str, str]:
+        """Give each tensor the `wanted` one of `TYPES`, or a wider type if it cannot take that."""
+
+        def fitting(tensor: Pending) -> str:
+            # llama.cpp aborts on 16-bit norms, and a rounded router would pick other experts.
+            if (
+                len(tensor.shape) == 1
+                or "ffn_gate_inp" in tensor.name
+                or tensor.name in self.precise
+            ):
+                return "F32"
+            return "F16" if wanted == "q8_0" and tensor.shape[-1] % _Q8_BLOCK else wanted.upper()
+
+        return {name: fitting(tensor) for name, tensor in self.tensors.items()}
+
+    def write(
+        self,
+        path: StrPath,
+        types: Mapping[str, str],
+        packed: Callable[[str], Iterable[bytes] | None] = lambda name: None,
+    ) -> GgufFile:
+        """Write the file. A tensor for which `packed` gives no blocks is rounded to nearest."""
+        write_gguf(
+            path,
+            self._keys(types),
+            self._table(types),
+            lambda name: packed(name) or _rounded(self.tensors[name], types[name]),
+        )
+        return open_gguf(path)
+
+    def _table(self, types: Mapping[str, str]) -> Tensors:
+        return {name: (tensor.shape, types[name]) for name, tensor in self.tensors.items()}
+
+    def _keys(self, types: Mapping[str, str]) -> dict[str, Any]:
+        """Return the keys, with the file labelled by the type that holds the most weights."""
+        weights = dict.fromkeys(types.values(), 0)
+        for name, kind in types.items():
+            weights[kind] += self.tensors[name].nbytes
+        most = max(weights, key=weights.__getitem__)
+        return {
+            **self.keys,
+            "general.file_type": next(t.value for t in gguf.LlamaFileType if f"_{most}" in t.name),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        }
+
+
+def _rounded(tensor: Pending, kind: str) -> Iterator[bytes]:
+    width = tensor.shape[-1]
+    for piece in tensor.pieces():
+        for rows in piece.detach().reshape(-1, width).split(_VALUES_AT_ONCE // width + 1):
+            rows = rows.to("cpu", torch.float32).contiguous()
+            if kind == "Q8_0":
+                with np.errstate(all="ignore"):
+                    data = gguf.quantize(rows.numpy(), gguf.GGMLQuantizationType.Q8_0)
+                limited = (rows.abs().max() / 127).half()  # the largest scale
+            else:
+                limited = rows.to(DTYPES[kind])
+                data = limited.view(torch.uint8).numpy()
+            if limited.isinf().any():
+                raise InputError(
+                    f"{tensor.name} has values too large for {kind.lower()}; use bf16 or f32"
+                )
+            yield data.tobytes()
 
 
 def to_gguf(
@@ -50,7 +143,10 @@ def to_gguf(
         with naming((live := as_graph(source)).origin.name):
             if template:
                 raise InputError("a live graph is always written as step35, with no template")
-            contents = _graph_contents(live)
+            for point, _ in live.edits:
+                raise InputError(f"its edit of {point} is not a weight, so no GGUF can hold it")
+            plan = as_step35(live.config, GgufPlan.unchanged(live.config.shapes()))
+            contents = _contents(live.origin.name, plan, live.get_parameter, live.origin.checkpoint)
             return contents.write(path, contents.plain_types(type or "f32"))
     check_output(path)  # before any download
 
@@ -63,8 +159,9 @@ def to_gguf(
         path, *checkpoint.files, checkpoint.folder, *(open_gguf(template).paths if template else ())
     )
     contents = gguf_contents(checkpoint, template, copy_indexers=copy_indexers, mtp=mtp)
+    own = max(checkpoint.tensors.values(), key=lambda info: info.nbytes).dtype.lower()
     with naming(checkpoint.name):
-        return contents.write(path, contents.plain_types(type or _own_type(checkpoint)))
+        return contents.write(path, contents.plain_types(type or (own if own in TYPES else "f32")))
 
 
 def gguf_contents(
@@ -74,7 +171,7 @@ def gguf_contents(
     checkpoint = unpacked(checkpoint)
     with naming(checkpoint.name):
         if template is not None:
-            return template_contents(checkpoint, template)
+            return _template_contents(checkpoint, template)
         if checkpoint.is_gguf:
             plan = as_step35(*graph_plan(checkpoint, None))
         else:
@@ -86,36 +183,45 @@ def gguf_contents(
     return replace(contents, rows=partial(plan.rows, checkpoint=checkpoint))
 
 
-def _graph_contents(graph: Step35) -> GgufContents:
-    if graph.edits:
-        raise InputError(f"its edit of {graph.edits[0][0]} is not a weight, so no GGUF can hold it")
-    plan = as_step35(graph.config, GgufPlan.unchanged(graph.config.shapes()))
-    return _contents(graph.origin.name, plan, graph.get_parameter, graph.origin.checkpoint)
+def _template_contents(checkpoint: Checkpoint, path: StrPath) -> GgufContents:
+    template = open_checkpoint(path)
+    if not template.is_gguf or not template.tensors:
+        raise InputError(f"the template {path} is not a GGUF model")
+    for info in template.tensors.values():
+        if info.dtype not in ("F32", "F16", "BF16"):
+            raise InputError(
+                f"the template must be unquantized, but its {info.name} is {info.dtype}"
+            )
+    rows = match_rows(checkpoint, template)
+    used = {part.matrix for parts in rows.values() for part in parts}
+    if unused := [name for name in checkpoint.select() if name not in used]:
+        warn(f"{checkpoint.name}: {len(unused)} matrices are not in the template: {unused[0]}, ...")
+
+    def pieces(name: str) -> Iterator[Tensor]:
+        if name not in rows:
+            yield template.tensor(name)
+        for part in rows.get(name, ()):
+            yield checkpoint.matrix(part.matrix)[part.rows]
+
+    infos = template.tensors.values()
+    is_16_bit = any(info.dtype != "F32" for info in infos)
+    keys = {n: key for n, key in copied_keys(template).items() if not n.startswith(_OF_THE_FILE)}
+    if isinstance(title := keys.get("general.name"), str):
+        tokens = template.keys.get("tokenizer.ggml.tokens", ())
+        keys["general.name"] = loadable_name(public_name(title), tokens)
+    return GgufContents(
+        keys,
+        {i.name: Pending(i.name, i.shape, torch.float32, partial(pieces, i.name)) for i in infos},
+        lambda name: rows.get(name, ()),
+        {i.name for i in infos if i.name not in rows or (is_16_bit and i.dtype == "F32")},
+    )
 
 
 def _contents(
     name: str, plan: GgufPlan, read: Callable[[str], Tensor], source: Checkpoint | None
 ) -> GgufContents:
-    files = source.shareable_files() if source and not source.keys else {}
-    keys = {
-        "general.architecture": plan.architecture,
-        **general_keys(name, plan, files),
-        **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
-    }
-    if source and source.keys:
-        copied = copied_keys(source).items()
-        keys |= {key: value for key, value in copied if key.startswith((*COPIED, "tokenizer."))}
-    elif source and has_tokenizer(source):
-        keys |= tokenizer_keys(load_tokenizer(source, files), plan)
-    if keys.setdefault("tokenizer.ggml.model", "none") == "none":
-        warn(f"{name}: has no tokenizer, so llama.cpp will take only token ids")
     tensors = {
         name: Pending(name, shape, torch.float32, partial(plan.pieces, name, read))
         for name, shape in plan.shapes.items()
     }
-    return GgufContents(keys, tensors)
-
-
-def _own_type(checkpoint: Checkpoint) -> str:
-    stored = max(checkpoint.tensors.values(), key=lambda info: info.nbytes).dtype.lower()
-    return stored if stored in TYPES else "f32"
+    return GgufContents(file_keys(name, plan, source), tensors)

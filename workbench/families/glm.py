@@ -1,6 +1,6 @@
 """GLM-DSA: its keys, its tensors, and which layers have an indexer of their own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -49,10 +49,6 @@ _SIZES = {
     "leading_dense_block_count": ["first_k_dense_replace"],
 }
 _SIGMOID, _ROLES = 2, "attention.indexer.types"
-
-
-def _size(settings: TypedKeys, names: Sequence[str]) -> int:
-    return settings.size(next((name for name in names if name in settings.values), names[0]))
 
 
 def plan(
@@ -219,7 +215,10 @@ def _keys(settings: TypedKeys) -> dict[str, Any]:
         ("moe_layer_freq", 1),
     ]:
         settings.refuse_unless(key, supported)
-    keys: dict[str, Any] = {key: _size(settings, names) for key, names in _SIZES.items()}
+    keys: dict[str, Any] = {
+        key: settings.size(next((name for name in names if name in settings.values), names[0]))
+        for key, names in _SIZES.items()
+    }
     rotary, latent = keys["rope.dimension_count"], keys["attention.kv_lora_rank"]
     if rotary % 2 or keys["attention.indexer.key_length"] <= rotary:
         raise InputError(f"qk_rope_head_dim is {rotary}; it must be even, and below index_head_dim")

@@ -10,8 +10,8 @@ E experts, K experts per token, F hidden width.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -179,7 +179,9 @@ class Experts(nn.Module):
 class Block(nn.Module):
     """Layer `number` of a model. Alone, it maps [B, T, D] to [B, T, D]."""
 
-    __getattr__: Callable[[str], Any]  # for each tensor, the module of that name
+    if TYPE_CHECKING:  # each tensor's module is an attribute
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, config: Config, number: int, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()

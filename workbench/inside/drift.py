@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,10 +103,8 @@ def drift(
     texts = as_texts(text, "evaluation") if passage is None else ()
     changed, original = as_graph(model), on_graph(reference)
     graph, config = original.module, original.module.config
-    if (untied_shapes(changed.config), changed.config.top_k) != (
-        untied_shapes(config),
-        config.top_k,
-    ):
+    same_shapes = untied_shapes(changed.config) == untied_shapes(config)
+    if not same_shapes or changed.config.top_k != config.top_k:
         raise InputError(f"{changed.origin.name} and {original.name} are not built alike")
     length, spell = window_length(original, window), Speller(original.tokenizer)
     runs = [(t.name, w.tokens) for t in texts for w in cut_windows(original, t, length, windows)]
@@ -148,11 +147,8 @@ def _traced(graph: Step35, ids: Tensor) -> tuple[Tensor, Trace]:
 
 def _replay(trace: Trace) -> dict[str, Editor]:
     """Return edits that force the traced choice of experts, but not their weights."""
-
-    def always(choice: Tensor) -> Editor:
-        return lambda _: choice
-
-    return {f"{_CHOICE}-{n}": always(choice) for n, choice in trace.layers(_CHOICE).items()}
+    choices = trace.layers(_CHOICE)
+    return {f"{_CHOICE}-{n}": partial(lambda ids, _: ids, ids) for n, ids in choices.items()}
 
 
 def _distances(before: Trace, after: Trace, layer: int) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """The two kinds of module that a `Model` runs: one of transformers', and the Step35 graph."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict
@@ -16,58 +15,24 @@ from workbench.graph.step35 import Step35
 from workbench.models.name_map import Conversion, Part, RowNumbers
 
 
-class Backend(ABC):
+class TransformersBackend:
     """A module, with its `config` as a dict, its `context` length and its `vocabulary` size."""
-
-    config: dict[str, Any]
-    context: int | None
-    vocabulary: int
 
     def __init__(self, module: Any) -> None:
         self.module = module
         self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
-
-    @abstractmethod
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Return the logits of [batch, time] ids."""
-
-    @abstractmethod
-    def layers(self) -> tuple[str, list[torch.nn.Module]]:
-        """Return the name of its list of layers, and the layers; none if they are not found."""
-
-    @abstractmethod
-    def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
-        """Generate up to `count` ids after each row, always the likeliest."""
-
-    def conversion(self) -> Conversion:
-        """Return how its checkpoint's tensors became its parameters; by default, unknown."""
-        return Conversion(Catalog("", {}, self.config, {}), {})
-
-    def as_stored(self, parameter: str, values: Tensor) -> Tensor:
-        """Return a whole parameter's values as its checkpoint has them."""
-        return values
-
-    def module_with(self, changed: Mapping[str, Tensor]) -> Any:
-        """Return a copy of the module with these parameters, which shares all others."""
-        # deepcopy takes what its memo already holds, so this swaps tensors and keeps ties.
-        memo = {id(t): t for t in (*self.parameters.values(), *self.module.buffers())}
-        for name, tensor in changed.items():
-            memo[id(self.parameters[name])] = torch.nn.Parameter(tensor, requires_grad=False)
-        return copy.deepcopy(self.module, memo)
-
-
-class TransformersBackend(Backend):
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
         self.config = dict(module.config.to_dict())
-        self.context = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+        text_config = module.config.get_text_config()
+        self.context: int | None = getattr(text_config, "max_position_embeddings", None)
         self.vocabulary = int(module.get_input_embeddings().num_embeddings)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Return the logits of [batch, time] ids."""
         logits: Tensor = self.module(input_ids=tokens, use_cache=False, return_dict=True).logits
         return logits
 
     def layers(self) -> tuple[str, list[torch.nn.Module]]:
+        """Return the name of its list of layers, and the layers; none if they are not found."""
         lists = (
             m for m in self.module.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)
         )
@@ -76,6 +41,7 @@ class TransformersBackend(Backend):
         return name, list(found or [])
 
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
+        """Generate up to `count` ids after each row, always the likeliest."""
         from transformers import GenerationConfig
 
         config = GenerationConfig(
@@ -100,12 +66,29 @@ class TransformersBackend(Backend):
             )
         return whole[:, ids.shape[1] :]
 
+    def conversion(self) -> Conversion:
+        """Return how its checkpoint's tensors became its parameters: here, unknown."""
+        return Conversion(Catalog("", {}, self.config, {}), {})
 
-class GraphBackend(Backend):
-    module: Step35
+    def as_stored(self, parameter: str, values: Tensor) -> Tensor:
+        """Return a whole parameter's values as its checkpoint has them."""
+        return values
+
+    def module_with(self, changed: Mapping[str, Tensor]) -> Any:
+        """Return a copy of the module with these parameters, which shares all others."""
+        # deepcopy takes what its memo already holds, so this swaps tensors and keeps ties.
+        memo = {id(t): t for t in (*self.parameters.values(), *self.module.buffers())}
+        for name, tensor in changed.items():
+            memo[id(self.parameters[name])] = torch.nn.Parameter(tensor, requires_grad=False)
+        return copy.deepcopy(self.module, memo)
+
+
+class GraphBackend:
+    """The same for the Step35 graph."""
 
     def __init__(self, module: Step35) -> None:
-        super().__init__(module)
+        self.module = module
+        self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
         config = module.config
         self.config, self.vocabulary = asdict(config), config.vocabulary
         self.context = min(config.context, config.max_tokens or config.context)

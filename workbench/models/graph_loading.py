@@ -1,7 +1,6 @@
 """Load the Step35 graph, its config or one of its layers, from a hub id, a folder or a GGUF."""
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -17,8 +16,7 @@ from workbench.core.files import StrPath, read_json_object
 from workbench.core.hub import INDEX, display_name, locate, read_index, sample_model
 from workbench.core.progress import progress
 from workbench.families.plan import GgufPlan
-from workbench.families.registry import graph_plan, hub_plan
-from workbench.families.unpacked import unpacked
+from workbench.families.registry import graph_plan, hub_plan, unpacked
 from workbench.graph.config import Config, Shapes
 from workbench.graph.language_model import Origin
 from workbench.graph.step35 import Block, Step35
@@ -58,10 +56,7 @@ def build(
     with naming(checkpoint.name):
         config, plan = graph_plan(checkpoint, context)
         plan = plan.checked(checkpoint)
-        zeros = {
-            n: torch.zeros(()).expand(s) for n, s in plan.shapes.items() if lazy and len(s) > 1
-        }
-        graph = Step35(config, _read(checkpoint, plan, dtype, device, zeros))
+        graph = Step35(config, _read(checkpoint, plan, dtype, device, lazy=lazy))
     graph.origin = Origin(checkpoint, graph.config, plan.transforms)
     return graph
 
@@ -91,7 +86,7 @@ def load_layer(
         source = open_shards(name, locate(source, sorted(set(needed.values()))), needed)
     with naming(name):
         checkpoint = unpacked(open_checkpoint(source))
-        return Block(config, layer, _read(checkpoint, plan.checked(checkpoint), cast, device, {}))
+        return Block(config, layer, _read(checkpoint, plan.checked(checkpoint), cast, device))
 
 
 def _name(source: GraphSource) -> str:
@@ -134,16 +129,13 @@ def _check_memory(what: str, shapes: Shapes, dtype: torch.dtype, device: Device)
 
 
 def _read(
-    checkpoint: Checkpoint,
-    plan: GgufPlan,
-    dtype: torch.dtype,
-    device: Device,
-    given: Mapping[str, Tensor],
+    checkpoint: Checkpoint, plan: GgufPlan, dtype: torch.dtype, device: Device, lazy: bool = False
 ) -> dict[str, Tensor]:
     # Norms and routers stay precise: rounding them would change the choice of experts.
-    precise, tensors = torch.promote_types(dtype, torch.float32), dict(given)
-    for name, shape in progress([i for i in plan.shapes.items() if i[0] not in given], "loading"):
+    precise = torch.promote_types(dtype, torch.float32)
+    tensors = {n: torch.zeros(()).expand(s) for n, s in plan.shapes.items() if lazy and len(s) > 1}
+    for name in progress([name for name in plan.shapes if name not in tensors], "loading"):
         (tensor,) = plan.pieces(name, checkpoint.tensor)
-        keep_precise = len(shape) == 1 or "ffn_gate_inp" in name
+        keep_precise = tensor.ndim == 1 or "ffn_gate_inp" in name
         tensors[name] = tensor.to(device, precise if keep_precise else dtype).contiguous()
     return tensors

@@ -19,16 +19,15 @@ from workbench.core.errors import InputError, naming
 from workbench.core.files import StrPath
 from workbench.core.memory import Allowance
 from workbench.core.sizes import Size
-from workbench.families.registry import hub_plan
-from workbench.families.unpacked import unpacked
+from workbench.families.registry import hub_plan, unpacked
 from workbench.graph.step35 import Step35
-from workbench.models.foreign_gguf import load_foreign_gguf
 from workbench.models.graph_loading import build, load
 from workbench.models.model import Model
 from workbench.models.paging import Pager, reading_bytes
 from workbench.models.scorer import scoring_bytes
 from workbench.models.transformers_loading import (
     NotCausalError,
+    load_foreign_gguf,
     load_module,
     skeleton,
 )

@@ -18,7 +18,7 @@ from workbench.checkpoints.tokenizers import stop_ids, transformers_errors
 from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path, atomic_folder
 from workbench.graph.step35 import Step35
-from workbench.models.backend import Backend, GraphBackend, TransformersBackend
+from workbench.models.backend import GraphBackend, TransformersBackend
 from workbench.models.messages import as_chat, written
 from workbench.models.name_map import Conversion, NameMap
 from workbench.models.paging import LazyMatrices, Paged, Pager
@@ -45,8 +45,9 @@ class Model(TensorSource):
         stored_bits: float | None = None,
         conversion: Conversion | None = None,
     ) -> None:
-        kind = GraphBackend if isinstance(module, Step35) else TransformersBackend
-        self.backend: Backend = kind(module)
+        is_graph = isinstance(module, Step35)
+        self.backend: GraphBackend | TransformersBackend
+        self.backend = GraphBackend(module) if is_graph else TransformersBackend(module)
         self.context, self.vocabulary = self.backend.context, self.backend.vocabulary
         self.tokenizer, parameters = tokenizer, self.backend.parameters
         self.conversion = conversion or self.backend.conversion()

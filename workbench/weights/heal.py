@@ -38,6 +38,7 @@ Adapter = tuple[Tensor, Tensor]  # [outputs, rank] and [inputs, rank]
 
 _LEFT_RATE, _RIGHT_RATE = 2e-3, 3e-2
 _HELD_BACK = 4
+_CHECK_WINDOWS, _CHECK_WINDOW = 8, 128  # of each default text: enough for a standard error
 _SHOWN = ("perplexity", "kl", "top1_agreement")
 _FACTOR_COARSENESS = -2.0  # about five bits
 
@@ -119,7 +120,8 @@ def heal(
             raise InputError(f"{path}: holds no attention or feed-forward matrix to heal")
         adapters = _train(student, guide, chosen, windows[held_back:], rank, steps, luck)
         scorer = Scorer(windows[:held_back]).against(guide, keep=True)
-        others = {item.name: Scorer.quick(student, item).against(guide) for item in default_texts()}
+        short = min(_CHECK_WINDOW, length), _CHECK_WINDOWS
+        others = {t.name: Scorer.on(student, [t], *short).against(guide) for t in default_texts()}
         score = "kl" if guide else "perplexity"
 
         def row(label: str, file: StrPath, model: Model) -> dict[str, object]:

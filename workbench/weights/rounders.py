@@ -18,8 +18,7 @@ from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.calibration.storage import from_triangle, lower_triangle
 from workbench.weights.engine import Engine
 from workbench.weights.quantize.error_feedback import Feedback
-from workbench.weights.quantize.low_rank_term import common_part
-from workbench.weights.quantize.steps import Rounder, feedback_for, shrinking_blocks
+from workbench.weights.quantize.steps import Rounder, common_part, feedback_for, shrinking_blocks
 from workbench.weights.settings import Settings
 
 _CODE = source_digest("coding", "weights/quantize", "weights/rounders.py", "weights/svd.py")

@@ -79,11 +79,8 @@ class Feedback:
         left, right = self.weights[block, since : block.start], errors[since : block.start]
         if self.device is None or len(right) < _PANEL:
             return left @ right
-        return (
-            (torch.tensor(left, device=self.device) @ torch.tensor(right, device=self.device))
-            .cpu()
-            .numpy()
-        )
+        product = torch.tensor(left, device=self.device) @ torch.tensor(right, device=self.device)
+        return product.cpu().numpy()
 
 
 def even_blocks(count: int, width: int) -> list[slice]:

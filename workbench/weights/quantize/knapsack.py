@@ -34,20 +34,12 @@ def cheapest(
             total[step:] = best[: max(room + 1 - step, 0)] + cost
         best = totals.min(0)
         history.append((item, steps, totals.argmin(0).astype(np.uint8)))
-    chosen = {}
+    chosen: dict[Item, Option] = {}
     for item, steps, picks in reversed(history):
         chosen[item] = list(options[item])[picks[room]]
         room -= steps[picks[room]]
-    return _topped_up(options, {item: chosen[item] for item in options}, budget)
-
-
-def _topped_up(
-    options: Mapping[Item, Mapping[Option, tuple[int, float]]],
-    chosen: dict[Item, Option],
-    budget: int,
-) -> dict[Item, Option]:
-    """Spend what the rounding of sizes left over."""
-    while True:
+    chosen = {item: chosen[item] for item in options}
+    while True:  # spend what the rounding of sizes left over
         now = {item: options[item][option] for item, option in chosen.items()}
         spare = budget - sum(size for size, _ in now.values())
         moves = [

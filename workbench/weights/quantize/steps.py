@@ -25,6 +25,9 @@ _ENTRIES_AT_ONCE = 2**22
 _ENTROPY_FIT = 52
 _GAUSSIAN = math.pi / 2  # a Gaussian's variance over its squared mean magnitude
 SURPRISE = 1 / 8  # how far a level's own size counts towards its variance: tails are heavy
+_MOST_RANK, _SAMPLED_ROWS = 64, 8192
+_SIDE_BITS, _LEAST_GAIN = 4, 0.02  # for each row's size; and for each weight, to be worth the time
+_ERROR_IN_STEPS = 0.25  # the trellis's, as a root mean square
 
 
 def shrinking_blocks(count: int, widest: int) -> list[slice]:
@@ -203,3 +206,48 @@ def _rows(turned: Integers, back: Integers) -> Integers:
             for k in range(left, min(left + 32, len(back))):
                 matrix[i, np.uint32(k)] = turned[np.uint32(back[np.uint32(k)]), i]
     return matrix
+
+
+def common_part(weight: Tensor) -> tuple[int, bytes, bytes] | None:
+    """Code what an embedding's rows have in common: return the rank, and two thin factors.
+
+    The rest is smaller, so it takes fewer bits at the same steps. None if that saves too little.
+    """
+    rows, columns = weight.shape
+    some = weight[:: rows // _SAMPLED_ROWS + 1]
+    # Rows count alike, and so do columns: each has a size of its own in the file anyway.
+    lengths = some.norm(dim=1, keepdim=True)
+    if not (usual := float(lengths.median())):
+        return None
+    some = some / lengths.clamp_min(usual / 16) * usual
+    scales = some.square().mean(0).sqrt().clamp_min(usual * 1e-6)
+    some /= scales
+    variances, directions = (part.flip(-1) for part in torch.linalg.eigh(some.T @ some / len(some)))
+    ranks = torch.arange(1, min(_MOST_RANK, min(some.shape) // 4) + 1)
+    # What each column keeps, with the factors' errors in place of what was taken from it.
+    shares = directions[:, : len(ranks)].square()
+    kept = (1 - (shares * variances[: len(ranks)]).cumsum(1)).clamp_min(1e-6)
+    left_over = (kept / (1 - shares.cumsum(1)).clamp_min(1e-6)).log().mean(0).exp()
+    taken = torch.tensor(
+        [
+            rows * (variances[:rank] / rest).clamp_min(2).log2().sum() / 2
+            + columns * (variances[:rank] / rest * rows / columns).clamp_min(2).log2().sum() / 2
+            for rank, rest in zip(ranks, left_over, strict=True)
+        ]
+    )
+    gains = -left_over.log2() / 2 - (taken + _SIDE_BITS * (rows + columns)) / (rows * columns)
+    if not len(gains) or gains.max() < _LEAST_GAIN:
+        return None
+    rank, noise = int(ranks[gains.argmax()]), float(left_over[gains.argmax()].sqrt())
+    # The rest takes up the factors' errors, so these need only be as small as it is.
+    strengths = (rows * variances[:rank]).clamp_min(noise**2).sqrt()
+    right = _coded(directions[:, :rank] * scales[:, None], scales * noise, 1 / strengths)
+    basis = entropy.unpack(right, (columns, rank)).values() / scales[:, None]
+    left = weight @ (torch.linalg.pinv(basis).T / scales[:, None])
+    return rank, _coded(left, torch.full([rows], noise), torch.ones(rank)), right
+
+
+def _coded(factor: Tensor, row_errors: Tensor, column_errors: Tensor) -> bytes:
+    feedback = Feedback.none(column_errors.numpy().astype(np.float32) ** -2)
+    steps = row_errors.numpy() / np.float32(_ERROR_IN_STEPS)
+    return Rounder.of(factor, steps, feedback, DEFAULTS).encode(factor, 0)
