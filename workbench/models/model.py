@@ -199,7 +199,7 @@ class Model(TensorSource):
     def _save_module(self, folder: StrPath, dtype: str) -> None:
         """Save with transformers' own writer, for a module that came from GGUF or from no file."""
         cast = {n: p.detach().to(check_dtype(dtype)) for n, p in self.module.named_parameters()}
-        module = self.backend.module_with(cast)
+        module: Any = self.backend.module_with(cast)
         needed = sum(tensor.nbytes for tensor in cast.values())
         with atomic_folder(folder, needs_bytes=needed) as staging, transformers_errors(str(folder)):
             module.save_pretrained(staging)
