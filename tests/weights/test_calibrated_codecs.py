@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import plain_encoder
 import pytest
 import torch
 
@@ -11,10 +12,8 @@ from workbench import InputError, models, weights
 from workbench.checkpoints.wbk_layout import Piece
 from workbench.coding import entropy, trellis
 from workbench.weights import EntropyCoded, Gptq, InputStats, Matrix, Rounding, wbk
-from workbench.weights.quantize import plain
-from workbench.weights.quantize.low_rank_term import common_part
 from workbench.weights.quantize.rate_control import fit
-from workbench.weights.quantize.steps import Rounder, feedback_for
+from workbench.weights.quantize.steps import Rounder, common_part, feedback_for
 
 
 def correlated(rows=256, columns=192):
@@ -150,7 +149,7 @@ def test_the_fast_encoder_is_the_plain_one(coarseness, monkeypatch):
     fast = entropy.unpack(rounder.encode(matrix.weight, coarseness), matrix.shape)
     monkeypatch.setattr(trellis, "search", replayed)
     arguments = stats.covariance, sensitivity, stats.tokens, coarseness, wbk.Settings()
-    slow = entropy.unpack(plain.encode(matrix.weight, *arguments), matrix.shape)
+    slow = entropy.unpack(plain_encoder.encode(matrix.weight, *arguments), matrix.shape)
     assert np.array_equal(slow.levels, fast.levels) and np.abs(fast.levels).max() > 2
     torch.testing.assert_close(slow.values(), fast.values(), rtol=1e-5, atol=0)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ _STARVED_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Drift:
+class Drift(display.Result):
     """How two models differ inside: tables of `layers` and `tokens`, and each layer's `flips`.
 
     `choices` holds each layer's experts as [before and after, tokens, top_k].
@@ -78,11 +79,8 @@ class Drift:
         flips = [number or None for number in self.flips[layer][:count].tolist()]
         return display.tinted(self.tokens["token"][:count], flips)
 
-    def __repr__(self) -> str:
-        return pd.Series(self.row()).to_string()
-
-    def _repr_html_(self) -> str:
-        return display.table(pd.DataFrame([self.row()]).dropna(axis=1))
+    def _parts(self) -> list[display.Part]:
+        return [self.row()]
 
 
 @torch.no_grad()
@@ -104,10 +102,8 @@ def drift(
     texts = as_texts(text, "evaluation") if passage is None else ()
     changed, original = as_graph(model), on_graph(reference)
     graph, config = original.module, original.module.config
-    if (untied_shapes(changed.config), changed.config.top_k) != (
-        untied_shapes(config),
-        config.top_k,
-    ):
+    same_shapes = untied_shapes(changed.config) == untied_shapes(config)
+    if not same_shapes or changed.config.top_k != config.top_k:
         raise InputError(f"{changed.origin.name} and {original.name} are not built alike")
     length, spell = window_length(original, window), Speller(original.tokenizer)
     runs = [(t.name, w.tokens) for t in texts for w in cut_windows(original, t, length, windows)]
@@ -150,11 +146,8 @@ def _traced(graph: Step35, ids: Tensor) -> tuple[Tensor, Trace]:
 
 def _replay(trace: Trace) -> dict[str, Editor]:
     """Return edits that force the traced choice of experts, but not their weights."""
-
-    def always(choice: Tensor) -> Editor:
-        return lambda _: choice
-
-    return {f"{_CHOICE}-{n}": always(choice) for n, choice in trace.layers(_CHOICE).items()}
+    choices = trace.layers(_CHOICE)
+    return {f"{_CHOICE}-{n}": partial(lambda ids, _: ids, ids) for n, ids in choices.items()}
 
 
 def _distances(before: Trace, after: Trace, layer: int) -> dict[str, float]:
