@@ -23,6 +23,12 @@ class Lost(Exception):
     """The docs show something that the package lacks."""
 
 
+def gathered(module):
+    """Return the classes and functions that a public module offers."""
+    found = (name for name, value in vars(module).items() if callable(value))
+    return getattr(module, "__all__", None) or sorted(found)
+
+
 def api_faults(page):
     """Return a line for each span of code on the page that the package does not match.
 

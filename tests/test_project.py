@@ -9,6 +9,7 @@ import yaml
 from builders import ROOT
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from surface import gathered
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
@@ -64,4 +65,4 @@ def test_importing_the_package_and_its_command_loads_nothing_heavy():
 )
 def test_every_public_name_is_documented(module):
     documented = re.findall(r"`(?:\w+\.)*(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
-    assert not set(import_module(f"workbench.{module}").__all__) - set(documented)
+    assert not set(gathered(import_module(f"workbench.{module}"))) - set(documented)

@@ -22,37 +22,3 @@ from workbench.inside.heads import Heads, read_heads
 from workbench.inside.routes import Routes, domain_texts, read_routes, survey_routes
 from workbench.inside.what_if import Effect, what_if
 from workbench.models.graph_loading import load, load_config, load_layer
-
-__all__ = [
-    "Block",
-    "Cache",
-    "Change",
-    "Clamp",
-    "Config",
-    "Drift",
-    "DropExpert",
-    "Edit",
-    "Effect",
-    "ForceGate",
-    "Heads",
-    "Layer",
-    "Lora",
-    "Rope",
-    "Routes",
-    "Steer",
-    "Step35",
-    "TopK",
-    "Trace",
-    "Window",
-    "ZeroRouterBias",
-    "control_vectors",
-    "domain_texts",
-    "drift",
-    "load",
-    "load_config",
-    "load_layer",
-    "read_heads",
-    "read_routes",
-    "survey_routes",
-    "what_if",
-]

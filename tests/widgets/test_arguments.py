@@ -9,6 +9,7 @@ import pytest
 import torch
 from builders import STEP35, TINY_LLAMA
 from matplotlib.figure import Figure
+from surface import gathered
 
 from workbench import (
     InputError,
@@ -89,7 +90,7 @@ def attempt(function, arguments, faults):
     return True
 
 
-@pytest.mark.parametrize("name", plots.__all__)
+@pytest.mark.parametrize("name", gathered(plots))
 def test_a_plot_draws_or_refuses(name, things):
     first, *rest = parameters = inspect.signature(plot := getattr(plots, name)).parameters
     usual = {"layer": 5, "head": 0, "value": "layer", "spectrum": things["spectrum"]}
@@ -106,7 +107,7 @@ def test_a_plot_draws_or_refuses(name, things):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("name", widgets.__all__)
+@pytest.mark.parametrize("name", gathered(widgets))
 def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(widgets.explorer.Explorer, "_draw_still", lambda *_: None)

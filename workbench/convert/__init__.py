@@ -6,14 +6,3 @@ from workbench.convert.calibrated_result import CalibratedGguf
 from workbench.convert.converting import to_gguf
 from workbench.convert.template import negative_exp
 from workbench.families.glm import indexer_table, split_kv_b
-
-__all__ = [
-    "CalibratedGguf",
-    "Encoder",
-    "compress",
-    "indexer_table",
-    "negative_exp",
-    "rope_permutation",
-    "split_kv_b",
-    "to_gguf",
-]

@@ -2,5 +2,3 @@
 
 from workbench.ggufio.editing import add_mask_token, remove_key, set_key
 from workbench.ggufio.file import GgufFile, diff, open_gguf
-
-__all__ = ["GgufFile", "add_mask_token", "diff", "open_gguf", "remove_key", "set_key"]

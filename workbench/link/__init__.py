@@ -17,33 +17,3 @@ from workbench.link.simulation import (
 )
 from workbench.link.storage import load, receive, save, save_chirp28
 from workbench.link.transfer import IncompleteTransfer, Receiver, Transfer, join, split
-
-__all__ = [
-    "Airtime",
-    "BitFlips",
-    "Bursts",
-    "Channel",
-    "Duplicates",
-    "IncompleteTransfer",
-    "Loss",
-    "Plan",
-    "Receiver",
-    "Reorder",
-    "Simulation",
-    "Transfer",
-    "airtime",
-    "chirp28",
-    "join",
-    "load",
-    "payload_limit",
-    "plan",
-    "receive",
-    "recovery_probability",
-    "recovery_table",
-    "save",
-    "save_chirp28",
-    "simulate",
-    "split",
-    "time_on_air",
-    "transmit",
-]

@@ -7,15 +7,3 @@ from workbench.models.evaluation import Evaluation, evaluate
 from workbench.models.load import load_model
 from workbench.models.model import Model
 from workbench.models.texts import Text, default_texts
-
-__all__ = [
-    "Checkpoint",
-    "Evaluation",
-    "Model",
-    "Text",
-    "default_texts",
-    "evaluate",
-    "load_model",
-    "open_checkpoint",
-    "sample_model",
-]

@@ -26,38 +26,3 @@ from workbench.plots.routing import (
 from workbench.plots.spectra import layer_map, spectrum
 from workbench.plots.tokenizers import merge_costs, waterfall
 from workbench.plots.tradeoffs import frontier, rank_error
-
-__all__ = [
-    "airtime",
-    "attention_map",
-    "bits_map",
-    "by_layer",
-    "byte_map",
-    "coactivation",
-    "damage",
-    "decision",
-    "drift_by_layer",
-    "error_budget",
-    "expert_health",
-    "expert_load",
-    "file_frontier",
-    "first_token",
-    "flip_map",
-    "frontier",
-    "gate_distribution",
-    "gate_map",
-    "heatmap",
-    "indexer_map",
-    "layer_map",
-    "loss_change",
-    "merge_costs",
-    "prediction_check",
-    "rank_error",
-    "recipe_map",
-    "recovery",
-    "route_map",
-    "specialisation",
-    "spectrum",
-    "type_map",
-    "waterfall",
-]

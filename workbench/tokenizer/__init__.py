@@ -3,14 +3,3 @@
 from workbench.tokenizer import levels
 from workbench.tokenizer.capsule import Capsule, level_table, merge_table, pack, unpack
 from workbench.tokenizer.source import Files, read_files
-
-__all__ = [
-    "Capsule",
-    "Files",
-    "level_table",
-    "levels",
-    "merge_table",
-    "pack",
-    "read_files",
-    "unpack",
-]

@@ -10,16 +10,3 @@ from workbench.widgets.matrix import MatrixExplorer
 from workbench.widgets.packets import PacketExplorer
 from workbench.widgets.recipes import RecipeExplorer
 from workbench.widgets.routes import RouteExplorer
-
-__all__ = [
-    "BudgetExplorer",
-    "CapsuleExplorer",
-    "DriftExplorer",
-    "GateExplorer",
-    "GgufExplorer",
-    "MatrixExplorer",
-    "PacketExplorer",
-    "RecipeExplorer",
-    "RouteExplorer",
-    "TypeExplorer",
-]
