@@ -1,4 +1,4 @@
-"""What a notebook needs to hold for any model: computed sentences, reasons to skip, free names."""
+"""Helpers for notebooks that run on any model: computed prose, skipped cells, free file names."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,13 +26,13 @@ _PARTS: dict[str, Callable[[Layer], bool]] = {
 
 
 def say(*sentences: str) -> None:
-    """Show them as one paragraph of prose. They stay text, whatever names they quote."""
+    """Display the sentences as one paragraph, with any HTML in them escaped."""
     text = " ".join(filter(None, sentences))
     display(Html(paragraph(text), text))
 
 
 def has(model: StrPath, part: str) -> bool:
-    """Whether the Step35 graph runs the model, and finds the `part` in it. If not, says why.
+    """Return whether the Step35 graph runs the model and finds `part` in it; if not, show why.
 
     The parts are "attention gates", "experts" and "clamps"; "graph" asks for none. Reads no weight.
     """
@@ -52,7 +52,7 @@ def has(model: StrPath, part: str) -> bool:
 
 @contextmanager
 def skipping() -> Iterator[None]:
-    """Inside this, a refusal ends the block with its reason, and the notebook goes on."""
+    """Catch an `InputError` in the block, and display it as the reason for skipping."""
     try:
         yield
     except InputError as error:

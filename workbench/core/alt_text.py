@@ -1,4 +1,4 @@
-"""A figure in words, for a reader who cannot see it: what is drawn against what, and how far."""
+"""Alt text for matplotlib figures: their axes, series and ranges. Also an IPython extension."""
 
 import re
 from typing import Any
@@ -16,7 +16,8 @@ _NUMBER = re.compile(r"[-−+\d.,/% ]*(e[-−+]?\d+)?|.*mathdefault.*")
 
 
 def describe(figure: Figure) -> str:
-    """
+    """Return the figure's alt text.
+
     >>> ax = Figure().subplots()
     >>> _ = ax.plot([2, 4], [0.33, 0.015], label="ours"), ax.set(xlabel="bits", ylabel="KL")
     >>> describe(ax.figure)
@@ -32,16 +33,16 @@ def describe(figure: Figure) -> str:
     return " ".join(" ".join(parts).replace(r"\$", "$").split())
 
 
-def install() -> None:
-    """From now on, each figure that this kernel shows carries its description."""
+def load_ipython_extension(shell: Any) -> None:
+    """Add alt text to the metadata of each figure that this shell displays."""
 
-    def bundle(figure: Figure, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+    def bundle(figure: Figure) -> tuple[dict[str, str], dict[str, Any]]:
         try:
             return {}, {"image/png": {"alt": describe(figure)}}
         except (TypeError, ValueError):  # values that are not numbers; the report names its section
             return {}, {}
 
-    Figure._repr_mimebundle_ = bundle  # type: ignore[attr-defined]
+    shell.display_formatter.mimebundle_formatter.for_type(Figure, bundle)
 
 
 def _panel(ax: Axes) -> str:
@@ -56,9 +57,9 @@ def _panel(ax: Axes) -> str:
         facts[scale or "the value"] = _span(image.get_array())
     for line in ax.lines:
         if name := _name(line, "the line" * (len(ax.lines) == 1)):
-            facts[name] = "" if maps else _course(line, ax)
+            facts[name] = "" if maps else _trend(line, ax)
     facts |= {name: "" for name in ax.get_legend_handles_labels()[1] if name not in facts}
-    sides = [_side(ax.yaxis), _side(ax.xaxis)]
+    sides = [_axis_name(ax.yaxis), _axis_name(ax.xaxis)]
     if not ax.get_ylabel() or any(group.orientation == "horizontal" for group in bars.values()):
         sides.reverse()
     what = (" against " if ax.get_ylabel() and not (maps or bars) else " by ").join(
@@ -75,8 +76,8 @@ def _name(artist: Any, otherwise: str) -> str:
     return otherwise if label.startswith("_") else label
 
 
-def _course(line: Line2D, ax: Axes) -> str:
-    """Where an axis lists names, the places along it are no values."""
+def _trend(line: Line2D, ax: Axes) -> str:
+    """Describe the line's values, unless its axis lists names and so has none."""
     across = not ax.get_ylabel() and ax.get_xlabel()
     values = np.asarray(line.get_xdata() if across else line.get_ydata())
     is_named = _names_along(ax.xaxis if across else ax.yaxis)
@@ -101,8 +102,8 @@ def _names_along(axis: Axis) -> list[str]:
     return [text for text in texts if not _NUMBER.fullmatch(text)]
 
 
-def _side(axis: Axis) -> str:
-    """Its label or, where it has none, the names along it."""
+def _axis_name(axis: Axis) -> str:
+    """Return the axis' label, or else the names along it."""
     names = _names_along(axis)
     listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
     return str(axis.get_label_text() or listed)

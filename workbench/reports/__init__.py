@@ -68,7 +68,7 @@ def report(
 
 
 def find_notebooks(names: Sequence[StrPath]) -> list[Path]:
-    """Paths, or the numbers of bundled notebooks. None at all means every bundled one."""
+    """Resolve paths and numbers of bundled notebooks. With no names, return all bundled ones."""
     ours = {int(path.name[:2]): path for path in sorted(bundled("notebooks").glob(_NUMBERED))}
     if unknown := [name for name in names if _is_number(name) and int(str(name)) not in ours]:
         raise InputError(f"there is no notebook {unknown[0]}; they are 0 to {max(ours)}")

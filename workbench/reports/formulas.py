@@ -33,7 +33,7 @@ _SPELLINGS = {
 
 
 def typeset(latex: str, *, block: bool) -> str:
-    """A formula as HTML. One that matplotlib cannot set is shown as code, with a warning."""
+    """Return a formula as HTML: as SVG or, if matplotlib fails, as code with a warning."""
     text = " ".join(latex.split())
     for pattern, replacement in _SPELLINGS.items():
         text = re.sub(pattern, replacement, text)

@@ -1,4 +1,4 @@
-"""The list of a folder's pages, whichever run made them."""
+"""Write index.html, which lists every report page in a folder."""
 
 from html import escape
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""One notebook as one page."""
+"""Render a notebook as one self-contained HTML page."""
 
 import base64
 import mimetypes
@@ -15,7 +15,7 @@ from nbconvert.preprocessors import TagRemovePreprocessor
 from workbench.core.files import MAX_TEXT_BYTES, read_bytes
 from workbench.reports.formulas import FormulaExporter
 from workbench.reports.index import GENERATOR, INDEX
-from workbench.reports.running import make_still
+from workbench.reports.running import strip_widgets
 
 # The stock page fetches its script loader, MathJax and Mermaid from the web. It also takes the
 # `alt` of no picture, and then complains of each.
@@ -35,8 +35,8 @@ _WORD = re.compile(r"[^\W\d_]{2}")
 def render(
     notebook: Any, path: Path, folder: Path, pages: Collection[str], *, code: bool, note: str
 ) -> str:
-    """The page that goes in `folder`, among these `pages`. `note` stands at its top."""
-    make_still(notebook)
+    """Return the HTML of a page in `folder`, which may link to `pages`. `note` goes at its top."""
+    strip_widgets(notebook)
     TagRemovePreprocessor(remove_cell_tags=[NEEDS_KERNEL]).preprocess(notebook, {})
     _describe_pictures(notebook)
     if not code:
@@ -51,13 +51,13 @@ def render(
     markup, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})
     page = BeautifulSoup(markup, "html.parser")
     _embed_images(page, notebook, path.parent)
-    _mend_links(page, folder, pages)
-    _introduce(page, path.stem, note)
+    _fix_links(page, folder, pages)
+    _add_header(page, path.stem, note)
     return str(page)
 
 
 def _describe_pictures(notebook: Any) -> None:
-    """The `alt` of its cell if the author gave one, else the figure's own, else its section."""
+    """Set each picture's alt text: its cell's `alt`, else its own, else its section's title."""
     section = "this notebook"
     for cell in notebook.cells:
         if cell.cell_type == "markdown" and (found := re.findall("^#+ (.+)", cell.source, re.M)):
@@ -69,7 +69,7 @@ def _describe_pictures(notebook: Any) -> None:
 
 
 def _label_numbers(notebook: Any) -> None:
-    """A result with no word in it means nothing without the line that it answers."""
+    """Put the line of code above each result that is only numbers, for pages without code."""
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
@@ -100,8 +100,8 @@ def _embed_images(page: BeautifulSoup, notebook: Any, folder: Path) -> None:
             image["src"] = f"data:{kind};base64,{data}"
 
 
-def _mend_links(page: BeautifulSoup, folder: Path, pages: Collection[str]) -> None:
-    """A link to a notebook leads to its page. A link to what is not there becomes plain text."""
+def _fix_links(page: BeautifulSoup, folder: Path, pages: Collection[str]) -> None:
+    """Point links to notebooks at their pages, and turn dead links into plain text."""
     for link in page.select("a[href]"):
         address = str(link["href"])
         if re.match(r"[a-zA-Z][\w+.-]*:|//|#|$", address):
@@ -114,8 +114,8 @@ def _mend_links(page: BeautifulSoup, folder: Path, pages: Collection[str]) -> No
             link.unwrap()
 
 
-def _introduce(page: BeautifulSoup, name: str, note: str) -> None:
-    """Its title and first paragraph go in its head, where the index finds them."""
+def _add_header(page: BeautifulSoup, name: str, note: str) -> None:
+    """Add the navigation bar, and the title and summary that the index reads."""
     assert page.head and page.title and page.body
     heading, opening = page.select_one("h1"), page.select_one(".jp-RenderedMarkdown p")
     page.title.string = heading.get_text().removesuffix("¶") if heading else name

@@ -16,7 +16,6 @@ from workbench.core.files import StrPath, read_text
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _MODEL_LINE = re.compile(r"^MODEL = .*$", re.MULTILINE)
-_DESCRIBE_FIGURES = "__import__('importlib').import_module('workbench.core.alt_text').install()"
 
 
 def read_notebook(path: Path) -> Any:
@@ -29,14 +28,14 @@ def read_notebook(path: Path) -> Any:
     return notebook
 
 
-def _from_anywhere(model: StrPath) -> str:
-    """The notebook runs in another folder, so a relative path would point elsewhere."""
+def _absolute(model: StrPath) -> str:
+    """Return a hub name or an absolute path, since the notebook runs in another folder."""
     return str(model if hub.hub_name(model) else hub.locate(model).absolute())
 
 
 def without_path(notebook: Any, model: StrPath) -> Any:
-    """A copy to publish, whose code and text call the model by its name alone."""
-    text, path = nbformat.writes(notebook), _from_anywhere(model)
+    """Return a copy to publish, with the model's path replaced by its name."""
+    text, path = nbformat.writes(notebook), _absolute(model)
     for spell in (str, html.escape, lambda name: repr(name)[1:-1]):
         old, new = (
             json.dumps(spell(n), ensure_ascii=False)[1:-1] for n in (path, hub.public_name(path))
@@ -47,7 +46,7 @@ def without_path(notebook: Any, model: StrPath) -> Any:
 
 
 def point_at(notebook: Any, model: StrPath, path: Path) -> None:
-    line = f"MODEL = {_from_anywhere(model)!r}"
+    line = f"MODEL = {_absolute(model)!r}"
     for cell in notebook.cells:
         if cell.cell_type == "code" and _MODEL_LINE.search(cell.source):
             cell.source = _MODEL_LINE.sub(lambda _: line, cell.source, count=1)
@@ -60,7 +59,7 @@ def execute(notebook: Any, path: Path, folder: StrPath, **options: Any) -> None:
     client = NotebookClient(
         notebook,
         kernel_name="python3",
-        extra_arguments=[f"--IPKernelApp.exec_lines={_DESCRIBE_FIGURES}"],
+        extra_arguments=["--ext=workbench.core.alt_text"],
         record_timing=False,
         coalesce_streams=True,
         **options,
@@ -77,11 +76,11 @@ def execute(notebook: Any, path: Path, folder: StrPath, **options: Any) -> None:
         if not isinstance(error.__context__, DeadKernelError):
             raise
         raise KeyboardInterrupt from None
-    make_still(notebook)
+    strip_widgets(notebook)
 
 
-def make_still(notebook: Any) -> None:
-    """Reduce each widget to what it shows without a kernel. A progress bar shows nothing."""
+def strip_widgets(notebook: Any) -> None:
+    """Remove widgets and finished progress bars, and keep the outputs that need no kernel."""
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         for output in list(cell.get("outputs", ())):
