@@ -23,6 +23,7 @@ pytestmark = pytest.mark.peer
 expect.set_options(timeout=60_000)
 
 PANEL = "window.jupyterapp?.shell.currentWidget"
+STATUS = f"{PANEL}.sessionContext.session.kernel.status"
 CONFIG = """
 c.LabApp.expose_app_in_browser = True
 c.LabApp.open_browser = False
@@ -295,25 +296,25 @@ def test_a_passage_that_is_too_long_dims_the_picture_and_is_trimmed(lab, long_pa
 
 def test_long_work_shows_and_ends_by_the_button_an_interrupt_or_another_move(lab):
     slow = cell(lab, "slow").locator(".wb-explorer")
-    slider, status = (
-        slow.locator(".noUi-handle").last,
-        f"{PANEL}.sessionContext.session.kernel.status",
-    )
+    slider = slow.locator(".noUi-handle").last
     slider.press("ArrowRight")
     expect(slow.get_by_text("dawdling")).to_be_visible()
     expect_dim(slow)
-    assert lab.evaluate(status) == "busy"
     slow.get_by_text("Stop", exact=True).click()
     expect(slow).to_contain_text("Stopped. The picture is of an earlier setting.")
     slow.get_by_text("Go on").click()
     expect(slow.get_by_text("dawdling")).to_be_visible()
+    cell(lab, "busy").locator(".cm-content").click()
+    lab.keyboard.press("Control+Enter")  # the cell waits for the work
+    lab.wait_for_function(f"{STATUS} === 'busy'")
+    lab.wait_for_timeout(500)  # the kernel says so just before it starts to take interrupts
     command(lab, "notebook:interrupt-kernel")
     slow.get_by_text("Go on").click()
     expect(slow.get_by_text("dawdling")).to_be_visible()
     slider.press("ArrowRight")
     expect(slow.locator(".wb-caption")).to_contain_text("6 bits")
     expect(slow.locator(".wb-stale")).to_have_count(0)
-    lab.wait_for_function(f"{status} === 'idle'")
+    lab.wait_for_function(f"{STATUS} === 'idle'")
 
 
 def test_a_recipe_is_made_measured_and_saved_by_hand(lab, home, bundled):
@@ -479,7 +480,7 @@ def test_a_moved_control_dims_the_picture_while_a_cell_runs(lab, home):
     try:
         cell(lab, "busy").locator(".cm-content").click()
         lab.keyboard.press("Control+Enter")
-        lab.wait_for_function(f"{PANEL}.sessionContext.session.kernel.status === 'busy'")
+        lab.wait_for_function(f"{STATUS} === 'busy'")
         for name, move in MOVES.items():
             move(explorers[name])
             expect_dim(explorers[name])

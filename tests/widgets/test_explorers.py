@@ -168,22 +168,24 @@ def test_a_forced_gate_stays_at_its_head_while_others_are_read(bundled):
     assert not explorer.table().gate_6_1.any()
 
 
-def test_an_interrupt_leaves_a_dim_picture_and_a_way_on():
-    interrupts = []
+def test_stop_ends_work_at_its_next_step_and_leaves_a_dim_picture_and_a_way_on():
+    clicks, steps = [], []
 
     def slow(bits):
-        for _ in progress(range(3), "dawdling"):
-            if interrupts:
-                raise interrupts.pop()
+        for step in progress(range(3), "dawdling"):
+            steps.append(step)
+            if clicks:
+                clicks.pop()()
         return weights.Rounding(bits)
 
     matrix = weights.Matrix(np.eye(32, dtype="f4"))
     explorer = widgets.MatrixExplorer(matrix, methods={"slow": slow}, method="slow")
-    interrupts.append(KeyboardInterrupt)
+    clicks.append(explorer._work.button.click)
+    steps.clear()
     with pytest.raises(KeyboardInterrupt):
         explorer.controls["bits"].value = 7
-    assert "Stopped" in explorer.status.value and explorer._live.shown is None
-    explorer._work.children[0].click()
+    assert steps == [0] and "Stopped" in explorer.status.value and explorer._live.shown is None
+    explorer._work.button.click()
     assert "7 bits" in explorer._heading.value and explorer._live.shown
 
 

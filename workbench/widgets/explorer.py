@@ -159,7 +159,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             else:
                 self.status.value = ""
                 if self._copies:
-                    self._work.when_still(_SAVING_SECONDS, self._update_copies)
+                    self._work.debounce(_SAVING_SECONDS, self._update_copies)
 
     def close(self) -> None:
         if self.comm:

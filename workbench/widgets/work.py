@@ -1,13 +1,13 @@
-"""Work that a control sets off: it waits for a still hand, shows progress, and can be stopped."""
+"""Run an explorer's work in the background: debounced, with progress and a Stop button.
+
+Stopping is cooperative. It takes effect at the next item of a `core.progress.progress` loop.
+"""
 
 import asyncio
-import ctypes
 import html
-import signal
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -17,7 +17,7 @@ from workbench.core import progress
 
 
 class Superseded(BaseException):
-    """A control moved again, so nobody wants the result in hand."""
+    """Ends work whose result is out of date, since a control has moved again."""
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:
@@ -28,56 +28,36 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 class _Worker:
-    """One thread for all explorers, which leaves the kernel free to hear their controls.
-
-    It stands in for the kernel: it says that it is busy, takes interrupts, and cells wait for it.
-    """
+    """One thread for all explorers, which leaves the kernel free to hear their controls."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel, self._pool = kernel, ThreadPoolExecutor(1)
-        self._thread: int | None = None
-        self._cell_waits = False
-        self.due: set[Callable[[], None]] = set()  # jobs that wait for a still hand
+        self._pool = ThreadPoolExecutor(1)
+        self.due: set[Work] = set()  # started, but still within their delay
+        self._running: Work | None = None
         kernel.shell.events.register("pre_run_cell", self._finish)
 
-    def submit(self, job: Callable[[], None]) -> None:
-        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as it is between cells
-            signal.signal(signal.SIGINT, lambda *_: self.interrupt())
-        self.due.discard(job)
-        self._pool.submit(self._run, job)
+    def submit(self, work: "Work") -> None:
+        self.due.discard(work)
+        self._pool.submit(self._run, work)
 
-    def interrupt(self) -> None:
-        if thread := self._thread:
-            error = ctypes.py_object(KeyboardInterrupt)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
-
-    def announce(self) -> None:
-        if not self._cell_waits:
-            state = {"execution_state": "busy" if self._thread else "idle"}
-            self._kernel.session.send(self._kernel.iopub_socket, "status", state)
-
-    def _run(self, job: Callable[[], None]) -> None:
-        with suppress(KeyboardInterrupt):  # the explorer has said that it stopped
-            try:
-                self._thread = threading.get_ident()
-                self.announce()
-                job()
-            finally:
-                self._thread = None
-        self.announce()
+    def _run(self, work: "Work") -> None:
+        self._running = work
+        try:
+            work.job()  # if it is stopped, it has said so, and the future keeps the exception
+        finally:
+            self._running = None
 
     def _finish(self, _cell: object) -> None:
-        """A cell may use the very model or encoder that the work does, or the file it writes."""
-        self._cell_waits = True
-        for job in [*self.due]:
-            self.submit(job)
+        """Make a cell wait for all work, whose model or file it may use. An interrupt stops it."""
+        for work in [*self.due]:
+            self.submit(work)
         last = self._pool.submit(lambda: None)
         while not last.done():
             try:
-                last.result()
+                wait([last])
             except KeyboardInterrupt:
-                self.interrupt()
-        self._cell_waits = False
+                if running := self._running:
+                    running.stop()
 
 
 _worker_of = cache(_Worker)
@@ -88,21 +68,26 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
 
     def __init__(self, job: Callable[[], None]) -> None:
         self.moves = self._begun = 0
-        self._job, self._loop = job, _running_loop()
+        self.job, self._loop, self._stopping = job, _running_loop(), False
         self._worker = _worker_of(kernel) if (kernel := progress.kernel()) else None
-        self._line, self._button = ipywidgets.HTML(), ipywidgets.Button(description="Stop")
-        super().__init__([self._button, self._line])
+        self._line, self.button = ipywidgets.HTML(), ipywidgets.Button(description="Stop")
+        super().__init__([self.button, self._line])
         self.add_class("wb-work")
-        self._button.on_click(self._clicked)
+        self.button.on_click(lambda b: self.stop() if b.description == "Stop" else self.start(0))
 
     def start(self, seconds: float) -> None:
+        """Run the job after `seconds`, in place of any run that is waiting or under way."""
         self.moves += 1
-        if self._worker:
-            self._worker.due.add(self._job)
-        self.when_still(seconds, self._submit)
+        if worker := self._worker:
+            worker.due.add(self)
+        self.debounce(seconds, (lambda: worker.submit(self)) if worker else self.job)
 
-    def when_still(self, seconds: float, action: Callable[[], None]) -> None:
-        """Act after `seconds`, unless a control moves first."""
+    def stop(self) -> None:
+        self._stopping = True
+        self.show("stopping after this step...")
+
+    def debounce(self, seconds: float, action: Callable[[], None]) -> None:
+        """Call `action` after `seconds`, unless a control moves first."""
         move = self.moves
         loop = self._loop if self._loop and self._loop.is_running() else _running_loop()
         if loop is None:  # a script, where nothing queues up
@@ -117,14 +102,15 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._begun, self._button.description = self.moves, "Stop"
+        """Show the progress of the loops in the block, and let the button or a move end them."""
+        self._begun, self._stopping, self.button.description = self.moves, False, "Stop"
         self.show("")
         self.remove_class("wb-stopped").add_class("wb-working")
         try:
             with progress.watched(self):
                 yield
         except KeyboardInterrupt:
-            self._button.description, self._line.value = "Go on", ""
+            self.button.description, self._line.value = "Go on", ""
             self.add_class("wb-stopped")
             raise
         finally:
@@ -132,21 +118,9 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
 
     def show(self, line: str) -> None:
         self._line.value = f"<pre>{html.escape(line or 'working...')}</pre>"
-        if line and self._worker and threading.current_thread() is not threading.main_thread():
-            self._worker.announce()  # the kernel says "idle" after each message that it hears
 
     def step(self) -> None:
         if self._begun != self.moves:
             raise Superseded
-
-    def _submit(self) -> None:
-        if self._worker:
-            self._worker.submit(self._job)
-        else:
-            self._job()
-
-    def _clicked(self, button: Any) -> None:
-        if button.description != "Stop":
-            self.start(0)
-        elif self._worker:
-            self._worker.interrupt()
+        if self._stopping:
+            raise KeyboardInterrupt
