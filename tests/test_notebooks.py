@@ -16,6 +16,10 @@ import gc, pandas
 from pathlib import Path
 from workbench.widgets.explorer import Explorer
 
+def shown(explorer):
+    still = explorer._repr_mimebundle_()["image/png"]
+    return still, (explorer.image.value, explorer._live.scene, explorer._live.picks)
+
 explorers = [found for found in gc.get_objects() if issubclass(type(found), Explorer)]
 assert explorers
 for explorer in explorers:
@@ -36,14 +40,14 @@ for explorer in explorers:
     movable = {c for c in explorer.controls.values() if len(getattr(c, "options", "..")) > 1}
     assert {control for control, _, _ in moves} == movable
     for control, trait, value in moves:
-        explorer.refresh()
-        before = explorer.image.value
+        still, live = shown(explorer)
         if trait == "index":  # from where it is by now: `at` follows the pick
             value = (control.index + 1) % len(control.options)
         setattr(control, trait, value)
         explorer.refresh()
         assert explorer.status.value == "", explorer.status.value
-        assert explorer.image.value != before, (control.description, value)
+        new_still, new_live = shown(explorer)
+        assert new_still != still and new_live != live, (control.description, value)
         assert explorer.caption and any(map(str.isdigit, explorer.caption.figure))
     explorer.save("figure.svg"), explorer.save("numbers.csv")
     assert "<svg" in Path("figure.svg").read_text() and len(pandas.read_csv("numbers.csv"))

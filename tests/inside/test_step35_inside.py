@@ -10,7 +10,7 @@ from builders import TINY_LLAMA
 from matplotlib.figure import Figure
 
 from workbench import InputError, plots, step35, widgets
-from workbench.inside.routes import Stages
+from workbench.inside.routes import LayerRoutes
 
 IDS = torch.randint(96, (20,), generator=torch.Generator().manual_seed(0))
 NASTY = r"Pay $\frac$ <b>now</b> or $6."
@@ -99,7 +99,7 @@ def test_even_attention_scores_exactly_chance_on_the_first_token(flash):
 def routes_of(choice, texts):
     choice = np.array(choice)
     even = np.full((len(choice), choice.max() + 2), 0.5)
-    stages = Stages(even * 0, even, even, choice, np.ones(choice.shape), choice + 1.0)
+    stages = LayerRoutes(even * 0, even, even, choice, np.ones(choice.shape), choice + 1.0)
     tokens = pd.DataFrame({"text": list(texts), "token": "x"})
     tokens["position"] = tokens.groupby("text").cumcount()
     return step35.Routes(tokens, {0: stages}, pd.DataFrame())
@@ -167,7 +167,7 @@ def test_tokens_stay_text_in_html(bundled):
 
 
 def test_explorers_show_the_what_if_that_their_controls_describe(bundled):
-    gates = widgets.GateExplorer(bundled, NASTY, layer=1, head=5)
+    gates = widgets.GateExplorer(bundled, NASTY, layer=1, head=5, gate="shut")
     gates.controls["layer"].value = 4
     assert gates.controls["head"].value == 3  # the last of this layer's
     gates.controls["at"].value = "layer 4, head 3"

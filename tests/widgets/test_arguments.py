@@ -109,7 +109,6 @@ def test_a_plot_draws_or_refuses(name, things):
 @pytest.mark.parametrize("name", widgets.__all__)
 def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(widgets.explorer.Explorer, "_draw_still", lambda *_: None)
     first, *rest = inspect.signature(explorer := getattr(widgets, name)).parameters
     good = {
         "BudgetExplorer": things["wbk encoder"],

@@ -26,7 +26,7 @@ def pick(explorer, **picks):
 
 @pytest.mark.filterwarnings("error")  # as for a glyph that the font lacks
 def test_the_gate_table_holds_the_gates_and_reads_as_text(bundled, tmp_path):
-    explorer = widgets.GateExplorer(bundled, UNUSUAL, layer=5, head=2, gate="as learnt")
+    explorer = widgets.GateExplorer(bundled, UNUSUAL, layer=5, head=2)
     assert not explorer.changes and "unchanged model" in explorer.caption.words
     explorer.save(tmp_path / "a.csv")
     table, heads = pd.read_csv(tmp_path / "a.csv"), step35.read_heads(bundled, UNUSUAL)
@@ -36,12 +36,38 @@ def test_the_gate_table_holds_the_gates_and_reads_as_text(bundled, tmp_path):
 
 
 def test_looking_at_another_head_runs_no_model_and_sends_no_arrays(bundled, monkeypatch):
-    explorer, sent = widgets.GateExplorer(bundled, "We the people", gate="as learnt"), []
+    explorer, sent = widgets.GateExplorer(bundled, "We the people"), []
     explorer._live.observe(sent.append, "scene")
     monkeypatch.setattr(step35.Step35, "forward", None)
     pick(explorer, layer=1, head=5)
     assert (explorer.status.value, sent) == ("", [])
-    assert explorer.figure().axes[0].get_title() == "layer 1 (sliding), head 5"
+    assert explorer.figure().axes[0].get_title().startswith("Attention of layer 1, head 5")
+
+
+def test_a_live_view_draws_its_still_only_for_display_and_from_the_same_numbers(
+    bundled, monkeypatch
+):
+    with monkeypatch.context() as patched:
+        patched.setattr(Figure, "draw", None)
+        explorer = widgets.GateExplorer(bundled, "We the people", layer=1, head=2)
+        explorer.controls["gate"].value = "shut"
+        assert explorer.status.value == ""
+    assert explorer._repr_mimebundle_()["image/png"]
+    change = step35.ForceGate(0, layer=1, head=2)
+    before, after = (
+        step35.read_heads(m, "We the people") for m in (bundled, change.apply(bundled))
+    )
+    attention, gates, loss, *_ = explorer.figure().axes
+    assert np.allclose(attention.images[0].get_array().filled(0), after.attention[1][2])
+    old, new = (np.hstack([*heads.gates.values()]).T for heads in (before, after))
+    assert np.allclose(gates.images[0].get_array(), new)
+    corners = gates.lines[-1].get_xydata()[:, ::-1] + 0.5
+    assert corners.tolist() == np.argwhere(abs(new - old) >= 0.02).tolist()
+    assert gates.patches[0].get_y() == 4 + 2 - 0.5  # layer 0 has four heads
+    table = explorer.table()
+    bars = sum(part.get_data().values for part in loss.patches)
+    assert np.allclose(bars, table.loss_after - table.loss_before, equal_nan=True)
+    assert all(ax.get_xlabel() and ax.get_ylabel() for ax in (attention, gates, loss))
 
 
 def test_a_model_with_no_gates_and_too_many_heads_sends_those_near_the_pick(monkeypatch):
@@ -158,7 +184,7 @@ def test_what_code_reads_is_of_the_setting_that_it_has_just_made():
 
 
 def test_a_forced_gate_stays_at_its_head_while_others_are_read(bundled):
-    explorer = widgets.GateExplorer(bundled, "We the people", gate="as learnt")
+    explorer = widgets.GateExplorer(bundled, "We the people")
     pick(explorer, layer=2, head=3)
     explorer.controls["gate"].value = "shut"
     pick(explorer, layer=6, head=1)

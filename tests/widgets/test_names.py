@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from workbench import ggufio, plots, weights, widgets
 from workbench.plots import style
-from workbench.widgets.scene import Scene
+from workbench.plots.scene import Scene
+from workbench.widgets.packing import to_json
 
 # Each name, and what a reader should see of it.
 NAMES = {
@@ -38,7 +39,7 @@ def test_a_name_reaches_an_svg_as_text(name, shown):
 def test_hebrew_names_are_set_apart_from_the_numbers_between_them():
     text, marked = "'של' 12%, 'אב גד' 8%", "'\u200eשל\u200e' 12%, '\u200eאב גד\u200e' 8%"
     assert style.literal(text) == marked
-    assert json.loads(Scene([], notes={"next": text}).to_json())["notes"]["next"] == marked
+    assert json.loads(to_json(Scene([], notes={"next": text})))["notes"]["next"] == marked
 
 
 def test_a_key_reaches_an_explorers_svg_and_its_page_as_text(tmp_path):

@@ -15,7 +15,7 @@ from workbench.graph.step35 import Step35
 from workbench.graph.trace import Trace
 from workbench.inside.changes import chosen_layers
 from workbench.inside.passages import TextOrTokens, encode
-from workbench.inside.routes import Routes, Stages
+from workbench.inside.routes import LayerRoutes, Routes
 from workbench.models.corpus import as_texts, default_texts
 from workbench.models.load import ModelSource, as_graph, on_graph
 from workbench.models.spelling import Speller
@@ -94,7 +94,7 @@ def _record(graph: Step35, runs: Sequence[tuple[str, Tensor]], spell: Speller) -
         tokens.append(pd.DataFrame({"text": name, "position": position, "token": spell(ids[0])}))
         clamps += [_clamp_hits(trace, *where, limit) for where, limit in clamped.items()]
     stages = {
-        number: Stages(**{key: torch.cat(parts[number, key]).numpy() for key in _STAGES})
+        number: LayerRoutes(**{key: torch.cat(parts[number, key]).numpy() for key in _STAGES})
         for number in layers
     }
     hits = pd.DataFrame(clamps, columns=["layer", "part", "limit", "values", "hits", "largest"])

@@ -17,7 +17,7 @@ _SHUFFLES = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Stages:
+class LayerRoutes:
     """One layer. The first three are [tokens, experts], the last three [tokens, top_k]."""
 
     logits: Array
@@ -47,10 +47,10 @@ class Routes:
     """`tokens` has a row per token, `stages` an entry per MoE layer, `clamps` a row per clamp."""
 
     tokens: pd.DataFrame
-    stages: Mapping[int, Stages]
+    stages: Mapping[int, LayerRoutes]
     clamps: pd.DataFrame
 
-    def at(self, layer: int) -> Stages:
+    def at(self, layer: int) -> LayerRoutes:
         check_choice("a layer with experts", layer, self.stages)
         return self.stages[layer]
 
@@ -188,7 +188,7 @@ def _balance(experts: pd.DataFrame) -> dict[str, float]:
     }
 
 
-def _certainty(stages: Stages) -> dict[str, float]:
+def _certainty(stages: LayerRoutes) -> dict[str, float]:
     scores = stages.scores.astype(float)
     if np.array_equal(stages.scores, stages.logits):  # softmax after selection
         scores = np.exp(scores - scores.max(1, keepdims=True))

@@ -1,14 +1,14 @@
 """Where a compressed model's bits went, and where its error comes from."""
 
-import textwrap
-from collections.abc import Mapping
-
 import pandas as pd
 from matplotlib.axes import Axes
 
 from workbench.core.arguments import checked
+from workbench.core.errors import InputError
 from workbench.plots import style
-from workbench.plots.tradeoffs import draw_frontier
+from workbench.plots.layer_grid import LayerGrid
+from workbench.plots.panels import draw_panel
+from workbench.plots.scene import Field, Panel, Scale
 
 _MOST_BARS = 20
 
@@ -17,13 +17,16 @@ _MOST_BARS = 20
 def bits_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Bits per weight of each rounded tensor in a `.wbk` file's table, by layer and role."""
     style.check_columns(table, ["layer", "role", "coding", "bits_per_weight"])
-    ax = style.axes(ax, (8.0, 4.6))
-    rounded = table[table["coding"] == "rounded"].fillna({"layer": -1})
-    grid = rounded.pivot_table("bits_per_weight", "role", "layer", sort=False).sort_index(axis=1)
-    image = ax.imshow(grid, cmap="viridis", **style.RASTER)
-    ax.figure.colorbar(image, ax=ax, label="bits per weight, as written")
-    style.label_layers_and_roles(ax, grid)
-    return ax
+    if (rounded := table[table["coding"] == "rounded"]).empty:
+        raise InputError("no tensor is rounded, so there are no bits to draw")
+    return draw_panel(style.axes(ax, (8.0, 4.6)), bits_panel(LayerGrid(rounded)))
+
+
+def bits_panel(grid: LayerGrid) -> Panel:
+    bits = grid.read("bits_per_weight", "mean")
+    field = Field("bits per weight", bits, 2, written=True, unit="as written")
+    scale = Scale.of("viridis", float(bits.min().min()), float(bits.max().max()))
+    return Panel("", grid.rows, grid.columns, [field], scale)
 
 
 @checked
@@ -43,20 +46,3 @@ def error_budget(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel=style.AXIS_LABELS["kl"], ylim=(len(top) - 0.5, -0.5))
     ax.legend(fontsize="small", loc="lower center")
     return ax
-
-
-def draw_sizes_tried(ax: Axes, scores: pd.DataFrame, bits: float, most_bits: float) -> None:
-    """KL against size with a curve for each text, on scales that seldom move."""
-    draw_frontier(ax, scores.rename(columns={"text": "method", "bytes": "setting"}), "kl")
-    ax.axvline(bits, **style.GUIDE, label="this size")
-    ax.set(title="sizes tried so far", xlim=(0, most_bits + 1))
-    ax.set_ylim(min(1e-3, scores["kl"].min() / 2) or None, max(3, 2 * scores["kl"].max()))
-    style.log_axis(ax)
-    style.legend(ax)
-
-
-def draw_texts(ax: Axes, texts: Mapping[str, str]) -> None:
-    """Labelled texts at the foot of the figure, where `ax` keeps room for them."""
-    lines = (textwrap.fill(f"{label:>9}: {text!r}", 125) for label, text in texts.items())
-    ax.set_axis_off()
-    ax.figure.text(0.02, 0.03, style.literal("\n".join(lines)), family="monospace", size=9)

@@ -1,11 +1,13 @@
 """Calibrated GGUF files: the types chosen, and the KL beside llama-quantize's."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
 
 from workbench.checkpoints.names import layer_and_role
 from workbench.convert import CalibratedGguf
@@ -13,6 +15,9 @@ from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.ggufio import GgufFile
 from workbench.plots import style
+from workbench.plots.layer_grid import LayerGrid
+from workbench.plots.panels import draw_panel
+from workbench.plots.scene import Field, Panel, Scale
 
 _FILES = {
     "llama-quantize": ("llama-quantize, with an imatrix", 1, "-"),
@@ -34,18 +39,27 @@ def type_map(table: pd.DataFrame | GgufFile | CalibratedGguf, *, ax: Axes | None
             bits_per_weight=8 * table["bytes"].astype(float) / table["shape"].map(math.prod),
         )
     style.check_columns(table, ["layer", "role", "type", "bits_per_weight"])
-    if (rounded := table[table["type"] != "F32"].fillna({"layer": -1})).empty:
+    if (rounded := table[table["type"] != "F32"]).empty:
         raise InputError("every tensor is F32, so there are no types to draw")
-    ax = style.axes(ax, (8.0, 4.6))
-    bits = rounded.groupby("type")["bits_per_weight"].min().sort_values()
-    numbered = rounded.assign(number=bits.index.get_indexer(pd.Index(rounded["type"])))
-    grid = numbered.pivot_table("number", "role", "layer", sort=False).sort_index(axis=1)
-    colours = ListedColormap(colormaps["viridis"].resampled(len(bits))(range(len(bits))))
-    image = ax.imshow(grid, colours, vmin=-0.5, vmax=len(bits) - 0.5, **style.RASTER)
-    bar = ax.figure.colorbar(image, ax=ax, label="type, and its bits per weight")
-    bar.set_ticks(range(len(bits)), labels=[f"{type}, {each:.3g}" for type, each in bits.items()])
-    style.label_layers_and_roles(ax, grid)
-    return ax
+    return draw_panel(style.axes(ax, (8.0, 4.6)), type_panel({(): LayerGrid(rounded)}))
+
+
+def type_panel(grids: Mapping[tuple[Any, ...], LayerGrid]) -> Panel:
+    """Colour each grid's types on one scale, from the narrowest type to the widest."""
+    tensors = pd.concat(grid.table for grid in grids.values())
+    bits = tensors.groupby("type")["bits_per_weight"].min().sort_values()
+    order = {type: number for number, type in enumerate(bits.index)}
+    numbers = {
+        k: grid.read("type", "first").map(order.get).astype(float) for k, grid in grids.items()
+    }
+    fields = [
+        Field("", numbers, 0, unit="type, and its bits per weight"),
+        Field("type", {key: grid.texts("type") for key, grid in grids.items()}, written=True),
+    ]
+    names = [f"{type}, {each:.3g}" for type, each in bits.items()]
+    scale = Scale(colormaps["viridis"](np.linspace(0, 1, len(names))).tolist(), names=names)
+    first = next(iter(grids.values()))
+    return Panel("", first.rows, first.columns, fields, scale)
 
 
 @checked
@@ -68,12 +82,3 @@ def file_frontier(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.grid(color="0.92")
     style.legend(ax, loc="lower left")
     return ax
-
-
-def draw_predicted(ax: Axes, plans: pd.DataFrame, chosen: float) -> None:
-    """Predicted KL against bits per weight, with a ring on the `chosen` size."""
-    ax.plot(plans.index, plans["predicted_kl"], **style.series(0))
-    ax.plot(chosen, plans["predicted_kl"][chosen], "o", markersize=12, mfc="none", color="black")
-    ax.set(xlabel="bits per weight, at most", ylabel=f"predicted {style.AXIS_LABELS['kl']}")
-    style.log_axis(ax)
-    ax.grid(color="0.92")

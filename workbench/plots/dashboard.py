@@ -19,8 +19,8 @@ _MOST_BITS, _LEAST_ERROR, _MOST_ERROR = 12.0, 2e-3, 2.0
 
 
 @dataclass(frozen=True)
-class Scene:
-    """`next_tokens` maps the original model's likeliest tokens after `passage` to their odds."""
+class Backdrop:
+    """What stays as the sliders move. `next_tokens` are the original's odds after `passage`."""
 
     name: str
     curves: pd.DataFrame
@@ -38,49 +38,51 @@ class Marks:
     next_tokens: NDArray[Any] | None
 
 
-def draw_scene(figure: Figure, scene: Scene) -> None:
+def draw_backdrop(figure: Figure, backdrop: Backdrop) -> None:
     # Placed by hand: a layout engine costs more than the rest of the drawing.
     figure.set_size_inches(10, 5.2)
-    wide = scene.next_tokens is None
+    wide = backdrop.next_tokens is None
     curves = figure.add_axes((0.075, 0.1, 0.6 if wide else 0.44, 0.68))
-    draw_frontier(curves, scene.curves, scene.error)
+    draw_frontier(curves, backdrop.curves, backdrop.error)
     curves.set(xlim=(0, _MOST_BITS), ylim=(_LEAST_ERROR, _MOST_ERROR))
-    curves.set_title(style.literal(scene.name), fontsize="medium")
+    curves.set_title(style.literal(backdrop.name), fontsize="medium")
     style.legend(curves, loc="lower left", fontsize=7.5)
     left = 0.75 if wide else 0.555
     for bottom, title in ((0.5, "original corner"), (0.15, "after the codec")):
         corner = figure.add_axes((left, bottom, 0.146, 0.28), xticks=[], yticks=[])
         corner.set_title(title, fontsize="medium")
-        image = draw_weights(corner, scene.corner, _limit(scene))
+        image = draw_weights(corner, backdrop.corner, _limit(backdrop))
     scale = figure.add_axes((left, 0.1, 0.146, 0.02))
     figure.colorbar(image, scale, orientation="horizontal", label="weight")
-    if scene.next_tokens is not None:
+    if backdrop.next_tokens is not None:
         odds = figure.add_axes((0.83, 0.1, 0.15, 0.68), xlim=(0, 1), xlabel="probability")
-        places = np.arange(len(scene.next_tokens))
-        odds.barh(places - 0.2, scene.next_tokens, 0.4, color="0.65", label="original")
+        places = np.arange(len(backdrop.next_tokens))
+        odds.barh(places - 0.2, backdrop.next_tokens, 0.4, color="0.65", label="original")
         odds.barh([0], [0], 0.4, color=style.COLORS[0], label="changed")
-        odds.set_yticks(places, [style.literal(repr(token)) for token in scene.next_tokens.index])
+        odds.set_yticks(
+            places, [style.literal(repr(token)) for token in backdrop.next_tokens.index]
+        )
         odds.tick_params("y", labelsize="small")
         odds.set_ylim(len(places) - 0.4, -0.6)
         odds.set_title(
-            style.literal(f"token after\n{'...' + scene.passage[-18:]!r}"), fontsize="medium"
+            style.literal(f"token after\n{'...' + backdrop.passage[-18:]!r}"), fontsize="medium"
         )
         odds.legend(loc="lower right", fontsize="small")
 
 
-def draw_marks(figure: Figure, scene: Scene, marks: Marks) -> list[Artist]:
+def draw_marks(figure: Figure, backdrop: Backdrop, marks: Marks) -> list[Artist]:
     curves, _, corner, _, *odds = figure.axes
     row = marks.row
     # A setting that is off the chart sits on its edge; the caption has its true numbers.
     x, y = (
         min(row["bits_per_weight"], _MOST_BITS),
-        np.clip(row[scene.error], _LEAST_ERROR, _MOST_ERROR),
+        np.clip(row[backdrop.error], _LEAST_ERROR, _MOST_ERROR),
     )
     artists: list[Artist] = [
         *curves.plot(
             x, y, "o", markersize=14, color="black", fillstyle="none", mew=2, clip_on=False
         ),
-        draw_weights(corner, marks.corner, _limit(scene)),
+        draw_weights(corner, marks.corner, _limit(backdrop)),
         figure.text(0.02, 0.975, style.literal(_caption(marks)), va="top", linespacing=1.5),
     ]
     if marks.next_tokens is not None:
@@ -91,8 +93,8 @@ def draw_marks(figure: Figure, scene: Scene, marks: Marks) -> list[Artist]:
     return artists
 
 
-def _limit(scene: Scene) -> float:
-    return float(np.abs(scene.corner).max()) or 1.0
+def _limit(backdrop: Backdrop) -> float:
+    return float(np.abs(backdrop.corner).max()) or 1.0
 
 
 def _caption(marks: Marks) -> str:

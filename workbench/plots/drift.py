@@ -1,19 +1,17 @@
 """What compression changes inside a model."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from workbench.core import display
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_count
 from workbench.plots import style
+from workbench.plots.panels import draw_panel
+from workbench.plots.scene import Axis, Field, Panel, Scale, layer_rows
 from workbench.step35 import Drift
 
-_MOST_MOVES = 2
 _DAMAGE = {
     "kl": "the compressed model",
     "kl_weights_only": "its weights, on the original routes",
@@ -67,30 +65,7 @@ def flip_map(drift: Drift, start: int = 0, count: int = 48, *, ax: Axes | None =
     if not 0 <= start < len(drift.tokens):
         raise InputError(f"there is no token {start}; they are 0 to {len(drift.tokens) - 1}")
     flips = np.stack(list(drift.flips.values()))
-    ax, most = style.axes(ax, (9.0, 3.4)), max(int(flips.max()), 2)
-    shown = flips[:, start : start + count]
-    image = style.token_image(ax, shown, cmap="Blues", vmin=0, vmax=most)
-    ax.figure.colorbar(image, ax=ax, label="experts changed", ticks=MaxNLocator(integer=True))
-    style.layer_ticks(ax, drift.flips)
-    style.token_axis(ax.xaxis, display.whole_tokens(drift.tokens["token"])[start : start + count])
-    return ax
-
-
-def draw_moves(ax: Axes, arrows: Sequence[str], layer: int) -> None:
-    """Above a `flip_map`: from which expert to which each token moved, in one layer."""
-    named = [
-        " ".join(text.split()[:_MOST_MOVES]) + " …" * (text.count(" ") >= _MOST_MOVES)
-        for text in arrows
-    ]
-    top = ax.secondary_xaxis("top")
-    top.set_ticks(range(len(named)), named, rotation=90, fontsize=7.5)
-    top.set_xlabel(f"from which expert to which, in layer {layer}")
-
-
-def draw_token_kl(ax: Axes, tokens: pd.DataFrame) -> None:
-    """Rows of `Drift.tokens`: each one's KL, and what is left of it on the original routes."""
-    ax.bar(range(len(tokens)), tokens["kl"], color=style.COLORS[5])
-    replayed = tokens["kl_weights_only"].to_numpy()
-    ax.plot(replayed, "k_", ms=9, label="with the original routes replayed")
-    ax.set(ylabel="KL after the token (nats)")
-    style.legend(ax)
+    field, scale = Field("experts changed", flips, 0), Scale.ink(max(int(flips.max()), 2))
+    panel = Panel("", layer_rows(drift.flips), Axis(), [field], scale)
+    tokens, shown = list(drift.tokens["token"]), slice(start, start + count)
+    return draw_panel(style.axes(ax, (9.0, 3.4)), panel, tokens, shown=shown)

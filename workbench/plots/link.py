@@ -67,7 +67,7 @@ def airtime(times: Mapping[str, link.Airtime], *, ax: Axes | None = None) -> Axe
 
 def draw_repair(figure: Figure, repair: Repair) -> None:
     plan = repair.plan
-    before, after = style.panels(figure, (10, 5), "ba", sharey=True)
+    before, after = style.mosaic_axes(figure, (10, 5), "ba", sharey=True)
     _draw_bodies(before, repair.bodies, repair.arrived, "what arrived")
     _draw_bodies(after, repair.bodies[: plan.data], repair.known, "the data after repair")
     before.axhline(plan.data - 0.5, color=style.COLORS[5], linewidth=2)

@@ -3,18 +3,20 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.plots import style
+from workbench.plots.layer_grid import LayerGrid
+from workbench.plots.panels import draw_panel
+from workbench.plots.scene import Field, Panel, Scale
 from workbench.weights.lab.predict import HARSH_KL
 from workbench.weights.lab.recipe import ORIGINAL
 
 LEAST_KL, MOST_BITS = 1e-4, 8.5
 _VALUES = {"bits": "bits per weight", "kl": "predicted KL (nats per token)"}
-_FACTOR, _MOST_WRITTEN = 1.5, 13
+_FACTOR = 1.5
 
 
 @checked
@@ -22,26 +24,19 @@ def recipe_map(table: pd.DataFrame, value: str = "bits", *, ax: Axes | None = No
     """The "bits" or "kl" of a `Prediction`'s table, by layer and role. Grey is unchanged."""
     check_choice("value", value, _VALUES)
     style.check_columns(table, ["layer", "role", "codec", "bytes", "weights", "kl"])
-    ax = style.axes(ax, (8.0, 4.6))
-    rows = table.assign(layer=table["layer"].fillna(-1), changed=table["codec"] != ORIGINAL)
-    cells = rows.groupby(["role", "layer"], sort=False)[["bytes", "weights", "kl", "changed"]].sum()
-    numbers = 8 * cells["bytes"] / cells["weights"] if value == "bits" else cells["kl"]
-    grid, present = (
-        each.unstack().reindex(rows["role"].unique()).sort_index(axis=1)
-        for each in (numbers.where(cells["changed"] > 0), cells["weights"])
+    grid = LayerGrid(table.assign(changed=table["codec"] != ORIGINAL))
+    numbers, scale = (
+        8 * grid.read("bytes") / grid.read("weights"),
+        Scale.of("viridis", 2, MOST_BITS),
     )
-    high = max(float(numbers.max()), LEAST_KL)
-    norm = Normalize(2, MOST_BITS) if value == "bits" else LogNorm(high / 1000, high, clip=True)
-    ax.imshow(present * 0 + 0.2, "Greys", vmin=0, vmax=1, **style.RASTER)
-    image = ax.imshow(grid, "viridis", norm, **style.RASTER)
-    ax.figure.colorbar(image, ax=ax, label=f"{_VALUES[value]}; grey: unchanged")
-    if value == "bits" and len(grid.columns) <= _MOST_WRITTEN:
-        for row, column in np.argwhere(grid.notna()):
-            bits = grid.to_numpy()[row, column]
-            ink = "white" if norm(bits) < 0.6 else "black"
-            ax.text(column, row, f"{bits:.1f}", va="center", color=ink, **style.TAG)
-    style.label_layers_and_roles(ax, grid)
-    return ax
+    if value == "kl":
+        high = max(float((numbers := grid.read("kl")).max().max()), LEAST_KL)
+        scale = Scale.of("viridis", high / 1000, high, log=True)
+    changed, name = grid.read("changed"), f"{_VALUES[value]}; grey: unchanged"
+    field = Field(name, numbers.where(changed > 0), 1, written=value == "bits")
+    ax = style.axes(ax, (8.0, 4.6))
+    ax.imshow(changed * 0 + 0.2, "Greys", vmin=0, vmax=1, **style.RASTER)
+    return draw_panel(ax, Panel("", grid.rows, grid.columns, [field], scale))
 
 
 @checked
@@ -66,7 +61,7 @@ def prediction_check(table: pd.DataFrame, kl: str = "kl", *, ax: Axes | None = N
 def draw_tried(
     ax: Axes, frontier: pd.DataFrame, tried: pd.DataFrame, current: int, size: float
 ) -> None:
-    """Recipes beside the best possible, with a ring on the `current` one and a line at `size`."""
+    """Draw recipes beside the frontier, with a ring on the `current` one and a line at `size`."""
     ax.plot(frontier["bytes"] / 1e6, frontier["kl"], **style.BOUND, label="best predicted")
     mb, predicted = tried["bytes"] / 1e6, tried["predicted_kl"].clip(lower=LEAST_KL)
     ax.plot(mb, predicted, **style.series(0), ls="", label="tried: predicted", clip_on=False)

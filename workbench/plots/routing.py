@@ -3,37 +3,30 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
 from workbench.core import display
 from workbench.core.arguments import checked
 from workbench.plots import style
+from workbench.plots.panels import draw_panel
+from workbench.plots.scene import Axis, Field, Panel, Scale, layer_rows
 from workbench.step35 import Routes
 
-_MOST_NUMBERED_CELLS = 600
 _RATIOS = {1 / 8: "1/8 or less", 1 / 2: "1/2", 1: "1: chance", 2: "2", 8: "8 or more"}
 
 
 @checked
 def route_map(routes: Routes, *, ax: Axes | None = None) -> Axes:
     """Each token's first expert in each layer. Neighbours of one tint share an expert."""
-    first = np.stack([stages.choice[:, 0] for stages in routes.stages.values()])
-    ax = style.axes(ax, (9.0, 1.6 + 0.25 * len(first)))
-    tints = ListedColormap(display.TINTS)
-    style.token_image(ax, first % tints.N, cmap=tints, vmin=-0.5, vmax=tints.N - 0.5)
-    if first.size <= _MOST_NUMBERED_CELLS and first.shape[1] <= style.MOST_NAMED_TOKENS:
-        for (row, column), expert in np.ndenumerate(first):
-            ax.text(column, row, str(expert), ha="center", va="center", fontsize=7)
-    style.layer_ticks(ax, routes.stages)
-    ax.set_title("First-choice expert", fontsize="medium")
-    style.token_axis(ax.xaxis, list(routes.tokens["token"]))
-    return ax
+    ax = style.axes(ax, (9.0, 1.6 + 0.25 * len(routes.stages)))
+    return draw_panel(ax, route_panel(routes), list(routes.tokens["token"]))
 
 
-def circle_route(ax: Axes, routes: Routes, layer: int, token: int) -> None:
-    row = list(routes.stages).index(layer)
-    ax.plot(token, row, "o", color="black", fillstyle="none", ms=17, mew=2)
+def route_panel(routes: Routes) -> Panel:
+    first = Field("first expert", [s.choice[:, 0] for s in routes.stages.values()], 0, written=True)
+    scale = Scale(display.TINTS, cycle=True)
+    return Panel("Each token's first expert", layer_rows(routes.stages), Axis(), [first], scale)
 
 
 @checked

@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from workbench.core.arguments import checked
 from workbench.plots import style
+from workbench.plots.layer_grid import LayerGrid
+from workbench.plots.panels import draw_panel
+from workbench.plots.scene import Field, Panel, Scale
 from workbench.weights import Spectrum
 
 
@@ -32,23 +34,18 @@ def layer_map(
 ) -> Axes:
     """A column of a `spectrum_table` by layer and role. Experts of one stack are averaged."""
     style.check_columns(table, ["layer", "role"], value)
-    grid = table.pivot_table(value, "role", "layer", dropna=True)
-    first, last = int(table["layer"].min()), int(table["layer"].max())
-    grid = grid.reindex(columns=range(first, last + 1))
-    ax = style.axes(ax, (9.0, max(3.4, 1.2 + 0.3 * len(grid))))
-    extent = (first - 0.5, last + 0.5, len(grid) - 0.5, -0.5)
-    image = ax.imshow(grid.to_numpy(float), cmap="viridis", aspect="auto", vmin=0, extent=extent)
-    ax.set_yticks(range(len(grid)), [style.literal(role) for role in grid.index])
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.set(xlabel="layer")
-    bar = ax.figure.colorbar(image, ax=ax, label=style.label(value))
+    table = table.dropna(subset=["layer", value]).sort_values("role", kind="stable")
+    grid = LayerGrid(table, range(int(table["layer"].min()), int(table["layer"].max()) + 1))
+    values, levels, title = grid.read(value, "mean"), [], ""
+    high = float(values.max().max())
     if (chance := f"random_{value}") in table:
-        levels = table[chance].round(3).unique()
-        # In steps of a half, so that most models get the same scale.
-        image.set_clim(0, np.ceil(2 * max(grid.max().max(), levels.max())) / 2)
-        for level in levels:
-            bar.ax.axhline(level, color="black", linewidth=1.5)
-        ax.set_title(
-            "Black lines on the scale: random matrices of the same shapes", fontsize="medium"
-        )
+        levels = table[chance].round(3).unique().tolist()
+        high = np.ceil(2 * max(high, *levels)) / 2  # so that most models get the same scale
+        title = "Black lines on the scale: random matrices of the same shapes"
+    field, scale = Field(style.label(value), values), Scale.of("viridis", 0, high)
+    ax = style.axes(ax, (9.0, max(3.4, 1.2 + 0.3 * len(values))))
+    bar = draw_panel(ax, Panel(title, grid.rows, grid.columns, [field], scale)).images[0].colorbar
+    assert bar
+    for level in levels:
+        bar.ax.axhline(level, color="black", linewidth=1.5)
     return ax

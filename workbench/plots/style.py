@@ -1,4 +1,4 @@
-"""What every plot shares."""
+"""Colours, labels and axis helpers that the plots share."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -56,14 +56,16 @@ def axes(ax: Axes | None, size: tuple[float, float] = (7.0, 4.2)) -> Axes:
     return ax
 
 
-def panels(figure: Figure, size: tuple[float, float], mosaic: str, **options: Any) -> list[Axes]:
-    """An explorer's axes, in the order in which `mosaic` names them."""
+def mosaic_axes(
+    figure: Figure, size: tuple[float, float], mosaic: str, **options: Any
+) -> list[Axes]:
+    """Size a figure, and return its axes in the order in which `mosaic` names them."""
     figure.set(size_inches=size, layout_engine="constrained")
     return list(figure.subplot_mosaic(mosaic, **options).values())
 
 
 def layer_axes(ax: Axes | None, size: tuple[float, float], value: str) -> Axes:
-    """Axes for a value, or a column of that name, against the layer's number."""
+    """Return axes for `value`, a label or a column's name, against the layer's number."""
     ax = axes(ax, size)
     ax.set(xlabel="layer", ylabel=label(value))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -83,9 +85,9 @@ def series(number: int) -> dict[str, Any]:
 
 
 def literal(text: object) -> str:
-    """Text that matplotlib will not read as a formula, with no character that SVG forbids.
+    """Escape text, so that matplotlib reads no formula in it and SVG allows each character.
 
-    One that the font lacks is spelled by its code, which says more than an empty box.
+    A character that the font lacks is spelled by its code, which says more than an empty box.
     """
     lines = "\n".join(map(printable, str(text).split("\n"))).replace("$", r"\$")
     if lines.isascii():
@@ -102,7 +104,7 @@ def _glyphs(families: tuple[str, ...]) -> set[int]:
 
 
 def headline(figure: Figure, caption: object) -> None:
-    """An explorer's caption, for a picture that will be seen without it."""
+    """Write an explorer's caption at the top of its figure."""
     lines = textwrap.fill(str(caption), int(11.5 * figure.get_figwidth()))
     figure.suptitle(literal(lines), x=0.01, ha="left", size="medium")
 
@@ -119,7 +121,7 @@ def token_axis(axis: Axis, tokens: Sequence[str], label: str = "token") -> None:
 
 
 def token_image(ax: Axes, grid: NDArray[Any], **colors: Any) -> AxesImage:
-    """A column for each token. At about a pixel each, taking the nearest would skip some."""
+    """Draw a grid as an image. Many columns are blended, or some would be skipped."""
     rows, columns = grid.shape
     image = ax.imshow(grid, **colors, **RASTER, visible=columns <= _MOST_CRISP_TOKENS)
     if not image.get_visible():
@@ -129,32 +131,8 @@ def token_image(ax: Axes, grid: NDArray[Any], **colors: Any) -> AxesImage:
     return image
 
 
-def layer_ticks(ax: Axes, layers: Iterable[int]) -> None:
-    """Name an image's rows by their layers, or of a deep model every few."""
-    names = [str(layer) for layer in layers]
-    every = 1 + len(names) // 13
-    ax.set_yticks(range(0, len(names), every), names[::every])
-    ax.set_ylabel("layer")
-
-
-def mark_moved(ax: Axes, moved: NDArray[Any]) -> None:
-    """A corner on each cell of an image that a change moved."""
-    if moved.any():
-        rows, columns = moved.nonzero()
-        size = 6 if moved.shape[1] <= MOST_NAMED_TOKENS else 2.5
-        look: dict[str, Any] = {
-            "marker": [(0, 0), (1, 0), (0, -1), (0, 0)],
-            "markersize": 2 * size,
-            "mew": 0,
-        }
-        ax.plot(
-            columns - 0.5, rows - 0.5, **look, color=COLORS[1], ls="", scalex=False, scaley=False
-        )
-        ax.set_title("◤ moved", loc="right", fontsize="small", color=COLORS[1])
-
-
 def log_axis(ax: Axes) -> None:
-    """A logarithmic y axis in plain numbers, with more of them when it spans little."""
+    """Make the y axis logarithmic, with plain numbers, and more of them when it spans little."""
     ax.set_yscale("log")
     low, high = ax.get_ylim()
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
@@ -179,12 +157,3 @@ def check_columns(table: pd.DataFrame, columns: Iterable[str], *values: str) -> 
     numbers = list(table.infer_objects().select_dtypes("number"))
     for value in values:
         check_choice("the column to draw", value, numbers)
-
-
-def label_layers_and_roles(ax: Axes, grid: pd.DataFrame) -> None:
-    """For an image of roles by layers, in which layer -1 holds what lies in none."""
-    every = 1 + len(grid.columns) // 16
-    layers = ["none" if layer < 0 else f"{layer:.0f}" for layer in map(float, grid.columns)]
-    ax.set_xticks(range(0, len(layers), every), layers[::every])
-    ax.set_yticks(range(len(grid)), map(literal, grid.index), fontsize="small")
-    ax.set(xlabel="layer")

@@ -1,29 +1,27 @@
 """Choose a file size, see where the bits go and what the model then writes, and keep the file."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import ipywidgets
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
-from workbench import models, plots
+from workbench import models
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.wbk import weight_count
 from workbench.core.arguments import checked
 from workbench.core.errors import check_positive
 from workbench.core.files import StrPath
 from workbench.core.sizes import Size, parse_size
-from workbench.plots import style
-from workbench.plots.budget import draw_sizes_tried, draw_texts
+from workbench.plots.budget import bits_panel
+from workbench.plots.layer_grid import LayerGrid
+from workbench.plots.scene import Axis, Field, Panel, Scale, Scene
 from workbench.weights import wbk
 from workbench.widgets.explorer import Values
-from workbench.widgets.scene import Axis, Field, Panel, Scale, Scene
 from workbench.widgets.sizes import SizeExplorer
-from workbench.widgets.tensors import TensorGrid
 from workbench.widgets.view import Caption
 
 _BITS = (2, 2.5, 3, 4, 5, 6)
@@ -37,7 +35,7 @@ class _Trial:
 
 
 class BudgetExplorer(SizeExplorer):
-    """Each new size really writes a `.wbk` file, decodes it and scores it, so it takes a while.
+    """Writes, decodes and scores a `.wbk` file at each size chosen, which takes a while.
 
     It opens at `size` bytes, or else at `bits` per weight. No file is larger than its label says.
     Given a `path`, the file of the size on show is always at `.path`: there or, if another file
@@ -138,23 +136,15 @@ class BudgetExplorer(SizeExplorer):
             f"The KL from the original, in nats per token, is {kls}.",
         )
 
-    def _texts(self, trial: _Trial) -> dict[str, str]:
-        original = self._original_writes
-        return {"prompt": self._prompt, "original": original, "this file": trial.model_writes}
-
     def _view(self, values: Values) -> Scene:
         trial = self._trial(values["size"])
-        grid = TensorGrid(_rounded(trial))
-        bits = 8 * grid.read("bytes") / grid.read("weights")
-        fields = [
-            Field("bits per weight", bits, 2, written=True),
-            Field("tensor", grid.texts("name")),
-            *(Field(column, grid.read(column), 0) for column in ("bytes", "weights")),
-        ]
-        scale = Scale.of("viridis", float(np.nanmin(bits)), float(np.nanmax(bits)))
-        tensors = Panel("Bits per weight, as written", grid.rows, grid.columns, fields, scale)
-        texts = {name: repr(text) for name, text in self._texts(trial).items()}
-        return Scene([tensors, self._sizes_tried(values["size"])], notes=texts)
+        panel = bits_panel(grid := LayerGrid(_rounded(trial)))
+        fields = [*panel.fields, Field("tensor", grid.texts("name"))]
+        fields += [Field(column, grid.read(column), 0) for column in ("bytes", "weights")]
+        tensors = replace(panel, title="Bits per weight, as written", fields=fields)
+        texts = {"prompt": self._prompt, "original": self._original_writes}
+        notes = {name: repr(t) for name, t in (texts | {"this file": trial.model_writes}).items()}
+        return Scene([tensors, self._sizes_tried(values["size"])], notes=notes, layout=[[0, 1]])
 
     def _sizes_tried(self, chosen: float) -> Panel:
         tried = sorted(self._trials)
@@ -166,7 +156,7 @@ class BudgetExplorer(SizeExplorer):
             Axis("", list(scores[0]["text"])),
             Axis("MB", [f"{self._sizes[bits] / 1e6:.10g}" for bits in tried]),
             [
-                Field("KL", kl, 4, written=True),
+                Field("KL", kl, 4, written=True, unit="nats per token"),
                 Field("same top token", same),
                 Field("size", shown, mark=0),
             ],
@@ -174,24 +164,13 @@ class BudgetExplorer(SizeExplorer):
             marks="this size",
         )
 
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        trial = self._trial(values["size"])
-        tensors, curves, foot = style.panels(
-            figure, (11, 6.2), "tc;ff", height_ratios=[5, 1], width_ratios=[3, 2]
-        )
-        plots.bits_map(trial.file.table(), ax=tensors)
-        scores = pd.concat(self._trials[bits].scores for bits in sorted(self._trials))
-        draw_sizes_tried(curves, scores, trial.file.bits_per_weight, max(*_BITS, *self._trials))
-        draw_texts(foot, self._texts(trial))
-        style.headline(figure, self._caption(values))
-
 
 def _rounded(trial: _Trial) -> pd.DataFrame:
     return trial.file.table().query("coding == 'rounded'")
 
 
 def _rounded_down(size: float) -> int:
-    """To three digits, so that a short label is the true limit.
+    """Round down to three digits, so that a short label is the true limit.
 
     >>> _rounded_down(1_400_451.5)
     1400000

@@ -2,14 +2,13 @@
 
 import math
 import warnings
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 import ipywidgets
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
-from matplotlib.figure import Figure
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.wbk import weight_count
@@ -19,18 +18,18 @@ from workbench.core.errors import WorkbenchWarning
 from workbench.core.files import StrPath
 from workbench.ggufio import GgufFile, open_gguf
 from workbench.plots import style
-from workbench.plots.calibrated import draw_predicted, type_map
+from workbench.plots.calibrated import type_panel
+from workbench.plots.layer_grid import LayerGrid
+from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.explorer import Values
-from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.sizes import SizeExplorer
-from workbench.widgets.tensors import TensorGrid
 from workbench.widgets.view import Caption
 
 _STEP, _SIZES = 0.5, 7
 
 
 class TypeExplorer(SizeExplorer):
-    """Every size is planned from one pricing of the tensors, so the picture follows at once.
+    """Shows each tensor's GGUF type by file size. All sizes are planned at the start.
 
     Given a `path`, the file of the size on show is always at `.path`: there or, if another file
     is, beside it under a number. `keep` saves it anywhere.
@@ -79,44 +78,32 @@ class TypeExplorer(SizeExplorer):
         )
 
     def _view(self, values: Values) -> Scene:
-        plans = {bits: plan[plan["type"] != "F32"] for bits, plan in self._plans.items()}
-        widths = pd.concat(plans).groupby("type")["bits_per_weight"].min().sort_values()
-        names = list(widths.index)
-        grids = {
-            (bits,): TensorGrid(plan.assign(number=plan["type"].map(names.index)))
-            for bits, plan in plans.items()
-        }
-        types = {key: grid.texts("type") for key, grid in grids.items()}
+        plans = self._plans
+        grids = {(bits,): LayerGrid(plan[plan["type"] != "F32"]) for bits, plan in plans.items()}
+        panel = type_panel(grids)
+        types = panel.fields[1].slices
         smaller = {
             key: np.where(types[below] == types[key], "", types[below])
             for below, key in pairwise(types)
         }
         fields = [
-            Field("", {key: grid.read("number", "max") for key, grid in grids.items()}, 0),
-            Field("type", types, written=True),
+            *panel.fields,
             Field("one size down", smaller, mark=0),
             Field("tensor", {key: grid.texts("name") for key, grid in grids.items()}),
             Field("bytes", {key: grid.read("bytes") for key, grid in grids.items()}, 0),
             Field("predicted KL", {k: grid.read("predicted_kl") for k, grid in grids.items()}, 5),
         ]
-        scale = Scale(colormaps["viridis"](np.linspace(0, 1, len(names))).tolist(), names=names)
-        grid, marks = grids[values["size"],], "changed from one size down"
-        tensors = Panel("Types", grid.rows, grid.columns, fields, scale, by=["size"], marks=marks)
+        marks = "changed from one size down"
+        tensors = replace(panel, title="Types", fields=fields, by=["size"], marks=marks)
         sizes = Axis(
             "bits per weight", [f"{b:g}" for b in plans], picks=[{"size": b} for b in plans]
         )
-        kl = Field("predicted KL", [p["predicted_kl"].sum() for p in self._plans.values()], 4)
-        title = "Predicted KL (nats per token)"
-        curve = Panel(title, Axis("", [""]), sizes, [kl], Scale(style.COLORS[:2]), kind="bars")
+        kls = [plan["predicted_kl"].sum() for plan in plans.values()]
+        kl, scale = Field("KL", kls, 4, unit="nats per token"), Scale(style.COLORS[:2], log=True)
+        curve = Panel(
+            "Predicted KL (nats per token)", Axis("", [""]), sizes, [kl], scale, kind="bars"
+        )
         labels = [f"{bits:g} bits" for bits in plans]
         captions = [self._caption({"size": bits}) for bits in plans]
-        return Scene(
-            [tensors, curve], [Pick("size", [*plans], labels, captions=captions, slider=True)]
-        )
-
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        types, curve = style.panels(figure, (11, 5), "tc", width_ratios=[3, 2])
-        type_map(self._plans[values["size"]], ax=types)
-        totals = pd.concat(self._plans).groupby(level=0)[["predicted_kl"]].sum()
-        draw_predicted(curve, totals, values["size"])
-        style.headline(figure, self._caption(values))
+        slider = Pick("size", [*plans], labels, captions=captions, slider=True)
+        return Scene([tensors, curve], [slider], layout=[[0, 0, 0, 1, 1]])

@@ -15,7 +15,7 @@ _SHOWN = 16
 
 
 class CapsuleExplorer(Explorer):
-    """The levels from a chosen one down, and what each merge from number `merge` on costs."""
+    """Shows a tokenizer's size at each level, and the bits of each merge from number `merge` on."""
 
     @checked
     def __init__(self, source: TokenizerSource, *, merge: int = 0) -> None:
@@ -43,8 +43,8 @@ class CapsuleExplorer(Explorer):
             f"{self._raw:,} bytes of files in {self._packed:,}.",
         )
 
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        levels, merges = style.panels(figure, (11, 5.2), "lm")
+    def _plot(self, figure: Figure, values: Values) -> None:
+        levels, merges = style.mosaic_axes(figure, (11, 5.2), "lm")
         plots.waterfall(self._levels.iloc[values["start"] :], ax=levels)
         plots.merge_costs(self._merges, values["merge"], _SHOWN, ax=merges)
         style.headline(figure, self._caption(values))

@@ -7,9 +7,8 @@ from typing import Any
 import ipywidgets
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
-from workbench import plots, step35
+from workbench import step35
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
@@ -17,23 +16,15 @@ from workbench.inside.changes import chosen_layers
 from workbench.inside.routes import listed
 from workbench.models.load import ModelSource, as_graph
 from workbench.plots import style
-from workbench.plots.drift import draw_moves, draw_token_kl
+from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene, layer_rows, token_bars
 from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values
-from workbench.widgets.passage import PASSAGE, PassageBox, layer_rows, token_bars, token_table
-from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.widgets.passage import PASSAGE, PassageBox, token_table
 from workbench.widgets.view import Caption
-
-_SHOWN = style.MOST_NAMED_TOKENS
-_KLS = {
-    "kl": "KL",
-    "kl_weights_only": "with the original routes",
-    "kl_routes_only": "with the original weights",
-}
 
 
 class DriftExplorer(Explorer):
-    """`drifts` are results of `step35.drift` on one text, by the name to show for each.
+    """Shows which tokens changed expert. `drifts` maps names to results of `step35.drift`.
 
     Given the original as `reference`, they are the compressed models themselves, and the reader
     types the `passage`.
@@ -95,7 +86,7 @@ class DriftExplorer(Explorer):
         if self._box:
             self._box.recount()
         count = self._box.count if self._box else self._count(values)
-        self.controls["start"].max = max(count - _SHOWN, 0)
+        self.controls["start"].max = max(count - style.MOST_NAMED_TOKENS, 0)
 
     def _count(self, values: Values) -> int:
         return min(len(drift.tokens) for drift in self._drifts(values).values())
@@ -123,14 +114,16 @@ class DriftExplorer(Explorer):
         fields = [Field("experts changed", flips, 0)]
         if all(drift.choices for drift in drifts.values()):
             arrows = each(lambda d: [_arrows(d, layer) for layer in d.choices])
-            fields += [Field("moved", arrows, written=True)]
+            fields += [Field("moved", arrows, written=True, unit="from which expert to which")]
             fields += [Field("experts before", experts(0)), Field("experts after", experts(1))]
         scale = Scale.ink(max(2, *(int(grid.max()) for grid in flips.values())))
-        title = "Experts changed. Click a row to write its moves in the text"
-        routes = Panel(title, layer_rows(first.flips), Axis(), fields, scale, by=["model"])
+        hint, rows = "Click a row to write its moves in the text", layer_rows(first.flips)
+        routes = Panel("Experts changed", rows, Axis(), fields, scale, by=["model"], hint=hint)
+        replayed = each(lambda d: d.tokens["kl_weights_only"])
         kls = [
-            Field(name, {(k,): d.tokens[column][:count] for k, d in drifts.items()}, 4)
-            for column, name in _KLS.items()
+            Field("KL", each(lambda d: d.tokens["kl"]), 4, unit="nats"),
+            Field("with the original routes", replayed, 4, ticked=True),
+            Field("with the original weights", each(lambda d: d.tokens["kl_routes_only"]), 4),
         ]
         captions = [self._caption({**values, "model": name}) for name in drifts]
         return Scene(
@@ -139,18 +132,9 @@ class DriftExplorer(Explorer):
             list(first.tokens["token"][:count]),
         )
 
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        drift, start, layer = self._drift(values), values["start"], values["layer"]
-        top, bottom = style.panels(figure, (11, 6), "t;b", sharex=True)
-        draw_token_kl(top, drift.tokens.iloc[start : start + _SHOWN])
-        plots.flip_map(drift, start, _SHOWN, ax=bottom)
-        if layer in drift.choices:
-            draw_moves(bottom, _arrows(drift, layer)[start : start + _SHOWN], layer)
-        style.headline(figure, self._caption(values))
-
 
 def _arrows(drift: Drift, layer: int) -> Any:
-    """Each token's moves in one layer, like "3→9"."""
+    """Return each token's moves in one layer, like "3→9"."""
     arrows = np.full(len(drift.tokens), "", object)
     for position, old, new in drift.moves(layer)[["position", "from_expert", "to_expert"]].values:
         arrows[position] = f"{arrows[position]} {old}→{new}".lstrip()

@@ -1,4 +1,4 @@
-"""Controls above one picture: what every explorer shares."""
+"""The base class of the explorers: controls above one picture."""
 
 import base64
 import io
@@ -10,7 +10,6 @@ from typing import Any
 import IPython
 import ipywidgets
 import pandas as pd
-from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
@@ -18,7 +17,10 @@ from PIL import Image
 from workbench.core import display
 from workbench.core.errors import InputError, check_choice
 from workbench.core.files import StrPath, atomic_file
-from workbench.widgets.scene import Scene
+from workbench.plots import style
+from workbench.plots.panels import draw_scene
+from workbench.plots.scene import Scene
+from workbench.widgets.packing import to_json
 from workbench.widgets.view import Caption, View, saved_html
 from workbench.widgets.work import Superseded, Work
 
@@ -55,13 +57,11 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             row += [control, *([beside[name]] if beside and name in beside else [])]
         self.image = ipywidgets.Image(format="png", layout={"max_width": "100%", "width": "1000px"})
         self.status, self._heading = ipywidgets.HTML(), ipywidgets.HTML()
-        self._shown_caption: Caption | None = None
         self._answered = 0
         self._live, self._work = self._View(), Work(self.refresh)
         self._lock = threading.RLock()  # in a kernel, the work has a thread of its own
-        self._shown: Values | None = None
+        self._shown: Values | None = None  # None while the picture is out of date
         self._sent: tuple[Hashable] | None = None
-        self._backdrop: tuple[Hashable, FigureCanvasAgg, Any] | None = None
         self._copies: list[Any] = []
         self._fit_controls(self._values())
         self._draw(self._values())  # a wrong set-up should fail the cell, not hide in the status
@@ -80,48 +80,46 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _fit_controls(self, values: Values) -> None:
         """Adjust the controls whose range depends on another's value."""
 
-    def _caption(self, values: Values) -> Caption | None:
-        """The key figure, and what it means."""
-        return None
-
-    def _view(self, values: Values) -> Scene | None:
-        """A live view, to show in place of the still picture."""
-        return None
-
-    def _view_key(self, values: Values) -> Hashable:
-        """The view is sent again only when this changes; by default, not for a pick."""
-        return tuple(value for name, value in values.items() if name not in self._picks)
-
-    def _backdrop_key(self, values: Values) -> Hashable:
-        """The backdrop is redrawn only when this changes; by default, at every move."""
-        return tuple(values.values())
-
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
+    def _caption(self, values: Values) -> Caption:
+        """Return the key figure, and what it means."""
         raise NotImplementedError
 
-    def _draw_marks(self, figure: Figure, values: Values) -> list[Artist]:
-        """Add what changes with every move, and return it."""
-        return []
+    def _view(self, values: Values) -> Scene | None:
+        """Return the scene, for both the browser and the still picture. Or override `_plot`."""
+        return None
+
+    def _view_json(self, values: Values) -> str:
+        """Return what the browser draws, or "" for it to show the still picture."""
+        return to_json(scene) if (scene := self._view(values)) else ""
+
+    def _view_key(self, values: Values) -> Hashable:
+        """Return what the view depends on: it is sent again only when this changes."""
+        return tuple(value for name, value in values.items() if name not in self._picks)
+
+    def _plot(self, figure: Figure, values: Values) -> None:
+        """Draw the still picture."""
+        scene = self._view(values)
+        assert scene
+        draw_scene(figure, scene, {name: values[name] for name in self._picks})
+        style.headline(figure, self._caption(values))
 
     def _write_files(self, values: Values) -> None:
         """Bring files up to date, once the picture is."""
 
     @property
-    def caption(self) -> Caption | None:
+    def caption(self) -> Caption:
         """The key figure of the current setting, and what it means."""
         with self._lock:
             return self._caption(self._values())
 
     def table(self) -> pd.DataFrame:
-        """The numbers of the current setting."""
+        """Return the numbers of the current setting."""
         raise NotImplementedError
 
     def figure(self) -> Figure:
-        """A new figure of the current setting."""
+        """Return a new figure of the current setting."""
         with self._lock:
-            figure, values = Figure(), self._values()
-            self._draw_backdrop(figure, values)
-            self._draw_marks(figure, values)
+            self._plot(figure := Figure(), self._values())
             return figure
 
     def save(self, path: StrPath) -> None:
@@ -175,7 +173,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         return {name: control.value for name, control in self.controls.items()}
 
     def _inputs(self) -> list[Any]:
-        """The widgets whose moves need the kernel."""
+        """Return the widgets whose moves need the kernel."""
         controls = (control for name, control in self.controls.items() if name not in self._picks)
         return [leaf for control in controls for leaf in _leaves(control)]
 
@@ -203,38 +201,26 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         try:
             self._draw(values)
         except BaseException:  # the picture may be half changed
-            self._shown = self._backdrop = self._live.shown = None
+            self._shown = self._live.shown = None
             raise
 
     def _draw(self, values: Values) -> None:
-        self._shown_caption = caption = self._caption(values)
+        caption = self._caption(values)
         with self._live.hold_sync():
             if self._sent != (key := (self._view_key(values),)):
-                scene = self._view(values)
-                self._live.scene, self._sent = scene.to_json() if scene else "", key
+                self._live.scene, self._sent = self._view_json(values), key
             self._live.heard = self._answered
             now = self._values()  # `values` would undo a pick made meanwhile
             self._live.picks = {name: now[name] for name in self._picks}
-        self._heading.value = caption.html() if caption else ""
-        self._draw_still(values)
-        self._shown = values
+        self._heading.value = caption.html()
+        self.image.value = b"" if self._live.scene else _png(self._render(values))
+        self._shown, self._last_drawn = values, (values, caption)
 
-    def _draw_still(self, values: Values) -> None:
-        key = self._backdrop_key(values)
-        if self._backdrop is None or self._backdrop[0] != key:
-            canvas = FigureCanvasAgg(Figure(dpi=100))  # pyplot would keep every figure
-            self._draw_backdrop(canvas.figure, values)
-            canvas.draw()
-            self._backdrop = key, canvas, canvas.copy_from_bbox(canvas.figure.bbox)
-        _, canvas, pixels = self._backdrop
-        canvas.restore_region(pixels)
-        for artist in self._draw_marks(canvas.figure, values):
-            canvas.figure.draw_artist(artist)
-            artist.remove()
-        picture = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
-        png = io.BytesIO()
-        picture.convert("RGB").save(png, "png", compress_level=1)
-        self.image.value = png.getvalue()
+    def _render(self, values: Values) -> FigureCanvasAgg:
+        canvas = FigureCanvasAgg(Figure(dpi=100))  # pyplot would keep every figure
+        self._plot(canvas.figure, values)
+        canvas.draw()
+        return canvas
 
     def _retire_earlier_runs(self) -> None:
         shell = IPython.get_ipython()
@@ -247,25 +233,25 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         _made_by_cell[cell] = shell.execution_count, [*explorers, self]
 
     def _copy(self) -> dict[str, Any]:
-        """What is shown, as an output that needs no kernel."""
-        png = base64.b64encode(self.image.value).decode()
-        markup = saved_html(self._live, self._shown_caption, png, self._alt())
-        return {"text/html": markup, "image/png": png, "text/plain": self._alt()}
-
-    def _alt(self) -> str:
-        return str(self._shown_caption or f"The picture of a {type(self).__name__}")
+        """Return what is shown, as an output that needs no kernel."""
+        values, caption = self._last_drawn
+        png = base64.b64encode(self.image.value or _png(self._render(values))).decode()
+        markup = saved_html(self._live, caption, png)
+        return {"text/html": markup, "image/png": png, "text/plain": str(caption)}
 
     def _update_copies(self) -> None:
-        for output in self._copies:
-            output.update(self._copy(), raw=True, metadata={"alt": self._alt()})
+        if self._shown == self._values():  # or else work is under way, and will call this again
+            copy = self._copy()
+            for output in self._copies:
+                output.update(copy, raw=True, metadata={"alt": copy["text/plain"]})
 
     def _ipython_display_(self) -> None:
-        """Two outputs, of which one shows: the widget while its kernel lives, and then the copy."""
+        """Display the widget, and a copy that takes its place once the kernel is gone."""
         self.refresh()
         show = IPython.display.display
         show(super()._repr_mimebundle_(), raw=True)
-        copy = show(self._copy(), raw=True, metadata={"alt": self._alt()}, display_id=True)
-        self._copies.append(copy)
+        alt = (copy := self._copy())["text/plain"]
+        self._copies.append(show(copy, raw=True, metadata={"alt": alt}, display_id=True))
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         self.refresh()
@@ -273,6 +259,12 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: run this cell to get its controls>"
+
+
+def _png(canvas: FigureCanvasAgg) -> bytes:
+    picture = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
+    picture.convert("RGB").save(png := io.BytesIO(), "png", compress_level=1)
+    return png.getvalue()
 
 
 def _leaves(widget: Any) -> Iterator[Any]:

@@ -1,23 +1,22 @@
 """Every head's gate, and one head's attention."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from workbench import plots, step35
+from workbench import step35
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.models.load import ModelSource, as_graph
-from workbench.plots import style
-from workbench.plots.attention import draw_effect
+from workbench.plots.attention import attention_panel
+from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.explorer import Values
 from workbench.widgets.passage import PASSAGE
-from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.what_if import Run, WhatIfExplorer, add_place
 
 _GATE_SETTINGS = {"as learnt": None, "shut": 0.0, "open": 1.0}
@@ -30,8 +29,8 @@ _MOST_ATTENTION_VALUES = 2_000_000
 class GateExplorer(WhatIfExplorer[step35.Heads]):
     """Gates and attention; force the picked head's gate, or move the window.
 
-    A forced gate stays `at` its head while others are picked.
-    `gate="as learnt"` opens on the unchanged model. A model with no gates shows its attention.
+    `gate` is "as learnt", "shut" or "open". A forced gate stays `at` its head while others are
+    picked. A model with no gates shows its attention.
     """
 
     @checked
@@ -42,7 +41,7 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         *,
         layer: int | None = None,
         head: int = 0,
-        gate: str = "shut",
+        gate: str = "as learnt",
     ) -> None:
         graph = as_graph(model)
         config = graph.config
@@ -116,9 +115,8 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         run = self._run(values)
         panels = [self._head_panel(run), self._attention_panel(run, values), self._loss_panel(run)]
         heads = Pick("head", range(max(self._heads.values())), counts={"layer": self._heads})
-        return Scene(
-            panels, [Pick("layer", [*self._heads]), heads], run.after.tokens, self._notes(run)
-        )
+        picks, layout = [Pick("layer", [*self._heads]), heads], [[1, 0], [1, 2]]
+        return Scene(panels, picks, run.after.tokens, self._notes(run), layout)
 
     def _head_panel(self, run: Run[step35.Heads]) -> Panel:
         gated = bool(run.after.gates)
@@ -133,8 +131,8 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         if changed := run.before is not run.after:
             fields.append(Field("moved by", after - before, mark=_MOVED))
         what = "Gates, from 0 (shut) to 1 (open)" if gated else "Attention on the first token"
-        title, scale = f"{what}. Click a row to pick its head", Scale.of("cividis", 0, 1)
-        return Panel(title, rows, Axis(), fields, scale, marks=_MARKS * changed)
+        scale, hint = Scale.of("cividis", 0, 1), "Click a row to pick its head"
+        return Panel(what, rows, Axis(), fields, scale, marks=_MARKS * changed, hint=hint)
 
     def _attention_panel(self, run: Run[step35.Heads], values: Values) -> Panel:
         sent, heads = self._maps_sent(values), run.after
@@ -143,27 +141,10 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         def maps(layers: Mapping[int, NDArray[Any]]) -> dict[tuple[int, ...], NDArray[Any]]:
             return {(n, h): np.where(hidden[n], np.nan, layers[n][h]) for n, h in sent}
 
-        fields = [Field("attention", maps(heads.attention), 4)]
-        if changed := run.before is not heads:
-            moves = {n: heads.attention[n] - run.before.attention[n] for n in hidden}
-            fields.append(Field("moved by", maps(moves), mark=_MOVED))
-        return Panel(
-            "Attention of layer {layer}, head {head}: where each row's token looks",
-            Axis("token"),
-            Axis("looking at"),
-            fields,
-            Scale.ink(1, power=0.5),
-            by=("layer", "head"),
-            marks=_MARKS * changed,
-        )
-
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        (effect, before, heads), layer = self._run(values), values["layer"]
-        mosaic = "ag;al" if heads.gates else "al"
-        attention, *gates, loss = style.panels(figure, (11, 6.2), mosaic, width_ratios=(1, 1.25))
-        plots.attention_map(heads, layer, values["head"], ax=attention)
-        for ax in gates:
-            plots.gate_map(heads, layer, ax=ax).set_title("Gates", fontsize="medium")
-            style.mark_moved(ax, abs(heads.gates[layer] - before.gates[layer]).T >= _MOVED)
-        draw_effect(loss, effect, changed=before is not heads)
-        style.headline(figure, self._caption(values))
+        title = "Attention of layer {layer}, head {head}: where each row's token looks"
+        panel = replace(attention_panel(title, maps(heads.attention)), by=("layer", "head"))
+        if run.before is heads:
+            return panel
+        moves = {n: heads.attention[n] - run.before.attention[n] for n in hidden}
+        moved = Field("moved by", maps(moves), mark=_MOVED)
+        return replace(panel, fields=[*panel.fields, moved], marks=_MARKS)

@@ -2,19 +2,17 @@
 
 import ipywidgets
 import pandas as pd
-from matplotlib.figure import Figure
 
-from workbench import ggufio, plots
+from workbench import ggufio
 from workbench.core.arguments import checked
 from workbench.core.errors import no_match, printable
 from workbench.core.files import StrPath, reading
-from workbench.plots import style
-from workbench.plots.gguf import KINDS, draw_bytes, hex_dump
+from workbench.plots.gguf import span_panel
+from workbench.plots.scene import Pick, Scene
 from workbench.widgets.explorer import Explorer, Values
-from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.view import Caption
 
-_SHOWN_BYTES = 64
+_SHOWN_BYTES, _BYTES_PER_LINE = 64, 16
 _HEADER = ("preamble", "key", "tensor table")
 _NAMED = ("key", "tensor")
 
@@ -55,54 +53,32 @@ class GgufExplorer(Explorer):
         panels = []
         for part, spans in self._spans.groupby("part"):
             name = f"Part {part}" if len(self._file.parts) > 1 else "The whole file"
-            panels += [
-                _strip(name, spans),
-                _strip("Its header", spans[spans["kind"].isin(_HEADER)]),
-            ]
+            for title, rows in ((name, spans), ("Its header", spans[spans["kind"].isin(_HEADER)])):
+                picks = [{"item": n} if kind in _NAMED else {} for n, kind in rows["kind"].items()]
+                panels.append(span_panel(title, rows, picks))
         items = self._named.index.tolist()
         labels = [
             printable(f"{name}  ·  {kind}, {self._described(kind, name)}")
             for kind, name in self._named[["kind", "name"]].to_numpy()
         ]
-        notes = [hex_dump(*self._item(item)) for item in items]
-        return Scene(panels, [Pick("item", items, labels, notes=notes)])
+        menu = Pick("item", items, labels, notes=[*map(self._hex_dump, items)])
+        first = 2 * (self._spans["part"][values["item"]] - 1)  # a still shows only this part
+        return Scene(panels, [menu], layout=[[first], [first + 1]])
 
-    def _item(self, item: int) -> tuple[str, bytes]:
+    def _hex_dump(self, item: int) -> str:
         part, kind, name, start, size = self._spans.iloc[item].tolist()
         with reading(self._file.paths[part - 1], start) as reader:
             data = reader.take(min(size, _SHOWN_BYTES), name)
         place = f"{kind} {printable(name)}: {size:,} bytes from byte {start:,}"
-        return f"{place}\n{self._described(kind, name)}", data
+        lines = [place, self._described(kind, name), ""]
+        for at in range(0, len(data), _BYTES_PER_LINE):
+            row = data[at : at + _BYTES_PER_LINE]
+            text = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in row)
+            lines.append(f"{row.hex(' '):{3 * _BYTES_PER_LINE}} {text}")
+        return "\n".join(lines)
 
     def _described(self, kind: str, name: str) -> str:
         if kind == "tensor":
             return f"{self._file.tensors[name].type}, shape {self._file.tensors[name].shape}"
         keys = self._file.keys
         return f"{keys.type(name)} {keys.preview(name)}" if name in keys else ""
-
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        spans = self._spans
-        part, _, name, *_ = spans.to_numpy()[values["item"]]
-        whole, header, dump = style.panels(figure, (10, 5.8), "w;h;d", height_ratios=(1, 1, 1.7))
-        in_header = spans[spans["kind"].isin(_HEADER)]
-        plots.byte_map(spans, part, mark=name, ax=whole).set_title("The whole file", loc="left")
-        plots.byte_map(in_header, part, mark=name, ax=header).set_title("Its header", loc="left")
-        draw_bytes(dump, *self._item(values["item"]))
-        style.headline(figure, self._caption(values))
-
-
-def _strip(title: str, spans: pd.DataFrame) -> Panel:
-    rows = spans[["kind", "name"]].itertuples()
-    labels, picks = zip(
-        *(
-            (printable(f"{k} {name}").strip(), {"item": n} if k in _NAMED else {})
-            for n, k, name in rows
-        ),
-        strict=True,
-    )
-    edges = [*spans["start"], (spans["start"] + spans["bytes"]).max()]
-    kinds = list(spans["kind"].unique())
-    fields = [Field("", spans["kind"].map(kinds.index), 0)]
-    fields += [Field("bytes", spans["bytes"], 0), Field("from byte", spans["start"], 0)]
-    scale = Scale([KINDS[kind] for kind in kinds], names=kinds)
-    return Panel(title, Axis("", [""]), Axis("", labels, picks=picks, edges=edges), fields, scale)

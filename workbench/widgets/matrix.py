@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets
 import numpy as np
 import pandas as pd
-from matplotlib.artist import Artist
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from workbench.core.arguments import checked
@@ -70,6 +70,7 @@ class MatrixExplorer(Explorer):
         self._passage = None if model is None else PassageScorer(load_model(model), passage)
         self._curves: dict[int, pd.DataFrame] = {}
         self._marked: tuple[Values, dashboard.Marks] | None = None
+        self._canvas: tuple[Hashable, FigureCanvasAgg, Any] | None = None
         full = min(self._matrices[0].shape)
         controls = {
             "method": ipywidgets.Dropdown(options=list(self._methods), value=method),
@@ -122,11 +123,11 @@ class MatrixExplorer(Explorer):
             method=f"{method}, {_CURVE_BITS}-bit numbers" if len(takes) == 2 else method
         )
 
-    def _scene(self, values: Values) -> dashboard.Scene:
+    def _backdrop(self, values: Values) -> dashboard.Backdrop:
         number, matrix = values.get("matrix", 0), self._matrix(values)
         if number not in self._curves:
             self._curves[number] = pd.concat(self._curve(matrix, name) for name in self._methods)
-        return dashboard.Scene(
+        return dashboard.Backdrop(
             matrix.name,
             self._curves[number],
             values.get("error", "weight_error"),
@@ -158,11 +159,23 @@ class MatrixExplorer(Explorer):
         corner = trip.decoded[: dashboard.CORNER, : dashboard.CORNER].numpy()
         return dashboard.Marks(codec.label, row, corner, odds)
 
-    def _backdrop_key(self, values: Values) -> Hashable:
-        return values.get("matrix"), values.get("error")
+    def _plot(self, figure: Figure, values: Values) -> None:
+        dashboard.draw_backdrop(figure, backdrop := self._backdrop(values))
+        dashboard.draw_marks(figure, backdrop, self._marks(values))
 
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        dashboard.draw_scene(figure, self._scene(values))
-
-    def _draw_marks(self, figure: Figure, values: Values) -> list[Artist]:
-        return dashboard.draw_marks(figure, self._scene(values), self._marks(values))
+    def _render(self, values: Values) -> FigureCanvasAgg:
+        """Redraw only the marks, over a cached backdrop, so that dragging a slider is quick."""
+        backdrop, marks = self._backdrop(values), self._marks(values)
+        key = values.get("matrix"), values.get("error")
+        if not self._canvas or self._canvas[0] != key:
+            canvas = FigureCanvasAgg(Figure(dpi=100))
+            dashboard.draw_backdrop(canvas.figure, backdrop)
+            canvas.draw()
+            self._canvas = key, canvas, canvas.copy_from_bbox(canvas.figure.bbox)
+        (_, canvas, pixels), self._canvas = self._canvas, None  # an error may leave marks on it
+        canvas.restore_region(pixels)
+        for artist in dashboard.draw_marks(canvas.figure, backdrop, marks):
+            canvas.figure.draw_artist(artist)
+            artist.remove()
+        self._canvas = key, canvas, pixels
+        return canvas

@@ -66,13 +66,13 @@ class _PacketGrid(ipywidgets.Box):  # type: ignore[misc]
 
 
 def _rings(rows: int, columns: int) -> bytes:
-    """A picture with a row for each packet, so that a wrong repair would show."""
+    """Return a picture of rings with a row for each packet, so that a wrong repair would show."""
     y, x = np.mgrid[-1 : 1 : rows * 1j, -1 : 1 : columns * 1j]
     return bytes((127.5 + 127 * np.cos(11 * np.hypot(x, y))).astype(np.uint8).tobytes())
 
 
 class PacketExplorer(Explorer):
-    """A small `payload`, by default a picture, its `lost` packets, and what the code repairs."""
+    """Shows what a code repairs of a small `payload`, by default a picture, with packets `lost`."""
 
     @checked
     def __init__(
@@ -107,11 +107,14 @@ class PacketExplorer(Explorer):
         options = {"code": values["code"], "parity": values["parity"]}
         return link.split(self._payload, packet_size=_PACKET_SIZE, **options)
 
+    def _repair(self, values: Values) -> Repair:
+        return Repair(self._transfer(values), values["lost"])
+
     def _fit_controls(self, values: Values) -> None:
         self.controls["lost"].arrange(self._transfer(values).plan)
 
     def _caption(self, values: Values) -> Caption:
-        repair = Repair(self._transfer(values), values["lost"])
+        repair = self._repair(values)
         plan = repair.plan
         lost, missing = (~repair.arrived[: plan.data]).sum(), (~repair.known).sum()
         blocks = "All packets share one block, which" if plan.blocks == 1 else "Each block"
@@ -122,12 +125,11 @@ class PacketExplorer(Explorer):
         )
 
     def table(self) -> pd.DataFrame:
-        values = self._values()
-        repair = Repair(self._transfer(values), values["lost"])
+        repair = self._repair(self._values())
         plan, index = repair.plan, np.arange(repair.plan.total)
         repaired = np.isin(index, np.flatnonzero(repair.known)) & ~repair.arrived
         columns = {"packet": index, "block": index % plan.blocks, "parity": index >= plan.data}
         return pd.DataFrame(columns | {"arrived": repair.arrived, "repaired": repaired})
 
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        draw_repair(figure, Repair(self._transfer(values), values["lost"]))
+    def _plot(self, figure: Figure, values: Values) -> None:
+        draw_repair(figure, self._repair(values))

@@ -1,7 +1,7 @@
-"""What the views of a passage share: the box to type it in, and rows of tokens."""
+"""The box in which a reader types a passage, and the table of its tokens."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import ipywidgets
 import pandas as pd
@@ -9,8 +9,6 @@ import pandas as pd
 from workbench.core import display
 from workbench.graph.step35 import Step35
 from workbench.inside.passages import token_ids
-from workbench.plots import style
-from workbench.widgets.scene import Axis, Field, Panel, Scale
 
 PASSAGE = "The people of the United States have a right to know what their Government is doing."
 _COMFORTABLE_TOKENS = 512
@@ -47,13 +45,3 @@ class PassageBox(ipywidgets.VBox):  # type: ignore[misc]
 def token_table(tokens: Iterable[str]) -> pd.DataFrame:
     named = display.whole_tokens(tokens)
     return pd.DataFrame({"position": range(len(named)), "token": named})
-
-
-def layer_rows(layers: Iterable[int]) -> Axis:
-    picks = [{"layer": layer} for layer in layers]
-    return Axis("layer", [str(pick["layer"]) for pick in picks], picks=picks)
-
-
-def token_bars(title: str, fields: Sequence[Field], by: Sequence[str] = ()) -> Panel:
-    scale = Scale(style.COLORS[:2])
-    return Panel(title, Axis("", [""]), Axis(), fields, scale, kind="bars", by=by)

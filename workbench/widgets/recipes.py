@@ -24,6 +24,7 @@ from workbench.models.load import ModelSource, load_model
 from workbench.models.scorer import Scorer
 from workbench.models.texts import Texts
 from workbench.plots import style
+from workbench.plots.layer_grid import LayerGrid
 from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
 from workbench.weights.calibration.calibrate import Calibration, calibrate
 from workbench.weights.codecs.codec import Codec
@@ -36,7 +37,6 @@ from workbench.weights.lab.recipe import ORIGINAL, Lines, Recipe, label_of
 from workbench.weights.lab.what_if import Bench
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.saving import SaveRow
-from workbench.widgets.scene import Scene
 from workbench.widgets.view import Caption, View, static
 
 _CODECS = tuple(Rounding(bits) for bits in (2, 3, 4, 5, 6, 8))
@@ -45,16 +45,6 @@ _CODECS = tuple(Rounding(bits) for bits in (2, 3, 4, 5, 6, 8))
 class _RecipeView(View):
     script, style_sheet = static("grid.js", "recipes.js"), static("view.css", "recipes.css")
     _esm, _css = script + static("keys.js", "widget.js"), style_sheet
-
-
-@dataclass(frozen=True)
-class _Board(Scene):
-    """What recipes.js draws."""
-
-    parts: Mapping[str, Any] | None = None
-
-    def to_json(self) -> str:
-        return json.dumps(self.parts, separators=(",", ":"), allow_nan=False)
 
 
 @dataclass(eq=False)
@@ -100,8 +90,8 @@ class RecipeExplorer(Explorer):
         self._current = self._trial(recipe if isinstance(recipe, Recipe) else Recipe(recipe))
         self.frontier = self._menu.frontier()
         table = self._current.predicted.table
-        shown = table[table["matrix"].isin(list(calibration.inputs))].fillna({"layer": -1})
-        self._cells: Mapping[Any, Any] = shown.groupby(["role", "layer"], sort=False).groups
+        self._on_grid = table["matrix"].isin(list(calibration.inputs))
+        self._cells = [[*rows["matrix"]] for _, rows in LayerGrid(table[self._on_grid]).cells]
 
         least, most = self._menu.smallest / 1e6, self._before.predicted.nbytes / 1e6
         digits = max(3 - math.floor(math.log10(most)), 0)
@@ -126,12 +116,12 @@ class RecipeExplorer(Explorer):
 
     @property
     def recipe(self) -> Recipe:
-        """The one on show."""
+        """The recipe on show."""
         return self._current.recipe
 
     @property
     def recipes(self) -> list[Recipe]:
-        """All tried so far, in the order of `table`."""
+        """The recipes tried so far, in the order of `table`."""
         return [trial.recipe for trial in self._trials]
 
     def table(self) -> pd.DataFrame:
@@ -191,10 +181,8 @@ class RecipeExplorer(Explorer):
         if "trial" in message:
             self._attempt(self._show, self._trials[message["trial"]])
             return
-        places = list(self._cells)
-        rows = [row for cell in message["cells"] for row in self._cells[places[cell]]]
-        names = self._current.predicted.table["matrix"][rows].tolist()
-        roles = list(dict.fromkeys(places[cell][0] for cell in message["cells"]))
+        names = [name for cell in message["cells"] for name in self._cells[cell]]
+        roles = self._current.predicted.table.set_index("matrix")["role"][names].unique()
         what = f"{len(names)} matrices{f' of {roles[0]}' * (len(roles) == 1)}"
         line = Recipe([(names, self._menu.codecs[message["codec"]])])
         self._attempt(lambda: self._show(self._given(line, what)))
@@ -268,7 +256,7 @@ class RecipeExplorer(Explorer):
         words += "".join(f". {caveat[0].upper()}{caveat[1:]}" for caveat in found.caveats)
         return Caption(f"{found.nbytes / 1e6:,.4g} MB, predicted KL {found.kl:.3g}", f"{words}.")
 
-    def _view(self, values: Values) -> Scene:
+    def _view_json(self, values: Values) -> str:
         trial: _Trial = values["trial"]
         tried = self.table().astype(object).where(lambda table: table.notna(), None)
         parts = {
@@ -281,35 +269,24 @@ class RecipeExplorer(Explorer):
             "colors": colormaps["viridis"](np.linspace(0, 1, 17)).round(3).tolist(),
             "limits": {"leastKl": LEAST_KL, "harshKl": HARSH_KL, "mostBits": MOST_BITS},
         }
-        return _Board([], parts=parts)
+        return json.dumps(parts, separators=(",", ":"), allow_nan=False)
 
-    def _cell_parts(self, trial: _Trial) -> list[dict[str, Any]]:
-        table, earlier = trial.predicted.table, self._before.predicted.table["codec"].to_numpy()
-        names, codecs, weights, nbytes, kl = (
-            table[column].to_numpy() for column in ("matrix", "codec", "weights", "bytes", "kl")
+    def _cell_parts(self, trial: _Trial) -> list[Any]:
+        table = trial.predicted.table
+        table = table.assign(
+            changed=table["codec"] != ORIGINAL,
+            moved=table["codec"] != self._before.predicted.table["codec"],
         )
-        cells = []
-        for place, index in self._cells.items():
-            rows, (role, layer) = np.asarray(index), place
-            cells.append(
-                {
-                    "role": role,
-                    "layer": int(layer),
-                    "name": names[rows[0]],
-                    "count": len(rows),
-                    "codecs": list(dict.fromkeys(codecs[rows])),
-                    "changed": bool((codecs[rows] != ORIGINAL).any()),
-                    "moved": bool((codecs[rows] != earlier[rows]).any()),
-                    "router": self._model.matrices[names[rows[0]]].kind == "router",
-                    "bits": float(8 * nbytes[rows].sum() / weights[rows].sum()),
-                    "bytes": int(nbytes[rows].sum()),
-                    "kl": float(kl[rows].sum()),
-                }
-            )
-        return cells
+        groups = LayerGrid(table[self._on_grid]).cells
+        cells = groups[["weights", "bytes", "kl"]].sum().join(groups[["changed", "moved"]].any())
+        cells["name"], cells["count"] = groups["matrix"].first(), groups.size()
+        cells["codecs"] = groups["codec"].unique().map(list)
+        cells["router"] = [self._model.matrices[name].kind == "router" for name in cells["name"]]
+        cells["bits"] = 8 * cells["bytes"] / cells["weights"]
+        return cells.reset_index().to_dict("records")
 
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        grid, curve = style.panels(figure, (11, 5), "gc", width_ratios=[6, 5])
+    def _plot(self, figure: Figure, values: Values) -> None:
+        grid, curve = style.mosaic_axes(figure, (11, 5), "gc", width_ratios=[6, 5])
         recipe_map(values["trial"].predicted.table, ax=grid)
         current = self._trials.index(values["trial"])
         draw_tried(curve, self.frontier, self.table(), current, values["MB"] * 1e6)

@@ -1,26 +1,23 @@
 """The experts that each token goes to, and the scores behind one layer's choices."""
 
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from workbench import plots, step35
-from workbench.core import display
+from workbench import step35
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.inside.changes import chosen_layers
-from workbench.inside.routes import Stages, listed
+from workbench.inside.routes import LayerRoutes, listed
 from workbench.models.load import ModelSource, as_graph
-from workbench.plots import style
-from workbench.plots.attention import draw_effect
-from workbench.plots.routing import circle_route
+from workbench.plots.routing import route_panel
+from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.explorer import Values
-from workbench.widgets.passage import PASSAGE, layer_rows
-from workbench.widgets.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.widgets.passage import PASSAGE
 from workbench.widgets.what_if import Run, WhatIfExplorer, add_place
 
 
@@ -95,24 +92,15 @@ class RouteExplorer(WhatIfExplorer[step35.Routes]):
         tokens = list(run.after.tokens["token"])
         return Scene(panels, [Pick("layer", [*run.after.stages])], tokens, self._notes(run))
 
-    def _draw_backdrop(self, figure: Figure, values: Values) -> None:
-        effect, before, routes = run = self._run(values)
-        top, decision, loss = style.panels(figure, (11, 6.6), "tt;dl", width_ratios=(1, 1.5))
-        circle_route(plots.route_map(routes, ax=top), routes, values["layer"], values["token"])
-        style.mark_moved(top, _moved(run))
-        plots.decision(routes, values["layer"], values["token"], ax=decision)
-        draw_effect(loss, effect, changed=before is not routes)
-        style.headline(figure, self._caption(values))
-
 
 def _moved(run: Run[step35.Routes]) -> NDArray[Any]:
-    """[layers, tokens]: whether the token goes to another set of experts than it did."""
+    """Return [layers, tokens]: whether the token goes to another set of experts than it did."""
     pairs = zip(run.before.stages.values(), run.after.stages.values(), strict=True)
     return np.stack([(before.used != after.used).any(1) for before, after in pairs])
 
 
-def _spread(stages: Stages, chosen: NDArray[Any]) -> NDArray[Any]:
-    """Values of the chosen experts as [experts, tokens], with NaN for the others."""
+def _spread(stages: LayerRoutes, chosen: NDArray[Any]) -> NDArray[Any]:
+    """Return the chosen experts' values as [experts, tokens], with NaN for the others."""
     grid = np.full(stages.scores.shape, np.nan)
     np.put_along_axis(grid, stages.choice, chosen, 1)
     return grid.T
@@ -122,19 +110,14 @@ def _route_panel(run: Run[step35.Routes]) -> Panel:
     before, after = (
         [s.choice for s in routes.stages.values()] for routes in (run.before, run.after)
     )
+    panel = route_panel(run.after)
     fields = [
-        Field("first expert", [choice[:, 0] for choice in after], 0, written=True),
+        *panel.fields,
         Field("all its experts", [*map(listed, after)]),
         Field("before", np.where(_moved(run), [*map(listed, before)], ""), mark=0),
     ]
-    return Panel(
-        "Each token's first expert. Click a row to pick its layer",
-        layer_rows(run.after.stages),
-        Axis(),
-        fields,
-        Scale(display.TINTS, cycle=True),
-        marks="other experts than before" * (run.before is not run.after),
-    )
+    marks = "other experts than before" * (run.before is not run.after)
+    return replace(panel, fields=fields, marks=marks, hint="Click a row to pick its layer")
 
 
 def _score_panel(run: Run[step35.Routes]) -> Panel:

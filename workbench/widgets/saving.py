@@ -13,13 +13,13 @@ from workbench.core.files import StrPath, as_path
 
 
 def numbered(path: StrPath) -> Iterator[Path]:
-    """The path, and then the same with -2, -3 and so on before its ending."""
+    """Yield the path, and then the same with -2, -3 and so on before its ending."""
     yield (first := as_path(path))
     yield from (first.with_stem(f"{first.stem}-{number}") for number in count(2))
 
 
 def new_path(path: StrPath) -> Path:
-    """The path if nothing is there yet; otherwise the first free one of NAME-2, NAME-3 and on."""
+    """Return the path if it is free, or else the first free one of NAME-2, NAME-3 and on."""
     return next(each for each in numbered(path) if not os.path.lexists(each))
 
 
@@ -49,7 +49,7 @@ class SaveRow(ipywidgets.HBox):  # type: ignore[misc]
         super().__init__([self.name, self.button, self.note], layout={"flex_flow": "row wrap"})
 
     def target(self, name: str) -> Path:
-        """The path for a typed name, unless it has the wrong ending or is someone else's file."""
+        """Return the path for a typed name. Refuse a wrong ending, or a file not written here."""
         check_ending(name, self._ending)
         if os.path.lexists(path := as_path(name)) and stamp(path) not in self._written:
             raise InputError(f"{name} already exists; {new_path(path).name} is free")

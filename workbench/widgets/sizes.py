@@ -1,4 +1,4 @@
-"""What the explorers share in which each size stands for a file."""
+"""The base class of the explorers that write a file of the chosen size."""
 
 import filecmp
 import os
@@ -49,7 +49,7 @@ class SizeExplorer(Explorer):
         self._write_files(self._values())
 
     def _made(self, bits: float) -> Path:
-        """The file of this size, in the scratch folder."""
+        """Return the file of this size in the scratch folder, writing it if need be."""
         raise NotImplementedError
 
     def _keep(self, path: StrPath) -> None:

@@ -46,15 +46,15 @@ class View(anywidget.AnyWidget):  # type: ignore[misc]
     shown: Any = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
 
-def saved_html(view: View, caption: Caption | None, png: str, alt: str) -> str:
-    """The still picture, which the view replaces wherever scripts may run."""
+def saved_html(view: View, caption: Caption, png: str) -> str:
+    """Return HTML of the still picture, which the view replaces wherever scripts may run."""
     script = static("keys.js", "saved.js")
     if view.scene:
         data = f"{view.scene}, {json.dumps(view.picks)}".replace("<", r"\u003c")
         script += f"{view.script}renderSaved(saved, {data});"
     return (
         f'<div class="wb-saved"><style>{view.style_sheet}</style>'
-        f"{caption.html() if caption else ''}"
-        f'<img src="data:image/png;base64,{png}" alt="{html.escape(alt)}">'
+        f"{caption.html()}"
+        f'<img src="data:image/png;base64,{png}" alt="{html.escape(str(caption))}">'
         f"<script>(() => {{{script}}})();</script></div>"
     )

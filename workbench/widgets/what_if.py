@@ -8,16 +8,16 @@ import ipywidgets
 import pandas as pd
 
 from workbench import step35
+from workbench.plots.scene import Field, Panel, token_bars
 from workbench.widgets.explorer import Explorer, Values
-from workbench.widgets.passage import PassageBox, token_bars, token_table
-from workbench.widgets.scene import Field, Panel
+from workbench.widgets.passage import PassageBox, token_table
 from workbench.widgets.view import Caption
 
 Inside = TypeVar("Inside")
 
 
 class Run(NamedTuple, Generic[Inside]):
-    """What is inside the model `before` and `after` the changes: one object, if there are none."""
+    """The heads or routes `before` and `after` the changes; with none, the same object."""
 
     effect: step35.Effect
     before: Inside
@@ -60,7 +60,7 @@ class WhatIfExplorer(Explorer, Generic[Inside]):
         super().__init__(controls, picks=picks, beside={"passage": self._box})
 
     def _changes(self, values: Values) -> dict[str, step35.Change]:
-        """Each change, by the words that say what it does."""
+        """Return the changes that the controls ask for, keyed by their descriptions."""
         raise NotImplementedError
 
     def _read(self, model: step35.Step35, passage: str) -> Inside:
@@ -68,7 +68,7 @@ class WhatIfExplorer(Explorer, Generic[Inside]):
 
     @property
     def changes(self) -> list[step35.Change]:
-        """What the controls describe, ready for `step35.what_if`."""
+        """The changes that the controls describe, ready for `step35.what_if`."""
         return list(self._changes(self._values()).values())
 
     def _fit_controls(self, values: Values) -> None:
@@ -100,7 +100,7 @@ class WhatIfExplorer(Explorer, Generic[Inside]):
         )
 
     def _token_table(self, effect: step35.Effect, tokens: list[str]) -> pd.DataFrame:
-        """The first token is read but never predicted, so it has no loss."""
+        """Return each token's scores. The first is never predicted, so it has none."""
         scores = effect.tokens.drop(columns="token").astype({"agrees": "boolean"})
         return token_table(tokens).join(scores.set_axis(range(1, len(tokens))))
 
@@ -110,9 +110,10 @@ class WhatIfExplorer(Explorer, Generic[Inside]):
             when: rows[f"top_{when}"].map(repr, "ignore").fillna("") for when in ("before", "after")
         }
         if run.before is run.after:
-            fields = [Field("loss", rows["loss_before"]), Field("likeliest here", top["before"])]
+            fields = [Field("loss", rows["loss_before"], unit="nats")]
+            fields += [Field("likeliest here", top["before"])]
             return token_bars("Loss on each token (nats)", fields)
-        fields = [Field("loss change", rows["loss_after"] - rows["loss_before"])]
+        fields = [Field("loss change", rows["loss_after"] - rows["loss_before"], unit="nats")]
         fields += [Field(f"loss {when}", rows[f"loss_{when}"]) for when in top]
         fields += [Field(f"likeliest {when}", tokens) for when, tokens in top.items()]
         return token_bars("Change in each token's loss (nats; up is worse)", fields)

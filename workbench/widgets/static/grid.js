@@ -21,7 +21,7 @@ const formatted = (value, decimals) =>
     maximumFractionDigits: decimals,
   });
 
-// The inverse of _pack in scene.py.
+// The inverse of _pack in packing.py.
 async function unpack({ base, unit, count, data, texts }) {
   const deflated = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
   const stream = new Blob([deflated]).stream().pipeThrough(new DecompressionStream("deflate"));
@@ -66,6 +66,18 @@ function sizedContext(canvas, width, height) {
   context.scale(devicePixelRatio, devicePixelRatio);
   context.textBaseline = "middle";
   return context;
+}
+
+// Fill a tooltip, and put it beside `x` and `below` in the window, or `above` if there is no room.
+function showTip(tip, lines, [x, below, above] = []) {
+  tip.hidden = !lines.length;
+  tip.replaceChildren(...lines.map((line) => element("div", "", null, line)));
+  if (!lines.length) return;
+  const box = tip.parentElement.getBoundingClientRect();
+  tip.style.left = "0";
+  const { offsetWidth: wide, offsetHeight: tall } = tip;
+  tip.style.left = `${clamp(x - box.left, 0, box.width - wide)}px`;
+  tip.style.top = `${(below + tall > box.bottom ? above - tall : below) - box.top}px`;
 }
 
 class Grid {
@@ -174,7 +186,7 @@ class Grid {
   draw(width) {
     const { rows, columns, view } = this;
     const title = this.title.replace(/\{(\w+)\}/g, (all, name) => view.picks[name] ?? all);
-    this.heading.textContent = title + (this.slices[0] ? "" : " (this one needs a running kernel)");
+    this.heading.textContent = title + (this.hint && `. ${this.hint}`) + (this.slices[0] ? "" : " (this one needs a running kernel)");
     this.canvas.setAttribute("aria-label", `${title}. Arrow keys read the cells, and Enter picks one.`);
     const [rowCount, columnCount] = [rows, columns].map((axis) => this.range(axis)[1]);
     const strip = columns.edges.length > 0;

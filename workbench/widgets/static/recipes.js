@@ -155,16 +155,9 @@ class RecipeView {
     ];
   }
 
-  read(target, lines) {
-    this.tip.hidden = !target;
-    if (!target) return;
-    this.tip.replaceChildren(...lines.map((line) => element("div", "", null, line)));
-    const [box, at] = [this.node.getBoundingClientRect(), target.getBoundingClientRect()];
-    this.tip.style.left = "0";
-    const { offsetWidth: wide, offsetHeight: tall } = this.tip;
-    const below = at.bottom - box.top + 8;
-    this.tip.style.left = `${clamp(at.right - box.left + 8, 0, box.width - wide)}px`;
-    this.tip.style.top = `${below + tall > box.height ? at.top - box.top - tall - 8 : below}px`;
+  read(target, lines = []) {
+    const at = target?.getBoundingClientRect();
+    showTip(this.tip, lines, at && [at.right + 8, at.bottom + 8, at.top - 8]);
   }
 
   drawCells() {

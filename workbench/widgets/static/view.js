@@ -261,15 +261,7 @@ class SceneView {
       const hidden = this.spans[token].offsetTop - this.passage.scrollTop;
       if (hidden < 0 || hidden > this.passage.clientHeight - 20) this.passage.scrollTop += hidden - 40;
     }
-    this.tip.hidden = !lines.length;
-    this.tip.replaceChildren(...lines.map((line) => element("div", "", null, line)));
-    if (!lines.length) return;
-    const box = this.node.getBoundingClientRect();
-    const [x, y] = [at[0] - box.left, at[1] - box.top];
-    this.tip.style.left = "0";
-    const { offsetWidth: wide, offsetHeight: tall } = this.tip;
-    this.tip.style.left = `${clamp(x + 10, 0, box.width - wide)}px`;
-    this.tip.style.top = `${y + 12 + tall > box.height ? y - tall - 40 : y + 12}px`;
+    showTip(this.tip, lines, at && [at[0] + 10, at[1] + 12, at[1] - 40]);
   }
 }
 

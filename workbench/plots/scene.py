@@ -1,0 +1,150 @@
+"""Describe a picture as grids of numbers, the tokens along them, and what a reader may pick.
+
+panels.py draws a scene with matplotlib, and widgets/static/view.js draws it in a browser.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib import colormaps
+from numpy.typing import ArrayLike
+
+from workbench.plots import style
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Maps values to colours. With `names` or `cycle`, value n simply has colour n.
+
+    Only matplotlib heeds `log`.
+    """
+
+    colors: Sequence[Any]
+    low: float = 0
+    high: float = 1
+    _: KW_ONLY
+    power: float = 1
+    names: Sequence[str] = ()
+    cycle: bool = False
+    log: bool = False
+
+    @classmethod
+    def of(cls, colormap: str, low: float, high: float, *, log: bool = False) -> "Scale":
+        return cls(colormaps[colormap](np.linspace(0, 1, 17)).tolist(), low, high, log=log)
+
+    @classmethod
+    def ink(cls, high: float, *, low: float = 0, power: float = 1) -> "Scale":
+        """Return a scale from nearly clear to blue, which suits a page of any colour."""
+        return cls([("#2383E2", 0.07), "#2383E2"], low, high, power=power)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Rows or columns. Without `labels` they are the scene's tokens.
+
+    A click on one sets its `picks`. Neighbours in one of `groups` share a label on the axis.
+    `edges` gives columns unequal widths.
+    """
+
+    name: str = "token"
+    labels: Sequence[str] | None = None
+    _: KW_ONLY
+    picks: Sequence[Mapping[str, Any]] = ()
+    groups: Sequence[str] = ()
+    edges: Sequence[int] = ()
+
+    def picked(self, picks: Mapping[str, Any]) -> int | None:
+        """Return the index of the row or column that these picks select."""
+        holds = (own and own.items() <= picks.items() for own in self.picks)
+        return next((index for index, held in enumerate(holds) if held), None)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A number or a text for each cell, as [rows, columns]; NaN or "" where there is none.
+
+    In a panel with `by`, `values` maps the picks' values, as a tuple, to such an array.
+    Cells of at least `mark` in size are marked. A `written` field is printed where it fits.
+    A `ticked` one is drawn over a still picture's bars, and one with no name only gives colours.
+    """
+
+    name: str
+    values: ArrayLike | Mapping[tuple[Any, ...], ArrayLike]
+    decimals: int = 3
+    _: KW_ONLY
+    mark: float | None = None
+    written: bool = False
+    ticked: bool = False
+    unit: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.unit})" if self.name and self.unit else self.name or self.unit
+
+    @property
+    def slices(self) -> Mapping[tuple[Any, ...], ArrayLike]:
+        return self.values if isinstance(self.values, Mapping) else {(): self.values}
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One grid, coloured by its first field; the pointer reads them all.
+
+    "{layer}" in the title stands for that pick. `marks` says what a marked cell means.
+    A browser adds the `hint` to the title.
+    """
+
+    title: str
+    rows: Axis
+    columns: Axis
+    fields: Sequence[Field]
+    scale: Scale
+    _: KW_ONLY
+    kind: Literal["cells", "bars"] = "cells"
+    by: Sequence[str] = ()
+    marks: str = ""
+    hint: str = ""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A menu for the control `name`. With `notes`, one for each value, it is a list to search.
+
+    `counts` shortens the menu by another pick: {"layer": {0: 4}} leaves four in layer 0.
+    `captions`, one for each value, replace the explorer's even with no kernel.
+    """
+
+    name: str
+    values: Sequence[Any]
+    labels: Sequence[str] = ()
+    _: KW_ONLY
+    notes: Sequence[str] = ()
+    captions: Sequence[tuple[str, str]] = ()
+    slider: bool = False
+    counts: Mapping[str, Mapping[Any, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Panels, with `notes` below them. A browser also shows the `tokens` as text.
+
+    `layout` is a matplotlib mosaic of the panels' numbers; by default they are stacked.
+    """
+
+    panels: Sequence[Panel]
+    picks: Sequence[Pick] = ()
+    tokens: Sequence[str] = ()
+    notes: Mapping[str, str] = field(default_factory=dict)
+    layout: Sequence[Sequence[int]] = ()
+
+
+def layer_rows(layers: Iterable[int]) -> Axis:
+    picks = [{"layer": layer} for layer in layers]
+    return Axis("layer", [str(pick["layer"]) for pick in picks], picks=picks)
+
+
+def token_bars(title: str, fields: Sequence[Field], by: Sequence[str] = ()) -> Panel:
+    scale = Scale(style.COLORS[:2])
+    return Panel(title, Axis("", [""]), Axis(), fields, scale, kind="bars", by=by)
