@@ -23,15 +23,13 @@ def _gated_layers(heads: Heads, layer: int | None) -> list[int]:
 
 @checked
 def gate_map(heads: Heads, layer: int | None = None, *, ax: Axes | None = None) -> Axes:
-    """Every gate on every token: a row per head, of one layer or of all."""
+    """Draw every gate on every token: a row per head, of one layer or of all."""
     layers = _gated_layers(heads, layer)
+    numbers = [str(number) for number in layers for _ in heads.attention[number]]
+    rows = Axis("layer (a row for each head)", numbers, groups=numbers)
+    if layer is not None:
+        rows = Axis(f"head of layer {layer}", [str(head) for head in range(len(numbers))])
     gates = np.vstack([heads.gates[number].T for number in layers])
-    labels = [
-        str(n if layer is None else h) for n in layers for h in range(len(heads.attention[n]))
-    ]
-    rows = Axis(f"head of layer {layer}", labels)
-    if layer is None:
-        rows = Axis("layer (a row for each head)", labels, groups=labels)
     field = Field("gate", gates, unit="0 shut, 1 open")
     panel = Panel("", rows, Axis(), [field], Scale.of("cividis", 0, 1))
     return draw_panel(style.axes(ax, (9.0, 5.5 if layer is None else 3.0)), panel, heads.tokens)
@@ -39,7 +37,7 @@ def gate_map(heads: Heads, layer: int | None = None, *, ax: Axes | None = None) 
 
 @checked
 def gate_distribution(heads: Heads, *, ax: Axes | None = None) -> Axes:
-    """All of each layer's gate values, with each head's mean."""
+    """Draw all of each layer's gate values, with each head's mean."""
     layers = _gated_layers(heads, None)
     ax = style.layer_axes(ax, (8.0, 4.0), "gate (0 shut, 1 open)")
     edges = np.linspace(0, 1, 26)
@@ -58,7 +56,7 @@ def gate_distribution(heads: Heads, *, ax: Axes | None = None) -> Axes:
 
 @checked
 def attention_map(heads: Heads, layer: int, head: int, *, ax: Axes | None = None) -> Axes:
-    """Where each token looks. Grey is hidden: the future, and what lies beyond the window."""
+    """Draw where each token looks. Grey is hidden: the future, and what is beyond the window."""
     window, count = heads.window(layer), len(heads.tokens)
     check_choice("head", head, range(len(heads.attention[layer])))
     slides = heads.config.layers[layer].sliding and heads.config.window < heads.config.context
@@ -79,7 +77,7 @@ def attention_panel(title: str, shares: Any) -> Panel:
 
 @checked
 def first_token(heads: Heads, *, ax: Axes | None = None) -> Axes:
-    """Each head's attention on the first token, against what even attention would give."""
+    """Draw each head's attention on the first token, against what even attention would give."""
     table = heads.table()
     ax = style.layer_axes(ax, (8.0, 3.8), "attention on the first token (share)")
     ax.plot(table["layer"], table["first_token"], **style.series(0), ls="", label="one head")
@@ -92,12 +90,11 @@ def first_token(heads: Heads, *, ax: Axes | None = None) -> Axes:
 
 @checked
 def loss_change(effect: Effect, *, ax: Axes | None = None) -> Axes:
-    """How much harder a change made each token to predict."""
+    """Draw how much harder a change made each token to predict."""
     change = (effect.tokens["loss_after"] - effect.tokens["loss_before"]).to_numpy()
     panel = token_bars("", [Field("loss change", [np.nan, *change], unit="nats")])
-    ax = draw_panel(
-        style.axes(ax, (9.0, 3.2)), panel, [effect.first_token, *effect.tokens["token"]]
-    )
+    tokens = [effect.first_token, *effect.tokens["token"]]
+    ax = draw_panel(style.axes(ax, (9.0, 3.2)), panel, tokens)
     limit = 1.1 * max(float(np.abs(change).max()), 0.1)
     ax.set_ylim(-limit, limit)
     ax.set_title(style.literal(effect.summary().replace(", ", "\n", 1)), fontsize="medium")

@@ -15,7 +15,7 @@ _MOST_BARS = 20
 
 @checked
 def bits_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """Bits per weight of each rounded tensor in a `.wbk` file's table, by layer and role."""
+    """Draw the bits per weight of a `.wbk` file's rounded tensors, by layer and role."""
     style.check_columns(table, ["layer", "role", "coding", "bits_per_weight"])
     if (rounded := table[table["coding"] == "rounded"]).empty:
         raise InputError("no tensor is rounded, so there are no bits to draw")
@@ -31,7 +31,7 @@ def bits_panel(grid: LayerGrid) -> Panel:
 
 @checked
 def error_budget(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """The most harmful groups of a `weights.error_budget`, beside the whole model's KL."""
+    """Draw the most harmful groups of a `weights.error_budget`, beside the whole model's KL."""
     style.check_columns(table, ["kl", "kl_alone", "kl_restored"])
     top, ax = table.head(_MOST_BARS), style.axes(ax, (8.0, 4.8))
     bars = {

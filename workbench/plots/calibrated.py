@@ -28,7 +28,7 @@ _FILES = {
 
 @checked
 def type_map(table: pd.DataFrame | GgufFile | CalibratedGguf, *, ax: Axes | None = None) -> Axes:
-    """The type of each matrix in a GGUF file, or in the table of one, by layer and role."""
+    """Draw the type of each matrix in a GGUF file, or in the table of one, by layer and role."""
     if isinstance(table, CalibratedGguf):
         table = table.tensors
     elif isinstance(table, GgufFile):
@@ -64,7 +64,7 @@ def type_panel(grids: Mapping[tuple[Any, ...], LayerGrid]) -> Panel:
 
 @checked
 def file_frontier(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """KL against file size, for one text of a table from benchmarks/calibrated_gguf.py."""
+    """Draw KL against file size, for one text of a table from benchmarks/calibrated_gguf.py."""
     style.check_columns(table, ["method", "setting", "bytes", "kl", "kl_se"])
     ax, table = style.axes(ax), table.assign(mb=table["bytes"] / 1e6).sort_values("mb")
     for method, (label, number, line) in _FILES.items():

@@ -21,7 +21,7 @@ _DAMAGE = {
 
 @checked
 def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
-    """A column of `Drift.layers` tables, with a line for each of their `bits_per_weight`."""
+    """Draw a column of `Drift.layers` tables, with a line for each of their `bits_per_weight`."""
     style.check_columns(table, ["layer", "bits_per_weight"], value)
     ax, table = style.layer_axes(ax, (6.0, 3.8), value), table.dropna(subset=value)
     for number, (bits, rows) in enumerate(table.groupby("bits_per_weight")):
@@ -40,7 +40,7 @@ def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -
 
 @checked
 def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """`Drift.row()`s by their `bits_per_weight`: the KL, and its parts from weights and routes."""
+    """Draw the KL of `Drift.row()`s by `bits_per_weight`, and its parts: weights and routes."""
     style.check_columns(table, ["bits_per_weight", "kl"])
     ax, table = style.axes(ax), table.sort_values("bits_per_weight")
     bits = table["bits_per_weight"]
@@ -58,7 +58,7 @@ def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 
 @checked
 def flip_map(drift: Drift, start: int = 0, count: int = 48, *, ax: Axes | None = None) -> Axes:
-    """How many experts each of `count` tokens changed, in each layer."""
+    """Draw how many experts each of `count` tokens changed, in each layer."""
     if not drift.flips:
         raise InputError("this model has no experts")
     check_count("count", count)

@@ -21,7 +21,7 @@ _KINDS["padding"] = "0.5"
 def byte_map(
     spans: pd.DataFrame, part: int = 1, *, mark: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """One part of a `GgufFile.byte_map()` as a strip, with the span named `mark` pointed out."""
+    """Draw one part of a `GgufFile.byte_map()` as a strip, and point at the span named `mark`."""
     style.check_columns(spans, ["part", "kind", "name", "start", "bytes"])
     check_choice("part", part, spans["part"].unique().tolist())
     spans = spans[spans["part"] == part]
@@ -30,7 +30,7 @@ def byte_map(
 
 
 def span_panel(title: str, spans: pd.DataFrame, picks: Sequence[Mapping[str, Any]]) -> Panel:
-    """Return adjoining rows of a byte map as a strip. Each has its `picks`."""
+    """Return rows of a byte map as a strip. Each has its `picks`."""
     labels = [printable(f"{kind} {name}").strip() for kind, name in spans[["kind", "name"]].values]
     edges = [*spans["start"], (spans["start"] + spans["bytes"]).max()]
     kinds = list(spans["kind"].unique())
@@ -42,7 +42,7 @@ def span_panel(title: str, spans: pd.DataFrame, picks: Sequence[Mapping[str, Any
 
 @checked
 def indexer_map(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """An `indexer_table`: each shared layer is joined to the full layer whose pick it reuses."""
+    """Draw an `indexer_table`, joining each shared layer to the layer whose indexer it uses."""
     style.check_columns(table, ["layer", "role", "uses"])
     ax = style.layer_axes(ax, (10.0, 1.9), "")
     ax.hlines(np.zeros(len(table)), table["uses"].astype(int), table["layer"], color="0.6")

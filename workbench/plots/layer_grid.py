@@ -15,12 +15,12 @@ class LayerGrid:
     """
 
     def __init__(self, table: pd.DataFrame, layers: Iterable[int] | None = None) -> None:
-        self.table = table.assign(layer=table["layer"].astype(float).fillna(-1).astype(int))
+        self.table = table.assign(layer=table["layer"].astype(float).fillna(-1))
         self.cells = self.table.groupby(["role", "layer"], sort=False)
         self._roles = list(table["role"].unique())
         self._layers = sorted(self.table["layer"].unique() if layers is None else layers)
         self.rows = Axis("", self._roles)
-        self.columns = Axis("layer", ["none" if n < 0 else str(n) for n in self._layers])
+        self.columns = Axis("layer", ["none" if n < 0 else f"{n:.0f}" for n in self._layers])
 
     def read(self, column: str, how: Any = "sum") -> pd.DataFrame:
         """Aggregate a column in each cell. A cell without tensors is NaN."""

@@ -22,7 +22,7 @@ _SPANS |= {"year": 31_557_600, "century": 3_155_760_000}
 
 @checked
 def recovery(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """A `recovery_table`: lines are theory, and points are simulation with 95 % intervals."""
+    """Draw a `recovery_table`: theory as lines, and simulation as points with 95 % intervals."""
     style.check_columns(table, ["code", "data", "total", "loss", "simulated", "low", "high"])
     ax = style.axes(ax, (8.5, 4.2))
     losses = np.linspace(0, table["loss"].max(), 200)
@@ -42,7 +42,7 @@ def recovery(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 
 @checked
 def airtime(times: Mapping[str, link.Airtime], *, ax: Axes | None = None) -> Axes:
-    """Named transfers' time on air, and their time with the duty cycle's silences."""
+    """Draw named transfers' time on air, and their time with the duty cycle's silences."""
     if not times:
         raise InputError("there is no transfer to draw")
     ax = style.axes(ax, (9.0, 1.4 + 0.4 * len(times)))
@@ -83,7 +83,7 @@ def draw_repair(figure: Figure, repair: Repair) -> None:
 
 
 def _draw_bodies(ax: Axes, rows: NDArray[Any], present: NDArray[Any], title: str) -> None:
-    """Packet bodies as rows of grey bytes, with the absent ones struck out."""
+    """Draw packet bodies as rows of grey bytes, with the absent ones struck out."""
     ax.imshow(np.where(present[:, None], rows, np.nan), "gray", vmin=0, vmax=255, **style.RASTER)
     ax.set_facecolor(style.COLORS[4])
     for index in np.flatnonzero(~present):

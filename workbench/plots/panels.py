@@ -24,13 +24,13 @@ Grids = Sequence[tuple[Field, NDArray[Any]]]
 
 _INCHES, _NOTE_COLUMNS, _MOST_WRITTEN, _MOST_WORDS = 11, 130, 1000, 2
 _CORNER: dict[str, Any] = {"marker": [(0, 0), (1, 0), (0, -1), (0, 0)], "mew": 0, "ls": ""}
-_FRAME: dict[str, Any] = {"fill": False, "clip_on": False, "zorder": 3}
-_FRAME["path_effects"] = [withStroke(linewidth=2.5, foreground="white")]
+_FRAME: dict[str, Any] = {"fill": False, "lw": 1.4, "clip_on": False, "zorder": 3}
+_FRAME["path_effects"] = [withStroke(linewidth=3, foreground="white")]
 
 
 def draw_scene(figure: Figure, scene: Scene, picks: Picks) -> None:
     """Fill a figure with the scene's panels, and its notes below them."""
-    layout = [list(row) for row in scene.layout] or [[n] for n in range(len(scene.panels))]
+    layout: list[Any] = [*scene.layout] or [[n] for n in range(len(scene.panels))]
     heights = [max(_height(scene.panels[n]) for n in row) for row in layout]
     notes = [f"{name}: {text}" for name, text in scene.notes.items()]
     notes += [p.notes[p.values.index(picks[p.name])] for p in scene.picks if p.notes]
@@ -40,7 +40,7 @@ def draw_scene(figure: Figure, scene: Scene, picks: Picks) -> None:
     heights.append(0.15 * (foot.count("\n") + 1))
     size = _INCHES, 0.5 + sum(heights) + (1.0 if scene.tokens else 0.7) * (len(layout) - 1)
     figure.set(size_inches=size, layout_engine="constrained")
-    mosaic: Any = figure.subplot_mosaic(layout, height_ratios=heights)
+    mosaic = figure.subplot_mosaic(layout, height_ratios=heights)
     (below := mosaic.pop(-1)).set_axis_off()
     below.text(0, 1, style.literal(foot), va="top", family="monospace", size=9, in_layout=False)
     start = picks.get("start")
@@ -68,7 +68,7 @@ def draw_panel(
     column = panel.columns.picked(picks) if panel.columns.labels else picks.get("token")
     ax.set_title(style.literal(panel.title.format_map(picks)), fontsize="medium")
     if panel.columns.edges:
-        _draw_spans(ax, panel, fields[0][1][0], column)
+        _draw_spans(ax, panel, fields, column)
         return ax
     _label(ax.xaxis, panel.columns, tokens)
     if panel.kind == "bars":
@@ -85,7 +85,7 @@ def draw_panel(
 
 
 def _height(panel: Panel) -> float:
-    """Return the inches that a panel needs in a column of panels. A square one lies beside them."""
+    """Return a panel's height in inches. One of tokens by tokens spans its neighbours' rows."""
     if panel.kind == "bars" or panel.columns.edges or not panel.rows.labels:
         return 0.8 if panel.columns.edges else 1.5
     return min(0.8 + 0.16 * len(panel.rows.labels) * (1 + bool(panel.columns.labels)), 4.2)
@@ -133,9 +133,8 @@ def _draw_cells(ax: Axes, panel: Panel, fields: Grids, picked: int | None) -> No
         if field.written:
             _write(ax, field, grid, image.to_rgba(values), picked)
         if field.mark is not None:
-            _mark(
-                ax, grid != "" if grid.dtype.kind in "OU" else abs(grid) >= field.mark, panel.marks
-            )
+            marked = grid != "" if grid.dtype.kind in "OU" else abs(grid) >= field.mark
+            _mark(ax, marked, panel.marks)
 
 
 def _mark(ax: Axes, marked: NDArray[Any], meaning: str) -> None:
@@ -157,7 +156,7 @@ def _write(
     texts = grid.astype(str)
     if grid.dtype.kind not in "OU":
         texts = np.where(np.isnan(grid), "", np.char.mod(f"%.{field.decimals}f", grid))
-    wide, tall = 72 * ax.bbox.size / ax.figure.dpi / texts.shape[::-1]
+    wide, tall = np.divide(ax.bbox.size, texts.shape[::-1]) * 72 / ax.figure.dpi
     lengths = np.char.str_len(texts)
     if tall >= 7 and wide >= 4.5 * lengths.max() and texts.size <= _MOST_WRITTEN:
         for row, column in np.argwhere(lengths):
@@ -190,17 +189,18 @@ def _draw_bars(ax: Axes, scale: Scale, fields: Grids) -> None:
     ax.set_ylim(top=max(ax.get_ylim()[1], least))
 
 
-def _draw_spans(ax: Axes, panel: Panel, kinds: NDArray[Any], picked: int | None) -> None:
+def _draw_spans(ax: Axes, panel: Panel, fields: Grids, picked: int | None) -> None:
     edges, scale = np.asarray(panel.columns.edges), panel.scale
-    spans, patches = np.column_stack([edges[:-1], np.diff(edges)]), []
+    kinds, sizes = (grid[0] for _, grid in fields[:2])
+    spans, patches = np.column_stack([edges[:-1], sizes]), []
     for kind, (name, color) in enumerate(zip(scale.names, scale.colors, strict=True)):
         own = spans[kinds == kind]
         ax.broken_barh(own.tolist(), (0, 1), facecolors=[color, (color, 0.6)], lw=0)
         patches.append(Patch(color=color, label=f"{name}: {own[:, 1].sum():,} B"))
     if picked is not None:
-        ends = edges[picked : picked + 2]
+        ends = spans[picked].cumsum()
         ax.plot(ends, [1.12] * 2, color="black", linewidth=2, clip_on=False)
         ax.plot(ends.mean(), 1.25, "v", color="black", clip_on=False)
-    ax.set(xlim=edges[[0, -1]], ylim=(0, 1.4), yticks=[], xlabel="position in the file")
+    ax.set(xlim=(edges.min(), edges.max()), ylim=(0, 1.4), yticks=[], xlabel="position in the file")
     ax.xaxis.set_major_formatter(EngFormatter("B"))
     ax.legend(handles=patches, fontsize="small", **style.BESIDE)

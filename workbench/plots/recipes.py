@@ -21,7 +21,7 @@ _FACTOR = 1.5
 
 @checked
 def recipe_map(table: pd.DataFrame, value: str = "bits", *, ax: Axes | None = None) -> Axes:
-    """The "bits" or "kl" of a `Prediction`'s table, by layer and role. Grey is unchanged."""
+    """Draw the "bits" or "kl" of a `Prediction`'s table, by layer and role. Grey is unchanged."""
     check_choice("value", value, _VALUES)
     style.check_columns(table, ["layer", "role", "codec", "bytes", "weights", "kl"])
     grid = LayerGrid(table.assign(changed=table["codec"] != ORIGINAL))
@@ -41,7 +41,7 @@ def recipe_map(table: pd.DataFrame, value: str = "bits", *, ax: Axes | None = No
 
 @checked
 def prediction_check(table: pd.DataFrame, kl: str = "kl", *, ax: Axes | None = None) -> Axes:
-    """`predicted_kl` against the measured column `kl`, with a series for each `model`."""
+    """Draw `predicted_kl` against the measured column `kl`, with a series for each `model`."""
     style.check_columns(table, ["predicted_kl"], kl)
     ax, values = style.axes(ax, (5.4, 5.0)), table[["predicted_kl", kl]].to_numpy()
     ends = np.array([values[values > 0].min() / 2, values.max() * 2])

@@ -18,7 +18,7 @@ _RATIOS = {1 / 8: "1/8 or less", 1 / 2: "1/2", 1: "1: chance", 2: "2", 8: "8 or 
 
 @checked
 def route_map(routes: Routes, *, ax: Axes | None = None) -> Axes:
-    """Each token's first expert in each layer. Neighbours of one tint share an expert."""
+    """Draw each token's first expert in each layer. Neighbours of one tint share an expert."""
     ax = style.axes(ax, (9.0, 1.6 + 0.25 * len(routes.stages)))
     return draw_panel(ax, route_panel(routes), list(routes.tokens["token"]))
 
@@ -31,7 +31,7 @@ def route_panel(routes: Routes) -> Panel:
 
 @checked
 def decision(routes: Routes, layer: int, token: int = -1, *, ax: Axes | None = None) -> Axes:
-    """One token's scores, what the bias made of them, and the weights of the chosen experts."""
+    """Draw one token's router scores, with and without bias, and the chosen experts' weights."""
     table = routes.decision(layer, token)
     chosen = table.dropna(subset="choice")
     ax = style.axes(ax, (8.0, 3.4))
@@ -73,7 +73,7 @@ def _ratio_map(ax: Axes, ratios: pd.DataFrame, what: str, xlabel: str, ylabel: s
 
 @checked
 def expert_load(experts: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """From `Routes.experts()`: each expert's share of its layer's picks, over an even share."""
+    """Draw `Routes.experts()`: each expert's share of its layer's picks, over an even share."""
     style.check_columns(experts, ["layer", "expert", "share", "share_chance"])
     ratios = experts.assign(ratio=experts["share"] / experts["share_chance"])
     grid = ratios.pivot_table("ratio", "layer", "expert")
@@ -82,7 +82,7 @@ def expert_load(experts: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 
 @checked
 def specialisation(routes: Routes, layer: int, *, ax: Axes | None = None) -> Axes:
-    """Each expert's load on each text, over an even share."""
+    """Draw each expert's load on each text, over an even share."""
     shares = routes.by_text(layer)
     ax = style.axes(ax, (8.0, 2.8))
     ax.set_title(f"layer {layer}", fontsize="medium")
@@ -91,7 +91,7 @@ def specialisation(routes: Routes, layer: int, *, ax: Axes | None = None) -> Axe
 
 @checked
 def coactivation(routes: Routes, layer: int, *, ax: Axes | None = None) -> Axes:
-    """How often two experts serve one token, over what their loads alone would give."""
+    """Draw how often two experts serve one token, over what their loads alone would give."""
     ax = style.axes(ax, (6.0, 4.6))
     ax.set_title(f"layer {layer}", fontsize="medium")
     return _ratio_map(ax, routes.coactivation(layer), "tokens in common", "expert", "expert")
@@ -99,7 +99,7 @@ def coactivation(routes: Routes, layer: int, *, ax: Axes | None = None) -> Axes:
 
 @checked
 def by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes:
-    """A column of `Routes.table()`, with its chance level."""
+    """Draw a column of `Routes.table()`, with its chance level."""
     style.check_columns(table, ["layer"], value)
     ax = style.layer_axes(ax, (6.0, 3.6), value)
     ax.plot(table["layer"], table[value], **style.series(0), label="measured")
@@ -112,7 +112,7 @@ def by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes
 
 @checked
 def expert_health(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """From `Routes.table()`: the smallest and largest expert output norm, over the median."""
+    """Draw `Routes.table()`'s smallest and largest expert output norm, over the median."""
     style.check_columns(table, ["layer", "largest_norm", "smallest_norm"])
     ax = style.layer_axes(ax, (6.0, 3.6), "output norm over the median")
     for number, which in enumerate(("largest", "smallest")):

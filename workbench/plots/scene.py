@@ -45,7 +45,7 @@ class Axis:
     """Rows or columns. Without `labels` they are the scene's tokens.
 
     A click on one sets its `picks`. Neighbours in one of `groups` share a label on the axis.
-    `edges` gives columns unequal widths.
+    `edges` makes the columns spans of a file, whose sizes are the panel's second field.
     """
 
     name: str = "token"

@@ -14,7 +14,7 @@ from workbench.weights import Spectrum
 
 @checked
 def spectrum(spectrum: Spectrum, *, ax: Axes | None = None) -> Axes:
-    """Singular values beside those of noise with the same shape and energy."""
+    """Draw singular values beside those of noise with the same shape and energy."""
     ax = style.axes(ax)
     numbers = np.arange(1, len(spectrum.values) + 1)
     ax.plot(numbers, spectrum.values, color=style.COLORS[0], linewidth=2, label="this matrix")
@@ -32,7 +32,7 @@ def spectrum(spectrum: Spectrum, *, ax: Axes | None = None) -> Axes:
 def layer_map(
     table: pd.DataFrame, value: str = "error_at_break_even", *, ax: Axes | None = None
 ) -> Axes:
-    """A column of a `spectrum_table` by layer and role. Experts of one stack are averaged."""
+    """Draw a column of a `spectrum_table` by layer and role. Experts of one stack are averaged."""
     style.check_columns(table, ["layer", "role"], value)
     table = table.dropna(subset=["layer", value]).sort_values("role", kind="stable")
     grid = LayerGrid(table, range(int(table["layer"].min()), int(table["layer"].max()) + 1))

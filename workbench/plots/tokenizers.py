@@ -15,7 +15,7 @@ _PAIR_BITS, _HEADING_ROWS = 48, 0.9
 
 @checked
 def waterfall(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """Every level of a `level_table`, under the heading of its path, split by component."""
+    """Draw every level of a `level_table`, under the heading of its path, split by component."""
     style.check_columns(table, ["path", "level", "bytes"])
     ax = style.axes(ax, (8.5, 1.2 + 0.38 * len(table)))
     paths = pd.factorize(table["path"])[0]
@@ -45,7 +45,7 @@ def waterfall(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 def merge_costs(
     table: pd.DataFrame, first: int = 0, count: int = 16, *, ax: Axes | None = None
 ) -> Axes:
-    """Some rows of a `merge_table`, against the original layout and against a blind guess."""
+    """Draw some rows of a `merge_table`, against the original layout and against a blind guess."""
     style.check_columns(table, ["merge", "left", "right", "bits"])
     rows = table.iloc[first : first + count]
     if rows.empty:

@@ -18,7 +18,7 @@ _FAMILIES |= {"SVD": 4, "whitened SVD": 5}
 
 @checked
 def rank_error(table: pd.DataFrame, spectrum: Spectrum, *, ax: Axes | None = None) -> Axes:
-    """A sweep's weight error by rank, over the least possible for that matrix and for noise."""
+    """Draw a sweep's weight error by rank, and the least possible for the matrix and for noise."""
     style.check_columns(table, ["method", "rank", "weight_error"])
     ax = style.axes(ax)
     for number, (method, rows) in enumerate(
@@ -46,7 +46,7 @@ def frontier(
     bound: pd.DataFrame | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A column of a `sweep` or `compare` table against bits per weight, one curve per method.
+    """Draw a column of a `sweep` or `compare` table against bits per weight, one curve per method.
 
     The table must be of one text. Several matrices are averaged, each counting equally.
     `bound` is a `weights.rate_distortion` table, for output errors.

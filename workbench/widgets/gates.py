@@ -27,7 +27,7 @@ _MOST_ATTENTION_VALUES = 2_000_000
 
 
 class GateExplorer(WhatIfExplorer[step35.Heads]):
-    """Gates and attention; force the picked head's gate, or move the window.
+    """Shows gates and attention, and the effect of forcing a gate or changing the window.
 
     `gate` is "as learnt", "shut" or "open". A forced gate stays `at` its head while others are
     picked. A model with no gates shows its attention.

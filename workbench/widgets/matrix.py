@@ -42,7 +42,7 @@ def _default_methods(whiten: bool) -> dict[str, Method]:
 
 
 class MatrixExplorer(Explorer):
-    """Error and bytes of one setting and, given the `model`, its effect on a `passage`.
+    """Shows one codec's error and bytes and, given the `model`, its effect on a `passage`.
 
     `methods` adds codecs to the menu: each is a class or function that takes `rank`, `bits`,
     both or neither. `method`, `rank` and `bits` are where the controls start.

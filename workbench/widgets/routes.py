@@ -22,7 +22,7 @@ from workbench.widgets.what_if import Run, WhatIfExplorer, add_place
 
 
 class RouteExplorer(WhatIfExplorer[step35.Routes]):
-    """A passage's routes and one token's decision; drop an expert, the bias, or change top-k.
+    """Shows routes and router scores, and the effect of changing the experts, bias or top-k.
 
     A dropped expert stays `at` its layer while others are picked.
     """
