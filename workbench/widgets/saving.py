@@ -42,7 +42,10 @@ class SaveRow(ipywidgets.HBox):  # type: ignore[misc]
 
     def __init__(self, title: str, path: StrPath, clicked: Callable[[str], None]) -> None:
         self._ending, self._written = Path(path).suffix.lower(), set[object]()
-        self.name = ipywidgets.Text(str(new_path(path)), description="file")
+        # Sent key by key, the name could reach a busy kernel after the click.
+        self.name = ipywidgets.Text(
+            str(new_path(path)), description="file", continuous_update=False
+        )
         self.button = ipywidgets.Button(description=title, layout={"width": "auto"})
         self.button.on_click(lambda _: clicked(self.name.value.strip()))
         self.note = ipywidgets.HTML()

@@ -36,21 +36,22 @@ class _Worker:
         self._running: Work | None = None
         kernel.shell.events.register("pre_run_cell", self._finish)
 
-    def submit(self, work: "Work") -> None:
-        self.due.discard(work)
-        self._pool.submit(self._run, work)
+    def submit(self, work: "Work", action: Callable[[], None]) -> None:
+        if action is work.job:
+            self.due.discard(work)
+        self._pool.submit(self._run, work, action)
 
-    def _run(self, work: "Work") -> None:
+    def _run(self, work: "Work", action: Callable[[], None]) -> None:
         self._running = work
         try:
-            work.job()  # if it is stopped, it has said so, and the future keeps the exception
+            action()  # if it is stopped, it has said so, and the future keeps the exception
         finally:
             self._running = None
 
     def _finish(self, _cell: object) -> None:
         """Make a cell wait for all work, whose model or file it may use. An interrupt stops it."""
         for work in [*self.due]:
-            self.submit(work)
+            self.submit(work, work.job)
         last = self._pool.submit(lambda: None)
         while not last.done():
             try:
@@ -78,16 +79,16 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
     def start(self, seconds: float) -> None:
         """Run the job after `seconds`, in place of any run that is waiting or under way."""
         self.moves += 1
-        if worker := self._worker:
-            worker.due.add(self)
-        self.debounce(seconds, (lambda: worker.submit(self)) if worker else self.job)
+        if self._worker:
+            self._worker.due.add(self)
+        self.debounce(seconds, self.job)
 
     def stop(self) -> None:
         self._stopping = True
         self.show("stopping after this step...")
 
     def debounce(self, seconds: float, action: Callable[[], None]) -> None:
-        """Call `action` after `seconds`, unless a control moves first."""
+        """Run `action` on the worker after `seconds`, unless a control moves first."""
         move = self.moves
         loop = self._loop if self._loop and self._loop.is_running() else _running_loop()
         if loop is None:  # a script, where nothing queues up
@@ -95,7 +96,11 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
             return
 
         def act() -> None:
-            if move == self.moves:
+            if move != self.moves:
+                return
+            if self._worker:
+                self._worker.submit(self, action)
+            else:
                 action()
 
         loop.call_soon_threadsafe(loop.call_later, seconds, act)
