@@ -167,7 +167,7 @@ def test_tokens_stay_text_in_html(bundled):
 
 
 def test_explorers_show_the_what_if_that_their_controls_describe(bundled):
-    gates = widgets.GateExplorer(bundled, NASTY, layer=1, head=5)
+    gates = widgets.GateExplorer(bundled, NASTY, layer=1, head=5, gate="shut")
     gates.controls["layer"].value = 4
     assert gates.controls["head"].value == 3  # the last of this layer's
     gates.controls["at"].value = "layer 4, head 3"
