@@ -28,9 +28,9 @@ from workbench.weights import (
     allocate,
     predict,
 )
-from workbench.weights.lab.allocate import Menu
-from workbench.weights.lab.costs import Costs, Stake
-from workbench.weights.lab.routing import _harm
+from workbench.weights.lab.allocate import Candidates
+from workbench.weights.lab.predict import costs_of
+from workbench.weights.lab.routing import Importance, _harm
 
 FITTED, UNSEEN = sorted((FIXTURES / "sampled").glob("*.txt"))
 BITS = [Rounding(bits) for bits in (3, 4, 5, 6)]
@@ -136,7 +136,7 @@ def test_sampled_rows_give_the_exact_bytes_and_nearly_the_kl(model, calibration,
     )
     assert found.nbytes == real.model_bytes
     name = "model.embed_tokens.weight"
-    whole = Costs(model, calibration).of_change(name, real.model.matrix(name))
+    whole = costs_of(model, calibration).of_change(name, real.model.matrix(name))
     assert found.kl == pytest.approx(whole, rel=0.15)
 
 
@@ -209,8 +209,8 @@ def test_the_share_that_swaps_agrees_with_a_simulation(experts, chosen):
         values.topk(chosen).indices.sort().values
         for values in (logits, logits + noise * torch.randn_like(logits))
     )
-    # With these stakes, one swap does a harm of 1.
-    stack = [Stake(chosen / 2 / experts, 100 * chosen)] * experts
+    # With these importances, one swap does a harm of 1.
+    stack = [Importance(chosen / 2 / experts, 0, 100 * chosen)] * experts
     swapped = float((before != after).any(1).float().mean())
     assert noise * _harm([stack], 100 * experts) == pytest.approx(swapped, rel=0.2)
 
@@ -237,7 +237,7 @@ def test_error_budget_and_predict_agree(model, calibration):
 def test_allocate_finds_what_brute_force_does(model, calibration):
     names = model.select(["layers.0.mlp", "layers.3.self_attn.v_proj"])
     codecs = [Rounding(3), LowRank(40, 8), Bytes(100), None]
-    costs, fixed = Costs(model, calibration), Recipe({"layers.1": Rounding(5)})
+    costs, fixed = costs_of(model, calibration), Recipe({"layers.1": Rounding(5)})
     base = predict(model, fixed, calibration)
     tried = []
     for picks in itertools.product(codecs, repeat=len(names)):
@@ -249,7 +249,7 @@ def test_allocate_finds_what_brute_force_does(model, calibration):
         found = predict(model, recipe, calibration)
         assert found.nbytes <= size
         assert found.kl == pytest.approx(min(kl for nbytes, kl in tried if nbytes <= size))
-    for point in Menu.of(costs, codecs, fixed, names).frontier().itertuples():
+    for point in Candidates.of(costs, codecs, fixed, names).frontier().itertuples():
         assert point.kl == pytest.approx(min(kl for nbytes, kl in tried if nbytes <= point.bytes))
 
 

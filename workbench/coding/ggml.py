@@ -19,7 +19,7 @@ from workbench.coding.trellis import Floats, Integers
 from workbench.core.errors import InputError
 
 Bytes = NDArray[Any]  # of uint8
-Span = tuple[int, int]
+Limits = tuple[int, int]
 _FLOAT16_WHOLE = (-2048, 2048)  # times a power of two, each of these is a float16
 _LEAST_FLOAT16, _LARGEST_WEIGHT = 2.0**-24, 2.0**15
 _HEADROOM = 1.1  # feedback makes weights larger than they were
@@ -44,10 +44,10 @@ class Format:
 
     name: str
     group: int
-    levels: Span
+    levels: Limits
     layout: Callable[[Fields], list[Bytes]]
-    scales: Span | None = None  # None: a float16 of its own
-    offsets: Span | None = (0, 0)
+    scales: Limits | None = None  # None: a float16 of its own
+    offsets: Limits | None = (0, 0)
     curved: bool = False  # sixteen uneven levels, closer together near zero
 
     @property
@@ -201,7 +201,7 @@ def _plain_fit(format: Format, groups: Floats) -> tuple[Floats, Floats]:
     return (high - low) / format.levels[1], (high + low) / 2
 
 
-def _shared_unit(format: Format, sizes: Floats, span: Span) -> Floats:
+def _shared_unit(format: Format, sizes: Floats, span: Limits) -> Floats:
     """Return each group's block scale: a float16 whose multiples reach the largest of `sizes`."""
     groups = format.block // format.group
     least = _HEADROOM * sizes.reshape(-1, groups, sizes.shape[1]).max(1) / max(-span[0], span[1])

@@ -31,7 +31,7 @@ from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.windows import BLEND, UNSEEN_LENGTH
 from workbench.weights.engine import Engine
 from workbench.weights.lab.allocate import Candidates, budget_of
-from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.coded import Assignment, MatrixCoder
 from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.predict import prediction
 from workbench.weights.lab.recipe import Lines, Recipe
@@ -172,7 +172,7 @@ class Encoder:
     ) -> CalibratedGguf:
         self.engine.check_output(path := as_path(path), self._template)
         announce(self.engine, self._needs(target := self._target(size, bits, type, recipe)))
-        (codecs, table), coder = self._planned(target), Coder(self.engine)
+        (codecs, table), coder = self._planned(target), MatrixCoder(self.engine)
 
         def blocks(name: str) -> Iterator[bytes]:
             for run in self._types.runs[name]:

@@ -25,7 +25,7 @@ from workbench.families.registry import file_plan, graph_plan, unpacked
 from workbench.families.step35 import as_step35
 from workbench.ggufio import GgufFile, open_gguf
 from workbench.ggufio.pretokenizers import loadable_name
-from workbench.ggufio.writer import Tensors, encode_header, stored_bytes, write_gguf
+from workbench.ggufio.writer import TensorTypes, encode_header, stored_bytes, write_gguf
 from workbench.models.load import ModelSource, as_graph
 from workbench.models.model import Model
 
@@ -87,7 +87,7 @@ class GgufContents:
         )
         return open_gguf(path)
 
-    def _table(self, types: Mapping[str, str]) -> Tensors:
+    def _table(self, types: Mapping[str, str]) -> TensorTypes:
         return {name: (tensor.shape, types[name]) for name, tensor in self.tensors.items()}
 
     def _keys(self, types: Mapping[str, str]) -> dict[str, Any]:

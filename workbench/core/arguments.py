@@ -34,6 +34,7 @@ _WORDS = {
     "Calibration": "the result of weights.calibrate",
     "Matrix": "a weights.Matrix, as from weights.load_matrix",
     "Airtime": "the result of link.airtime",
+    "Engine": "a Study",
     "Encoder": "an Encoder of this explorer's format",
 }
 

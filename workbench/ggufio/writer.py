@@ -15,7 +15,7 @@ from workbench.ggufio.header import DEFAULT_ALIGNMENT, MAGIC
 from workbench.ggufio.values import encode_key, encode_string, infer_type
 
 # By name: the shape in numpy's order, and a type such as Q4_K.
-Tensors = Mapping[str, tuple[tuple[int, ...], str]]
+TensorTypes = Mapping[str, tuple[tuple[int, ...], str]]
 _VERSION = 3
 
 
@@ -31,7 +31,7 @@ def stored_bytes(shape: tuple[int, ...], kind: str) -> int:
     return (nbytes := _packed_bytes(shape, kind)) + -nbytes % DEFAULT_ALIGNMENT
 
 
-def encode_header(keys: Mapping[str, Any], tensors: Tensors) -> bytes:
+def encode_header(keys: Mapping[str, Any], tensors: TensorTypes) -> bytes:
     """Encode the keys and tensor table. Types are inferred; bytes stand for a whole key."""
     parts, offset = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(keys))], 0
     for key, value in keys.items():
@@ -46,7 +46,10 @@ def encode_header(keys: Mapping[str, Any], tensors: Tensors) -> bytes:
 
 
 def write_gguf(
-    path: StrPath, keys: Mapping[str, Any], tensors: Tensors, pack: Callable[[str], Iterable[bytes]]
+    path: StrPath,
+    keys: Mapping[str, Any],
+    tensors: TensorTypes,
+    pack: Callable[[str], Iterable[bytes]],
 ) -> None:
     """Write a GGUF file. `pack` gives a tensor's bytes, in any pieces, when its turn comes."""
     header = encode_header(keys, tensors)

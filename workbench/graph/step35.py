@@ -49,7 +49,7 @@ class RMSNorm(nn.Module):
         return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon).to(x.dtype)
 
 
-class Rope(nn.Module):
+class RotaryEmbedding(nn.Module):
     """Turns pairs of a head's entries by angles that grow with the token's position."""
 
     def __init__(self, config: Config, number: int) -> None:
@@ -72,7 +72,7 @@ class Attention(nn.Module):
     def __init__(self, config: Config, number: int) -> None:
         super().__init__()
         self.config, self.number = config, number
-        self.rope = Rope(config, number)
+        self.rope = RotaryEmbedding(config, number)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, positions: range, cache: Cache | None, tap: Tap

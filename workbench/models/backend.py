@@ -12,7 +12,7 @@ from torch import Tensor
 from workbench.checkpoints.tensors import Catalog
 from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
-from workbench.models.name_map import Conversion, Part, RowNumbers
+from workbench.models.name_map import Conversion, LiveRows, RowNumbers
 
 
 class TransformersBackend:
@@ -118,7 +118,7 @@ class GraphBackend:
             origin.name, origin.checkpoint.tensors if origin.checkpoint else {}, {}, tied
         )
         numbers = RowNumbers(stored)
-        parts: list[Part] = []
+        parts: list[LiveRows] = []
         for name, parameter in self.parameters.items():
             if (transform := origin.transforms.get(name)) is None:
                 continue

@@ -18,7 +18,7 @@ from workbench.checkpoints.tensors import Catalog, MatrixInfo, TensorInfo, exper
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Rows):
+class LiveRows(Rows):
     """Rows of a checkpoint's matrix that are rows `at` of the running module's matrix `live`."""
 
     live: MatrixInfo
@@ -46,7 +46,7 @@ class RowNumbers:
 
     def parts(
         self, parameter: str, converted: Tensor, scale: float = 1.0, *, narrow: bool = False
-    ) -> Iterator[Part]:
+    ) -> Iterator[LiveRows]:
         """Read from a converted stand-in which rows went where."""
         stacked = converted.ndim == 3
         for expert, matrix in enumerate(converted if stacked else [converted]):
@@ -63,7 +63,9 @@ class RowNumbers:
                     live = MatrixInfo(
                         name, shape, info.kind, parameter, slot, transposed, nbytes * len(matrix)
                     )
-                    yield Part(info.name, numbers[at] - self._starts[owner], live, at, scale=scale)
+                    yield LiveRows(
+                        info.name, numbers[at] - self._starts[owner], live, at, scale=scale
+                    )
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Conversion:
 
     stored: Catalog
     renamed: Mapping[str, str]
-    parts: Sequence[Part] = ()
+    parts: Sequence[LiveRows] = ()
 
 
 class NameMap(Catalog):
@@ -87,7 +89,7 @@ class NameMap(Catalog):
     ) -> None:
         stored, tensors = conversion.stored, {}
         owner: dict[int, str] = {}  # by parameter, the first tensor that it holds
-        self.parts: dict[str, list[Part]] = {}
+        self.parts: dict[str, list[LiveRows]] = {}
         for part in conversion.parts:
             name, parameter = stored.matrices[part.matrix].tensor, parameters[part.live.tensor]
             tensors[name] = _info(name, stored.tensors[name].shape, parameter, bits)
@@ -108,8 +110,10 @@ class NameMap(Catalog):
             if stack := self.parameter_of.get(info.tensor):
                 own = stack if info.expert is None else expert_name(stack, info.expert)
                 rows = torch.arange(info.shape[0])
-                self.parts[name] = [Part(name, rows, replace(info, name=own, tensor=stack), rows)]
-        self.parts_in: dict[str, list[Part]] = {}
+                self.parts[name] = [
+                    LiveRows(name, rows, replace(info, name=own, tensor=stack), rows)
+                ]
+        self.parts_in: dict[str, list[LiveRows]] = {}
         for part in (part for name in self.matrices for part in self.parts[name]):
             self.parts_in.setdefault(part.live.name, []).append(part)
         self.live = {name: parts[0].live for name, parts in self.parts_in.items()}

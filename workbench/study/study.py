@@ -19,7 +19,7 @@ from workbench.core.sizes import Size, parse_size
 from workbench.models.evaluation import Evaluation
 from workbench.models.load import ModelSource
 from workbench.models.scorer import Protocol
-from workbench.models.texts import Text, Texts, as_texts
+from workbench.models.texts import Texts, as_texts
 from workbench.study import record
 from workbench.weights import wbk
 from workbench.weights.calibration.calibrate import Calibration
@@ -71,7 +71,7 @@ class Study(Engine, display.Result):
         running: dict[str, Any] = {"memory": memory, "device": device, "executor": executor}
         cache = DiskCache(self.folder, limit)
         super().__init__(model, cache, calibration=calibration, **reading, **running)
-        self._check_unseen(self.text)
+        self.check_unseen(self.text)
         if earlier and earlier["model"]["sha256"] != self.weights_sha256:
             raise InputError(
                 f"{folder}: is a study of {earlier['model']['name']}, whose weights were not those "
@@ -143,7 +143,7 @@ class Study(Engine, display.Result):
         if unknown := protocol.keys() - usual.keys():
             raise InputError(f"a protocol has text, window and windows, but no {min(unknown)}")
         text, window, windows = (usual | protocol).values()
-        self._check_unseen(texts := as_texts(text, "evaluation"))
+        self.check_unseen(texts := as_texts(text, "evaluation"))
         self._check_unchanged()
         pairs = [(recipe, assigned(self.source, recipe, select)) for recipe in recipes]
         return self.costs.runner.measure(pairs, texts, window, windows)
@@ -183,10 +183,6 @@ class Study(Engine, display.Result):
     def nbytes(self) -> int:
         """The size of its folder."""
         return sum(self.cache.sizes().values()) + (self.folder / record.NAME).stat().st_size
-
-    def _check_unseen(self, texts: Sequence[Text]) -> None:
-        for text in filter(self.has_seen, texts):
-            raise InputError(f"{text.name}: is used for calibration, so it would flatter the score")
 
     def _state_of_weights(self) -> object:
         if not self.files:

@@ -20,6 +20,7 @@ from workbench.plots.budget import bits_panel
 from workbench.plots.layer_grid import LayerGrid
 from workbench.plots.scene import Axis, Field, Panel, Scale, Scene
 from workbench.weights import wbk
+from workbench.weights.engine import Engine
 from workbench.widgets.explorer import Values
 from workbench.widgets.sizes import SizeExplorer
 from workbench.widgets.view import Caption
@@ -47,7 +48,7 @@ class BudgetExplorer(SizeExplorer):
     @checked
     def __init__(
         self,
-        source: wbk.Encoder | StrPath | Checkpoint,
+        source: wbk.Encoder | Engine | StrPath | Checkpoint,
         *,
         bits: float = 3,
         prompt: str = "The sun rises in the east and",
@@ -70,7 +71,7 @@ class BudgetExplorer(SizeExplorer):
         typed.value = self._sizes[bits] / 1e6
         typed.observe(self._typed, "value")
         self._typed_size = typed
-        super().__init__(self._encoder.job, slider, path, beside=[typed])
+        super().__init__(self._encoder.engine, slider, path, beside=[typed])
 
     def table(self) -> pd.DataFrame:
         """The scores of every size tried so far, and then each tensor's bits per weight."""

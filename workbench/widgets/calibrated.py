@@ -21,6 +21,7 @@ from workbench.plots import style
 from workbench.plots.calibrated import type_panel
 from workbench.plots.layer_grid import LayerGrid
 from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.weights.engine import Engine
 from workbench.widgets.explorer import Values
 from workbench.widgets.sizes import SizeExplorer
 from workbench.widgets.view import Caption
@@ -39,7 +40,7 @@ class TypeExplorer(SizeExplorer):
 
     @checked
     def __init__(
-        self, encoder: Encoder | StrPath | Checkpoint, *, path: StrPath | None = None
+        self, encoder: Encoder | Engine | StrPath | Checkpoint, *, path: StrPath | None = None
     ) -> None:
         self._encoder = encoder = encoder if isinstance(encoder, Encoder) else Encoder(encoder)
         self._bits_made: float | None = None
@@ -48,7 +49,7 @@ class TypeExplorer(SizeExplorer):
         self._plans = {bits: encoder.plan(bits=bits) for bits in sizes}
         options = [(f"{bits:g} bits", bits) for bits in sizes]
         slider = ipywidgets.SelectionSlider(options=options, value=sizes[1])
-        super().__init__(encoder.job, slider, path, picks=["size"])
+        super().__init__(encoder.engine, slider, path, picks=["size"])
 
     def table(self) -> pd.DataFrame:
         """Each tensor's type at the current size."""

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +15,24 @@ from matplotlib.figure import Figure
 
 from workbench.checkpoints.names import Patterns
 from workbench.core.arguments import checked
-from workbench.core.errors import WorkbenchError
+from workbench.core.digest import digest
+from workbench.core.errors import InputError, WorkbenchError
 from workbench.core.files import StrPath
 from workbench.core.sizes import Size
-from workbench.models.load import ModelSource, load_model
-from workbench.models.scorer import Scorer
+from workbench.models.load import ModelSource
+from workbench.models.scorer import summarize
 from workbench.models.texts import Texts, as_texts
 from workbench.plots import style
 from workbench.plots.layer_grid import LayerGrid
 from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
-from workbench.weights.calibration.calibrate import Calibration, calibrate
+from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.codecs.rounding import Rounding
-from workbench.weights.lab.allocate import Menu, budget_of
+from workbench.weights.engine import Engine
+from workbench.weights.lab.allocate import Candidates, budget_of
 from workbench.weights.lab.costs import Costs
-from workbench.weights.lab.identity import identity
 from workbench.weights.lab.predict import HARSH_KL, Prediction, prediction
 from workbench.weights.lab.recipe import ORIGINAL, Lines, Recipe, label_of
-from workbench.weights.lab.what_if import Bench
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.saving import SaveRow
 from workbench.widgets.view import Caption, View, static
@@ -50,6 +49,7 @@ class _RecipeView(View):
 class _Trial:
     recipe: Recipe
     codecs: dict[str, Codec]
+    key: str
     predicted: Prediction
     to_measure: bool = False
     scores: dict[str, float] | None = None
@@ -58,6 +58,7 @@ class _Trial:
 class RecipeExplorer(Explorer):
     """Layers by roles as a grid: choose cells, and give them one of the `codecs`.
 
+    The `model` may be a `Study`, which has its own calibration and keeps what is measured here.
     Every codec is costed on every matrix first, so that each change is then a sum. It opens on the
     unchanged model, or on `recipe`; allocation keeps the `fixed` lines. Measuring scores `windows`
     windows of each `text`. `give`, `allocate`, `measure` and `save` do what the buttons do, and
@@ -69,7 +70,7 @@ class RecipeExplorer(Explorer):
     @checked
     def __init__(
         self,
-        model: ModelSource,
+        model: ModelSource | Engine,
         calibration: Calibration | None = None,
         codecs: Codec | Iterable[Codec] = _CODECS,
         *,
@@ -79,24 +80,25 @@ class RecipeExplorer(Explorer):
         windows: int | None = 2,
     ) -> None:
         self._texts, self._windows = as_texts(text, "evaluation"), windows
-        self._model = model = load_model(model)
-        calibration = calibration or calibrate(model, "*", sensitivity=True)
-        calibration.check_unseen(self._texts)
-        self._costs, self._bench = Costs(model, calibration), Bench(model, calibration)
-        self._menu = Menu.of(self._costs, codecs, Recipe(fixed), None)
+        if isinstance(model, Engine) and calibration:
+            raise InputError("a study has its own calibration; give the codecs as `codecs=`")
+        engine = model if isinstance(model, Engine) else Engine(model, calibration=calibration)
+        engine.check_unseen(self._texts)
+        self._model, self._costs = engine.source, Costs(engine)
+        self._candidates = Candidates.of(self._costs, codecs, Recipe(fixed))
         self._trials: list[_Trial] = []
         self._current = self._before = self._trial(Recipe())
         self._current = self._trial(recipe if isinstance(recipe, Recipe) else Recipe(recipe))
-        self.frontier = self._menu.frontier()
+        self.frontier = self._candidates.frontier()
         table = self._current.predicted.table
-        self._on_grid = table["matrix"].isin(list(calibration.inputs))
+        self._on_grid = table["matrix"].isin(list(engine.calibration.inputs))
         self._cells = [[*rows["matrix"]] for _, rows in LayerGrid(table[self._on_grid]).cells]
 
-        least, most = self._menu.smallest / 1e6, self._before.predicted.nbytes / 1e6
+        least, most = self._candidates.smallest / 1e6, self._before.predicted.nbytes / 1e6
         digits = max(3 - math.floor(math.log10(most)), 0)
         least = math.ceil(least * 10**digits) / 10**digits
         size = ipywidgets.FloatSlider(
-            round(4.5 * self._costs.weights / 8e6, digits),
+            round(4.5 * self._current.predicted.weights / 8e6, digits),
             min=least,
             max=max(least, most),
             step=10**-digits,
@@ -183,7 +185,7 @@ class RecipeExplorer(Explorer):
         names = [name for cell in message["cells"] for name in self._cells[cell]]
         roles = self._current.predicted.table.set_index("matrix")["role"][names].unique()
         what = f"{len(names)} matrices{f' of {roles[0]}' * (len(roles) == 1)}"
-        line = Recipe([(names, self._menu.codecs[message["codec"]])])
+        line = Recipe([(names, self._candidates.codecs[message["codec"]])])
         self._attempt(lambda: self._show(self._given(line, what)))
 
     def _given(self, line: Recipe, what: str) -> _Trial:
@@ -193,7 +195,7 @@ class RecipeExplorer(Explorer):
 
     def _allocated(self, size: Size | None) -> _Trial:
         size = round(self.controls["MB"].value * 1e6) if size is None else size
-        return self._trial(self._menu.within(budget_of(self._costs, size, None)))
+        return self._trial(self._candidates.within(budget_of(self._model, size, None)))
 
     def _ask_to_measure(self) -> None:
         self._current.to_measure = True
@@ -201,10 +203,10 @@ class RecipeExplorer(Explorer):
 
     def _trial(self, recipe: Recipe) -> _Trial:
         codecs = recipe.codecs(self._model)
-        key = identity(codecs)
-        if not (known := [trial for trial in self._trials if identity(trial.codecs) == key]):
+        key = digest(codecs)
+        if not (known := [trial for trial in self._trials if trial.key == key]):
             named = Recipe(recipe, f"recipe {len(self._trials)}: {recipe.label}")
-            known = [_Trial(named, codecs, prediction(self._costs, codecs, named.name))]
+            known = [_Trial(named, codecs, key, prediction(self._costs, codecs, named.name))]
             self._trials += known
         return known[0]
 
@@ -229,14 +231,13 @@ class RecipeExplorer(Explorer):
     def _view_key(self, values: Values) -> Hashable:
         return (*values.values(), len(self._trials))
 
-    @cached_property
-    def _scorer(self) -> Scorer:
-        scorer = Scorer.on(self._model, self._texts, None, self._windows)
-        return scorer.against(self._model, keep=True)
-
     def _score(self, trial: _Trial) -> None:
         if trial.scores is None:
-            trial.scores = self._scorer.score(self._bench.apply(trial.codecs, "a recipe").model)
+            recipes = [(trial.recipe, trial.codecs)]
+            (found,) = self._costs.runner.measure(recipes, self._texts, None, self._windows)
+            tables = pd.concat({n: each.per_token for n, each in enumerate(found)}, names=["text"])
+            windows = tables.groupby(["text", "window"]).ngroup()
+            trial.scores = summarize(tables.assign(window=windows))
 
     def _draw(self, values: Values) -> None:
         if values["measure"]:
@@ -260,7 +261,7 @@ class RecipeExplorer(Explorer):
         tried = self.table().astype(object).where(lambda table: table.notna(), None)
         parts = {
             "cells": self._cell_parts(trial),
-            "codecs": [_palette_entry(codec) for codec in self._menu.codecs],
+            "codecs": [_palette_entry(codec) for codec in self._candidates.codecs],
             "frontier": self.frontier[["bytes", "kl"]].to_numpy().tolist(),
             "tried": tried.to_dict("records"),
             "current": self._trials.index(trial),

@@ -12,7 +12,7 @@ import ipywidgets
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import StrPath, atomic_file
-from workbench.weights.job import Job
+from workbench.weights.engine import Engine
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.saving import SaveRow, check_ending, new_path, numbered, stamp
 
@@ -28,7 +28,7 @@ class SizeExplorer(Explorer):
 
     def __init__(
         self,
-        job: Job,
+        engine: Engine,
         slider: Any,
         path: StrPath | None,
         *,
@@ -37,9 +37,9 @@ class SizeExplorer(Explorer):
     ) -> None:
         if path is not None:
             check_ending(path, self._ending)
-            job.check_output(new_path(path))
+            engine.check_output(new_path(path))
         self.path: Path | None = None
-        self._job, self._wanted, self._scratch = job, path, tempfile.TemporaryDirectory()
+        self._engine, self._wanted, self._scratch = engine, path, tempfile.TemporaryDirectory()
         self._followed: float | None = None
         self._replaceable: object = ()
         self._clicks: list[tuple[str, float]] = []
@@ -54,12 +54,12 @@ class SizeExplorer(Explorer):
 
     def _keep(self, path: StrPath) -> None:
         check_ending(path, self._ending)
-        self._job.check_output(path)
+        self._engine.check_output(path)
         with self._lock:
             self._copy_file(self._made(self.controls["size"].value), path)
 
     def _copy_file(self, made: Path, path: StrPath) -> None:
-        self._job.check_output(path)
+        self._engine.check_output(path)
         with made.open("rb") as source, atomic_file(path) as target:
             shutil.copyfileobj(source, target)
         self._saving.say(_holds(Path(path), made))

@@ -32,7 +32,7 @@ Assignment = Mapping[str, Codec]  # a codec for each matrix that changes
 
 
 @dataclass(frozen=True)
-class Coded:
+class CodedMatrix:
     """A matrix's bytes. It is `calibrated` if it read statistics, and `idle` if they were empty."""
 
     data: bytes
@@ -41,7 +41,7 @@ class Coded:
     idle: bool
 
 
-class Coder:
+class MatrixCoder:
     """Takes matrices through codecs. It hashes a codec only once, so make one for each call."""
 
     def __init__(self, engine: Engine) -> None:
@@ -87,9 +87,9 @@ class Coder:
         calibrated = any(codec.uses_inputs for codec in codecs)
         return coding_bytes(infos, calibrated=calibrated, per_weight=13 if in_runs else 28)
 
-    def coded(self, name: str, codec: Codec) -> Coded:
+    def coded(self, name: str, codec: Codec) -> CodedMatrix:
         about, _, data = self._engine.result(self.task(name, codec)).partition(b"\n")
-        return Coded(data, *json.loads(about))
+        return CodedMatrix(data, *json.loads(about))
 
     def decoded(self, name: str, codec: Codec) -> Tensor:
         shape = self._engine.source.matrices[name].shape

@@ -26,7 +26,7 @@ from workbench.weights.codecs.codec import Codec, run_codec
 from workbench.weights.codecs.gptq import Gptq
 from workbench.weights.codecs.rounding import Rounding
 from workbench.weights.engine import Engine, Task
-from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.coded import Assignment, MatrixCoder
 from workbench.weights.lab.measure import Runner
 from workbench.weights.lab.routing import Importance, Routing
 from workbench.weights.matrix import Matrix
@@ -75,7 +75,7 @@ class Costs:
 
     def _second_order(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
         self.engine.calibration.check_covers(choices)
-        coder = Coder(self.engine)
+        coder = MatrixCoder(self.engine)
         loader = cache(lambda name, inputs: partial(self._sample, coder, name, inputs))
 
         def task(name: str, codec: Codec) -> Task:
@@ -101,7 +101,7 @@ class Costs:
         """Those of all calibrated matrices."""
 
         def importance(name: str) -> tuple[float, float, int]:
-            rows = self._sample(Coder(self.engine), name, "own")
+            rows = self._sample(MatrixCoder(self.engine), name, "own")
             energies = rows.matrix.weight.square().mean(1).double()
             noise = float(rows.sensitivity.double() @ energies) * float(rows.covariance.trace()) / 2
             return rows.whole_kl, noise, rows.tokens
@@ -133,7 +133,7 @@ class Costs:
         """Return measured over second-order KL, for 4 bits with or without error feedback."""
         if name not in self.heaviest:
             return 1.0
-        probe, coder = Gptq(4) if calibrated else Rounding(4), Coder(self.engine)
+        probe, coder = Gptq(4) if calibrated else Rounding(4), MatrixCoder(self.engine)
 
         def measured() -> float:
             (cost,) = self._second_order({name: [probe]})[name]
@@ -155,11 +155,11 @@ class Costs:
     def of_change(self, name: str, changed: Tensor) -> float:
         """Return the KL that these weights would add in the matrix's place."""
         self.engine.calibration.check_covers([name])
-        rows = self._sample(Coder(self.engine), name, "own")
+        rows = self._sample(MatrixCoder(self.engine), name, "own")
         kl = kl_of(rows.matrix.weight - changed, rows.sensitivity, rows.covariance)
         return kl * self.correction(name, False)
 
-    def _sample(self, coder: Coder, name: str, inputs: str) -> "_RowSample":
+    def _sample(self, coder: MatrixCoder, name: str, inputs: str) -> "_RowSample":
         matrix = coder.loader(name, inputs)()
         own = matrix.require_inputs() if inputs == "own" else self.engine.calibration.inputs[name]
         if own.is_empty:

@@ -24,7 +24,7 @@ from workbench.models.windows import TokenWindow
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.engine import Engine
-from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.coded import Assignment, MatrixCoder
 from workbench.weights.lab.recipe import Recipe
 
 _CODE = source_digest("weights/lab/measure.py")
@@ -121,7 +121,7 @@ class Runner:
         windows: int | None,
     ) -> list[list[Measurement]]:
         """Return each recipe's measurement on each text: from the cache, or else made and kept."""
-        engine, coder = self._engine, Coder(self._engine)
+        engine, coder = self._engine, MatrixCoder(self._engine)
         protocols = [(text.name, text.sha256, text.answers_only, window, windows) for text in texts]
         keys = []
         for _, assignment in recipes:
@@ -145,7 +145,11 @@ class Runner:
         return found
 
     def _made(
-        self, coder: Coder, recipe: Codec | Recipe, assignment: Assignment, scorers: list[Scorer]
+        self,
+        coder: MatrixCoder,
+        recipe: Codec | Recipe,
+        assignment: Assignment,
+        scorers: list[Scorer],
     ) -> Iterator[Measurement]:
         changed = {name: partial(coder.decoded, name, codec) for name, codec in assignment.items()}
         head, windows = (
@@ -164,7 +168,7 @@ class Runner:
             yield Measurement(row | {"protocol": str(protocol)}, asdict(protocol), origin, rows)
 
     def _sizes(
-        self, coder: Coder, recipe: Codec | Recipe, assignment: Assignment
+        self, coder: MatrixCoder, recipe: Codec | Recipe, assignment: Assignment
     ) -> dict[str, Any]:
         infos = [self._engine.source.matrices[name] for name in assignment]
         nbytes, errors, idle = 0, [], []

@@ -22,7 +22,7 @@ from workbench.weights.calibration.calibrate import Calibration, check_calibrati
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec, RoundTrip, decode_checked, warn_if_no_saving
 from workbench.weights.engine import Engine
-from workbench.weights.lab.coded import Assignment, Coder
+from workbench.weights.lab.coded import Assignment, MatrixCoder
 from workbench.weights.lab.measure import Runner
 from workbench.weights.lab.recipe import Recipe, Treatment, as_treatment, as_treatments, assigned
 from workbench.weights.matrix import load_matrix
@@ -78,7 +78,7 @@ def what_if(
     """
     treatment, model = as_treatment(codec), load_model(model)
     engine = _engine(model, calibration)
-    codecs, coder = _assignment(engine, treatment, select), Coder(engine)
+    codecs, coder = _assignment(engine, treatment, select), MatrixCoder(engine)
     coder.encode([codecs])
     decoded, rows, fitted = {}, [], 0
     for name, each in progress(codecs.items(), "decoding"):
