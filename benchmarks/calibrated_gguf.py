@@ -18,7 +18,7 @@ import torch
 from record import add, save
 from scoring import mgsm, python_source
 
-from workbench import convert, models, weights
+from workbench import Study, convert, models
 from workbench.models.load import load_paged
 from workbench.weights.calibration.windows import default_tokens, draw
 
@@ -53,12 +53,12 @@ def reading(model: Path, text: Path) -> tuple[object, ...]:
     return "-m", model, "-f", text, "-c", WINDOW, "-b", WINDOW, "-t", 1, "--no-escape"
 
 
+def study() -> Study:
+    return Study(arguments.model, folder / "study")
+
+
 def calibrate() -> None:
-    convert.Encoder(arguments.model).calibration.save(folder / "calibration.safetensors")
-
-
-def calibration() -> weights.Calibration:
-    return weights.Calibration.load(folder / "calibration.safetensors")
+    print(study().calibration)
 
 
 def prepare() -> None:
@@ -109,15 +109,15 @@ def rival(setting: str, path: Path) -> dict:
 
 
 def ours(size: int, path: Path) -> dict:
-    """Priced anew each time, and for IQ3_S also scored: those seconds are a whole command's."""
-    options = {"size": size, "calibration": calibration(), "score": "IQ3_S" in path.stem}
-    return {"bytes": convert.compress(arguments.model, path, **options).nbytes}
+    """The first rival's file is scored too, so that its seconds are a whole command's."""
+    is_first = path.stem.endswith(f"-{arguments.rivals[0]}")
+    return {"bytes": study().write(path, size=size, score=is_first).nbytes}
 
 
 def wbk(bits: float, path: Path) -> dict:
     """Decoded into an unquantized GGUF, so that it meets the same judge."""
     if not (stored := path.with_suffix(".wbk")).exists():
-        weights.wbk.compress(arguments.model, stored, bits=bits, calibration=calibration())
+        study().write(stored, bits=bits)
     convert.to_gguf(stored, path, "f16")
     return {"bytes": stored.stat().st_size}
 
@@ -181,7 +181,7 @@ folder, rows = arguments.cache / label, []
 folder.mkdir(parents=True, exist_ok=True)
 original = folder / "original.gguf"
 
-our_seconds = once("calibrate", calibrate)["seconds"]
+our_seconds = 0 if arguments.rivals_only else once("calibrate", calibrate)["seconds"]
 prepare()
 for setting in arguments.rivals:
     their_seconds = once("imatrix", imatrix)["seconds"]

@@ -49,7 +49,7 @@ def forbid(monkeypatch, *names):
         {"embed_tokens": Rounding(3)},
         MIXED,
     ],
-    ids=str,
+    ids=["all", "late", "embedding", "mixed"],
 )
 def test_a_measurement_is_what_transformers_gives(study, recipe):
     from transformers import AutoModelForCausalLM
@@ -62,7 +62,7 @@ def test_a_measurement_is_what_transformers_gives(study, recipe):
         trip = weights.round_trip(weights.load_matrix(TINY_LLAMA, name, study.calibration), codec)
         changed.get_parameter(name).data = trip.decoded
         nbytes += len(trip.data) - 2 * trip.decoded.numel()
-    text = models.Text("whole", models.Text.read(UNSEEN).content[:600])
+    text = models.Text("whole", models.Text.read(UNSEEN).content[:400])
     tokens = study.model.tokenize(text.content)[None]
     with torch.no_grad():
         p, q = (each(tokens).logits[0, :-1].log_softmax(-1) for each in (original, changed))
@@ -80,7 +80,10 @@ def test_other_families_are_measured_as_they_are_in_memory(kind, tmp_path, gpt2_
     if kind != "gpt2":
         miniature(kind, source)
     study, model = Study(source, tmp_path / "study", **QUICK), models.load_model(source)
-    for select in ("*", [name for name in model.select() if "vision" not in name][-1]):
+    for select in (
+        "*",
+        [name for name in model.select() if "language" in name or kind != "llava"][-1],
+    ):
         changed = weights.what_if(model, Rounding(3), select).model
         right = models.evaluate(changed, model, text=UNSEEN, window=64, prompts=()).scores
         found = study.measure(Rounding(3), select=select)

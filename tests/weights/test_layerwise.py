@@ -281,6 +281,6 @@ def test_a_scheduler_gives_the_serial_bytes(tmp_path):
     with LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
         spread = [*options, "--scheduler", cluster.scheduler_address]
         assert main(["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk"), *spread]) == 0
-        assert len(cluster.scheduler.task_prefixes["_do_tasks"].state_counts) > 0
+        assert len(cluster.scheduler.task_prefixes["do_tasks"].state_counts) > 0
     assert main(["compress", str(TINY_LLAMA), str(tmp_path / "b.wbk"), *options]) == 0
     assert (tmp_path / "a.wbk").read_bytes() == (tmp_path / "b.wbk").read_bytes()

@@ -28,7 +28,7 @@ from workbench.models.scorer import QUICK_LENGTH, QUICK_WINDOWS
 from workbench.models.texts import Texts, default_texts
 from workbench.models.windows import window_length
 from workbench.weights.calibration.calibrate import Calibration
-from workbench.weights.calibration.windows import BLEND, UNSEEN_LENGTH
+from workbench.weights.calibration.windows import BLEND
 from workbench.weights.engine import Engine
 from workbench.weights.lab.allocate import Candidates, budget_of
 from workbench.weights.lab.coded import Assignment, MatrixCoder
@@ -111,7 +111,7 @@ class Encoder:
     def _needs(self, target: int | Typed) -> Needs:
         load_for_writing(self.engine)
         nbytes = target if isinstance(target, int) else self._contents.nbytes(target[1])
-        length = min(UNSEEN_LENGTH, window_length(self.engine.model, None))
+        length = window_length(self.engine.model, None)
         scoring = self._costs.runner.least_bytes(self._types.matrices, length)
         return check_needs(self.engine, nbytes, calibrated=True, scoring=scoring)
 

@@ -70,9 +70,9 @@ class DiskCache:
     def write(self, key: str, data: bytes) -> None:
         """Store an entry. It is not flushed, since the checksum shows a write that was lost."""
         self.used.add(key)
-        if self._nbytes + len(data) > self.limit:
+        if len(data) < self.limit < self._nbytes + 4 + len(data):
             self.shrink(0.9 * self.limit - len(data))
-        if len(data) > self.limit and not key.startswith("results/"):
+        if self._nbytes + 4 + len(data) > self.limit and not key.startswith("results/"):
             return
         partial = self.folder / f"{key}.{secrets.token_hex(4)}.partial"
         try:

@@ -26,13 +26,16 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
 
 class _Probe(TorchDispatchMode):
-    held = peak = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.held = self.peak = 0
+        self._known: dict[str, Any] = {}  # layers repeat, and asking for shapes is slow
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         is_view = func.is_view or torch.Tag.inplace_view in func.tags or "_view" in func.name()
-        shapes = None if is_view else _on_meta(func, args, kwargs)
+        shapes = None if is_view else self._shapes(func, args, kwargs)
         outputs = [each for each in tree_leaves(shapes) if isinstance(each, Tensor)]
         # Ids, masks and a router's choices steer the computation, so they are worked out.
         if not outputs or not all(each.is_floating_point() for each in outputs):
@@ -58,15 +61,21 @@ class _Probe(TorchDispatchMode):
         self.held += nbytes
         self.peak = max(self.peak, self.held)
 
+    def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Return an operation's outputs as meta tensors; None if their shapes depend on values."""
 
-def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
-    """Return an operation's outputs as shapes; None if those depend on its inputs' values."""
+        def layout(tensor: Tensor) -> tuple[Any, ...]:
+            return tensor.shape, tensor.stride(), tensor.dtype
 
-    def shape(tensor: Tensor) -> Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        def meta(like: Tensor) -> Tensor:
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
 
-    args, kwargs = tree_map_only(Tensor, shape, (args, kwargs))
-    try:
-        return func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-    except (NotImplementedError, RuntimeError):
-        return None
+        if (key := repr((func, tree_map_only(Tensor, layout, (args, kwargs))))) not in self._known:
+            args, kwargs = tree_map_only(Tensor, meta, (args, kwargs))
+            try:
+                self._known[key] = func(
+                    *args, **kwargs | {k: "meta" for k in kwargs if k == "device"}
+                )
+            except (NotImplementedError, RuntimeError):
+                self._known[key] = None
+        return self._known[key]

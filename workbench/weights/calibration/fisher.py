@@ -14,7 +14,7 @@ from workbench.weights.calibration.stats import InputStats
 
 _STRIP = 256
 _CACHED_VALUES = 1 << 19
-_PROJECTIONS = 16
+_PROJECTIONS = 8
 
 
 def _rows_in_cache(values: Tensor) -> int:
@@ -212,8 +212,8 @@ class SensitivityRecorder(Recorder):
 def _gradient_energy(gradients: Tensor, inputs: Tensor, seed: int) -> float:
     """Estimate the squared norm of a window's gradient for the weights, from random projections."""
     luck = torch.Generator().manual_seed(seed)
-    directions = torch.randn(inputs.shape[1], _PROJECTIONS, generator=luck).to(inputs)
-    return float(((inputs @ directions).T @ gradients).square().sum()) / _PROJECTIONS
+    directions = torch.randn(_PROJECTIONS, inputs.shape[1], generator=luck).to(inputs)
+    return float((directions @ inputs.T @ gradients).square().sum()) / _PROJECTIONS
 
 
 def _sample(logits: Tensor, seed: int) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ from workbench.weights.calibration.layerwise import Windows, expert_of, routed_s
 BLEND = 0.25
 _TOKENS_PER_INPUT, _STEP, _LEAST_TOKENS, _MOST_TOKENS = 5, 2048, 16_384, 32_768
 _PHRASE, _DRAWN_FROM = 3, 4
-UNSEEN_WINDOWS, UNSEEN_LENGTH = 4, 256
+UNSEEN_WINDOWS = 4
 
 
 @dataclass(frozen=True)
@@ -122,11 +122,11 @@ def draw(
 
 
 def draw_unseen(model: Model, texts: Sequence[Text], read: Windows) -> Windows:
-    """Draw a few short windows that share next to nothing with those `read`.
+    """Draw a few windows that share next to nothing with those `read`.
 
     They come from the caller's own texts as far as those have any left, and then from ours.
     """
-    length = min(UNSEEN_LENGTH, window_length(model, None))
+    length = max((len(ids) for _, ids in read), default=window_length(model, None))
     seen = {phrase for _, ids in read for phrase in _phrases(ids, 8)}
 
     def is_new(ids: Tensor) -> bool:

@@ -7,6 +7,7 @@ far off for the few matrices that matter most, so theirs is corrected by running
 
 import json
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -34,7 +35,7 @@ from workbench.weights.matrix import Matrix
 _CODE = source_digest("weights/lab/costs.py", "weights/lab/measure.py")
 _SAMPLED_ROWS, _ROWS_PER_SAMPLE = 128, 64
 _FEW_TOKENS = 0.5
-_CORRECTED = 12
+_MOST_CORRECTED, _HEAVY = 12, 8  # times the median matrix's harm
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,9 @@ class Costs:
     def heaviest(self) -> list[str]:
         """The matrices in which noise does the most harm, whose costs are corrected."""
         harms = {n: each.noise_kl for n, each in self.importances.items() if each.tokens}
-        return sorted(harms, key=lambda name: -harms[name])[:_CORRECTED]
+        least = _HEAVY * statistics.median(harms.get(name, 0) for name in self.source.matrices)
+        heavy = [name for name, harm in harms.items() if harm > least]
+        return sorted(heavy, key=lambda name: -harms[name])[:_MOST_CORRECTED]
 
     def _corrected(self, name: str, cost: Cost | str) -> Cost | str:
         if isinstance(cost, str):
@@ -141,7 +144,9 @@ class Costs:
                 return 1.0
             table = self.runner.per_token({name: partial(coder.decoded, name, probe)}, self._unseen)
             alone = np.array([float(each == name) for each in self.source.matrices])
-            return self.routing.without_swaps(table["kl"].mean(), alone) / cost.kl
+            # One window in an odd script can have fifty times the KL of the others.
+            typical = float(table.groupby("window")["kl"].mean().median())
+            return self.routing.without_swaps(typical, alone) / cost.kl
 
         key = self._key(name, coder.digest(probe), [window.tokens for window in self._unseen])
         return float(self.engine.cache.json(key, measured))
