@@ -32,7 +32,7 @@ SHAPES = {
     "smollm2-1.7b": (49152, 2048, 8192, 32, 32, True),
     "small": (4096, 1024, 4096, 8, 8, True),
 }
-UNITS = {"MB": 1, "GB": 1000, "minutes": 60, "hours": 3600}
+UNITS = {"MB": 1, "GB": 1000}
 
 
 def random_llama(shape: str, layers: int, folder: Path) -> Path:
@@ -76,18 +76,10 @@ def watch(command: list[str], folder: Path, kill_at: float | None = None) -> dic
 
 
 def expected(command: list[str]) -> dict[str, float]:
-    started, before = time.perf_counter(), sum(os.times()[2:4])
     printed = subprocess.check_output([*command, "--dry-run"], env=ENVIRONMENT, text=True)
-    # It expects time on the clock, which a busy machine stretches.
-    share = (sum(os.times()[2:4]) - before) / (time.perf_counter() - started)
-    found = re.findall(r"([\d,.]+) (MB|GB|minutes|hours)", printed)
-    seconds, peak, least, disk, _ = (float(n.replace(",", "")) * UNITS[unit] for n, unit in found)
-    return {
-        "expected_mb": peak,
-        "least_mb": least,
-        "expected_disk_mb": disk,
-        "expected_s": seconds * share,
-    }
+    found = re.findall(r"([\d,.]+) (MB|GB)", printed)
+    least, disk, _ = (float(number.replace(",", "")) * UNITS[unit] for number, unit in found)
+    return {"least_mb": least, "expected_disk_mb": disk}
 
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -22,6 +22,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("notebooks", nargs="*", help="numbers or paths; default: all")
 parser.add_argument("--model", default=models.sample_model())
 parser.add_argument("--keep", type=Path, metavar="DIR", help="store the executed notebooks here")
+parser.add_argument("--studies", type=Path, metavar="DIR", help="shared by them, as by a reader's")
+parser.add_argument("--again", action="store_true", help="note the run as a second one")
 arguments = parser.parse_args()
 model = arguments.model
 name = model if hub_name(model) else Path(display_name(model)).name
@@ -52,12 +54,15 @@ for path in find_notebooks(arguments.notebooks):
     started, used = time.monotonic(), cpu_seconds()
     try:
         with TemporaryDirectory() as scratch:
+            if arguments.studies:
+                Path(scratch, "studies").symlink_to(arguments.studies.absolute())
             execute(notebook, path, scratch)
     except InputError as failure:
         error = str(failure).removeprefix(f"{path}: ")
     row = {
         "model": name,
         "notebook": path.stem,
+        "run": 1 + arguments.again,
         "reached_end": not error,
         "seconds": round(time.monotonic() - started),
         "cpu_seconds": round(cpu_seconds() - used),
@@ -71,5 +76,5 @@ for path in find_notebooks(arguments.notebooks):
     # Stored after each, beside the pairs of earlier runs: one pair can take many minutes.
     stored = [results.load("notebooks")] if bundled("data/results/notebooks.csv").exists() else []
     table = pd.concat([*stored, pd.DataFrame([row])])
-    table = table.drop_duplicates(["model", "notebook"], keep="last")
-    save(table.sort_values(["model", "notebook"]).fillna(""), "notebooks")
+    table = table.drop_duplicates(["model", "notebook", "run"], keep="last")
+    save(table.sort_values(["model", "notebook", "run"]).fillna(""), "notebooks")

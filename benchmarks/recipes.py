@@ -1,21 +1,18 @@
 """Predicted against measured KL for varied recipes, and `allocate` against uniform rounding."""
 
 import argparse
-import hashlib
-import json
 import random
 import time
 import warnings
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from record import race, save
+from record import save
 
-from workbench import WorkbenchWarning, models, weights
+from workbench import Study, WorkbenchWarning, models
 from workbench.checkpoints.names import layer_and_role
-from workbench.models.scorer import Scorer
 from workbench.models.texts import NAMES
 from workbench.weights import (
     Awq,
@@ -32,30 +29,23 @@ from workbench.weights import (
     Rounding,
     SearchedGgml,
 )
-from workbench.weights.lab.what_if import Bench
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("wikitext", type=Path, help="the folder holding wiki.test.raw")
-parser.add_argument("cache", type=Path, help="keeps the calibration and each finished score")
+parser.add_argument("cache", type=Path, help="holds a study of each model")
 parser.add_argument("--model", help="default: the bundled model")
 parser.add_argument("--each", type=int, default=6, help="recipes in each of five ranges of KL")
-parser.add_argument("--windows", type=int, default=2, help="of 256 tokens, for each text")
+parser.add_argument(
+    "--windows", type=int, default=1, help="of each text; twice that for one matrix"
+)
 arguments = parser.parse_args()
 warnings.simplefilter("ignore", WorkbenchWarning)
 
-model = models.load_model(arguments.model or models.sample_model())
-name = Path(arguments.model or "sample-model").name.lower()
-saved, scored = arguments.cache / f"{name}.calibration", arguments.cache / f"{name}.json"
-if not saved.exists():
-    weights.calibrate(model, "*", sensitivity=True).save(saved)
-calibration = weights.Calibration.load(saved)
-
-texts = [*models.default_texts(), models.Text.read(arguments.wikitext / "wiki.test.raw")]
-scorers = {
-    key: Scorer.on(model, [text], 256, arguments.windows).against(model, keep=True)
-    for key, text in zip((*NAMES, "wiki"), texts, strict=True)
-}
-bench, known = Bench(model, calibration), json.loads(scored.read_text()) if scored.exists() else {}
+source = arguments.model or models.sample_model()
+name, wiki = Path(source).name, models.Text.read(arguments.wikitext / "wiki.test.raw")
+texts = [*models.default_texts(), wiki]
+study = Study(source, arguments.cache / name, text=texts, windows=arguments.windows)
+model = models.open_checkpoint(source)
 
 
 def names(*kinds, layer=None):
@@ -79,7 +69,7 @@ NARROW = [
 ]
 
 
-def drawn(luck):
+def random_recipe(luck):
     """A codec for each part of the model, then another for the attention or the rest of a layer."""
     lines = {part: luck.choice(BROAD) for part in (attention, feed_forward)}
     lines[tokens] = luck.choice([None, None, Rounding(6), Rounding(5)])
@@ -105,75 +95,69 @@ def varied():
     for tried in count():
         if tried > 1000 or all(len(found) == arguments.each for found in ranges):
             return [recipe for found in ranges for recipe in found.values()]
-        recipe = drawn(luck)
-        place = edges.searchsorted(weights.predict(model, recipe, calibration).kl) - 1
+        recipe = random_recipe(luck)
+        place = edges.searchsorted(study.predict(recipe).kl) - 1
         if 0 <= place < len(ranges) and len(ranges[place]) < arguments.each:
             ranges[place][recipe.name] = recipe
 
 
-def row(recipe, group):
-    codecs = recipe.codecs(model)
-    key = hashlib.sha256(repr((codecs, arguments.windows)).encode()).hexdigest()
-    if key not in known:
-        result = bench.apply(codecs, recipe.name)
-        scores = {f"kl_{key}": s.score(result.model)["kl"] for key, s in scorers.items()}
-        known[key] = {"bytes": result.model_bytes, **scores}
-        scored.write_text(json.dumps(known))
-    found, scores = weights.predict(model, recipe, calibration), known[key]
-    assert found.nbytes == scores["bytes"]
-    kl = np.mean([scores[f"kl_{name}"] for name in NAMES])
+def row(recipe, group, **protocol):
+    found, scores = study.predict(recipe), study.measure(recipe, **protocol)
+    assert found.nbytes == scores.model_bytes[0]
+    kls = dict(zip((*NAMES, "wiki"), scores.kl, strict=True))
+    kl = np.mean([kls[name] for name in NAMES])
     print(f"{time.process_time():5.0f} s  {found.kl:.4f}  {kl:.4f}  {recipe.name}", flush=True)
     return {
         "group": group,
         "recipe": recipe.name,
         "predicted_kl": found.kl,
+        "uncorrected_kl": (found.table["kl"] / found.table["correction"]).sum(),
         "routing_kl": found.table["routing_kl"].sum(),
         "kl": kl,
-        **scores,
+        "bytes": found.nbytes,
+        **{f"kl_{key}": value for key, value in kls.items()},
+        "protocol": "; ".join(scores.protocol),
     }
 
+
+def heaviest(codec):
+    """Of the twelve matrices that are predicted to suffer most, the ten that really do."""
+    table = study.predict({blocks + tokens: codec}).table.nlargest(12, "kl")
+    alone = [Recipe({matrix: codec}, matrix) for matrix in table["matrix"]]
+    found = [row(each, f"alone, {codec.label}", windows=2 * arguments.windows) for each in alone]
+    return sorted(found, key=lambda each: -each["kl"])[:10]
+
+
+rows, bits = [], [Rounding(each) for each in range(2, 9)]
+for scope, chosen in (("all matrices", blocks + tokens), ("blocks", blocks)):
+    uniform = Recipe({chosen: Rounding(4)}, f"{scope}: uniform")
+    rows.append(row(uniform, "uniform"))
+    menus = {"rounding": bits, "GPTQ too": [*bits, *map(Gptq, (3, 4, 5, 6))]}
+    for title, menu in list(menus.items())[: 1 + (scope == "blocks")]:
+        best = study.allocate(menu, size=study.predict(uniform).nbytes, select=chosen)
+        rows.append(row(Recipe(best, f"{scope}: allocated from {title}"), "allocated"))
+rows += [*heaviest(Rounding(4)), *heaviest(Gptq(4))]
 
 usual = {"attention 4 bits, feed-forward 3": {attention: Rounding(4), feed_forward: Rounding(3)}}
 usual["all blocks by GPTQ, 4 bits"] = {blocks: Gptq(4)}
 recipes = [*(Recipe(lines, title) for title, lines in usual.items()), *varied()]
-rows = [row(recipe, "varied") for recipe in recipes]
+table = pd.DataFrame(rows + [row(recipe, "varied") for recipe in recipes])
+save(table, f"recipes-{name.lower()}")
 
-bits = [Rounding(each) for each in range(2, 9)]
-for scope, chosen in (("all matrices", blocks + tokens), ("blocks", blocks)):
-    uniform = Recipe({chosen: Rounding(4)}, f"{scope}: uniform")
-    size = weights.predict(model, uniform, calibration).nbytes
-    rows.append(row(uniform, "uniform"))
-    menus = {"rounding": bits, "GPTQ too": [*bits, *map(Gptq, (3, 4, 5, 6))]}
-    for title, menu in list(menus.items())[: 1 + (scope == "blocks")]:
-        best = weights.allocate(model, menu, calibration, size=size, select=chosen)
-        rows.append(row(Recipe(best, f"{scope}: allocated from {title}"), "allocated"))
-table = pd.DataFrame(rows)
-save(
-    table.assign(protocol="; ".join(str(s.protocols[0]) for s in scorers.values())),
-    f"recipes-{name}",
-)
-
-# A recipe that names every matrix, against the changed model's half of a default evaluation.
-default = Scorer.on(model, models.default_texts(), None, 4)
-speed = race(
-    lambda: weights.predict(model, best, calibration),
-    lambda: default.score(model),
-    rounds=1,
-    clock=time.process_time,
-)
-summary = []
-for text in ("kl", "kl_wiki"):
-    inside = table[(table["group"] != "allocated") & table[text].between(0.005, 0.5)]
+summary, kinds = [], table["group"].replace({"uniform": "recipes", "varied": "recipes"})
+for (kind, inside), text in product(table.groupby(kinds), ("kl", "kl_wiki")):
     ratios = inside["predicted_kl"] / inside[text]
     summary.append(
         {
+            "kind": kind,
             "against": text,
-            "recipes": len(inside),
-            "within_1.5": int(ratios.between(1 / 1.5, 1.5).sum()),
+            "count": len(inside),
+            **{f"within_{n}": int(ratios.between(1 / n, n).sum()) for n in (1.5, 2)},
+            "uncorrected_within_2": int(
+                (inside["uncorrected_kl"] / inside[text]).between(0.5, 2).sum()
+            ),
             "spearman": inside["predicted_kl"].rank().corr(inside[text].rank()),
             **{f"ratio_{how}": ratios.agg(how) for how in ("min", "median", "max")},
-            "predict_s": speed["ours_s"],
-            "evaluate_s": speed["peer_s"],
         }
     )
-save(pd.DataFrame(summary), f"recipes-{name}-summary")
+save(pd.DataFrame(summary), f"recipes-{name.lower()}-summary")

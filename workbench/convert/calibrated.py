@@ -60,7 +60,8 @@ class Encoder:
     ) -> None:
         self.engine = engine_for_writing(source, None if template else file_plan, **options)
         self.checkpoint = checkpoint = self.engine.source
-        self._template, self._costs = template, Costs(self.engine)
+        # Among llama.cpp's few types, corrections take minutes and give a file that is no better.
+        self._template, self._costs = template, Costs(self.engine, corrected=0)
         self._contents = gguf_contents(checkpoint, template=template)
         self._types = BlockTypes(checkpoint, self._contents)
         for name in progress(self._types.matrices, "checking"):
@@ -111,7 +112,7 @@ class Encoder:
     def _needs(self, target: int | Typed) -> Needs:
         load_for_writing(self.engine)
         nbytes = target if isinstance(target, int) else self._contents.nbytes(target[1])
-        length = window_length(self.engine.model, None)
+        length = min(QUICK_LENGTH, window_length(self.engine.model, None))
         scoring = self._costs.runner.least_bytes(self._types.matrices, length)
         return check_needs(self.engine, nbytes, calibrated=True, scoring=scoring)
 

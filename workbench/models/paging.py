@@ -134,7 +134,7 @@ class Paged(Tensor):
     def _values(self) -> Tensor:
         if self.ndim == 3:
             return torch.stack([self._expert(n)._values() for n in range(len(self))])
-        matrix = _joined([values for _, values in self.pager.runs(self.live[0])], 0)
+        matrix = torch.cat([values for _, values in self.pager.runs(self.live[0])])
         return matrix.T if self.flipped else matrix
 
     def _after(self, x: Tensor) -> Tensor:
@@ -143,7 +143,10 @@ class Paged(Tensor):
             x = x.bfloat16()
         runs = self.pager.runs(self.live[0], x.dtype)
         if self.flipped:
-            return _joined([x @ values.T for _, values in runs], 1).float()
+            product = x.new_empty(len(x), self.shape[1])
+            for rows, values in runs:
+                torch.mm(x, values.T, out=product[:, rows])
+            return product.float()
         parts = ((x[:, rows] @ values).float() for rows, values in runs)
         return functools.reduce(Tensor.add_, parts)
 
@@ -184,7 +187,3 @@ def _read(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_read(item) for item in value]
     return value._values() if isinstance(value, Paged) else value
-
-
-def _joined(parts: list[Tensor], axis: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

@@ -16,7 +16,7 @@ from workbench.weights.lab.recipe import ORIGINAL
 
 LEAST_KL, MOST_BITS = 1e-4, 8.5
 _VALUES = {"bits": "bits per weight", "kl": "predicted KL (nats per token)"}
-_FACTOR = 1.5
+_FACTOR = 2
 
 
 @checked

@@ -36,7 +36,8 @@ class _Gram:
     """A running sum of x·xᵀ. Only strips on and above the diagonal are computed."""
 
     def __init__(self) -> None:
-        self.total, self.tokens, self.energy = torch.zeros(0, 0), 0, 0.0
+        self.total, self.tokens = torch.zeros(0, 0), 0
+        self._energy, self._weighted = 0.0, 0
 
     def add(self, values: Tensor) -> None:
         if not len(self.total):
@@ -46,11 +47,15 @@ class _Gram:
             self.total[strip, start:].addmm_(values[:, strip].T, values[:, start:])
         self.tokens += len(values)
 
-    def add_weighted(self, values: Tensor, energy: Tensor, share: float) -> None:
-        """Add tokens, each counting for this `share` by its gradient's `energy` over the mean."""
-        self.energy += float(energy.sum())
-        usual = self.energy / max(self.tokens + len(values), 1) or 1.0
-        self.add(values * (1 - share + share * energy / usual).sqrt()[:, None])
+    def add_weighted(self, values: Tensor, energy: Tensor, share: float, stride: int) -> None:
+        """Add tokens, each counting for this `share` by its gradient's `energy` over the mean.
+
+        For that share, each stands for `stride` tokens, of which the others have no gradient.
+        """
+        self._energy += float(energy.sum())
+        self._weighted += len(values)
+        usual = self._energy / max(self._weighted, 1) or 1.0
+        self.add(values * (1 - share + share * stride * energy / usual).sqrt()[:, None])
 
     def finish(self) -> Tensor:
         upper = self.total.triu_().div_(max(self.tokens, 1))
@@ -121,22 +126,42 @@ class Recorder:
 
 
 class SensitivityRecorder(Recorder):
-    """Adds a backward pass from labels that the model samples itself: a Fisher estimate."""
+    """Adds a backward pass from labels that the model samples itself: a Fisher estimate.
+
+    One window in `stride` goes through `backward`, and the others through `forward` alone.
+    """
 
     def __init__(
-        self, stages: Stages, span: Span, live: Mapping[str, MatrixInfo], weighted_share: float
+        self, stages: Stages, span: Span, live: Mapping[str, MatrixInfo], share: float, stride: int
     ) -> None:
         super().__init__(stages, span, live)
-        self._weighted_share = weighted_share
+        self._share, self._stride = share, stride
         self._uses: list[tuple[str, str, Tensor, Tensor]] = []
         self._squares: dict[str, Tensor] = {}
         self._norms: dict[str, float] = defaultdict(float)
         self._lookups: dict[str, _Gram] = defaultdict(_Gram)
         self._counts: dict[str, Tensor] = {}
-        self._tokens = 0
+        self._spread, self._tokens = torch.zeros(()), 0
+
+    def forward(self, tokens: Tensor, state: State, where: str) -> State:
+        after = super().forward(tokens, state, where)
+        if self._span[1] == self._stages.end:
+            # Few tokens are ever sampled, but the logits' expected squared gradient is known.
+            logits = self._checked(after["0"], "the output")
+            for odds in (part.softmax(-1) for part in logits.split(_rows_in_cache(logits))):
+                self._spread = self._spread + (odds - odds.square()).sum(0)
+        return after
 
     def _listen(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
         reader = self._reader(name, rows) if rows.is_floating_point() else ""
+        if not reader:
+            counts = rows.flatten().bincount(minlength=self._live[name].shape[0])
+            self._counts[name] = self._counts.get(name, 0) + counts
+        if not torch.is_grad_enabled():
+            if reader == name:
+                values = self._checked(rows, f"the input of {name}")
+                self._grams[name].add(values * (1 - self._share) ** 0.5)
+            return output
         if not output.requires_grad:
             output = output.detach().requires_grad_()
         self._uses.append((name, reader, rows.detach(), output))
@@ -156,11 +181,10 @@ class SensitivityRecorder(Recorder):
         }
         with torch.enable_grad():
             after = self.forward(tokens, state, where)
-        uses, self._uses, spread = self._uses, [], torch.zeros(0)
+        uses, self._uses = self._uses, []
         self._tokens += len(tokens)
         if later is None:
-            gradient, spread = _sample(self._checked(after["0"], "the output"), seed)
-            later = {"0": gradient[None]}
+            later = {"0": _sampled_gradient(after["0"][0].detach().float(), seed)[None]}
         if not (ends := [key for key in later if after[key].requires_grad]):
             return {}
         gradients = torch.autograd.grad(
@@ -173,39 +197,32 @@ class SensitivityRecorder(Recorder):
         for (name, reader, rows, _), gradient in zip(uses, gradients[len(before) :], strict=True):
             values = self._checked(gradient, f"the gradient at {name}")
             if not reader:
-                self._look_up(name, rows.flatten(), values)
+                self._lookups[name].add(values)
                 continue
             by_output, by_token = _sums_of_squares(values)
-            if self._live[name].is_of_tokens and len(by_output) == len(spread):
-                # Few tokens are ever sampled, but for logits the expectation is known.
-                by_output = spread * (by_output.sum() / spread.sum())
             self._squares[name] = self._squares.get(name, 0) + by_output
             self._norms[name] += _gradient_energy(values, rows.flatten(0, -2).float(), seed)
             _, energy = shared.get((reader, rows.data_ptr()), (rows, 0))
             shared[reader, rows.data_ptr()] = rows, energy + by_token
         for (reader, _), (rows, energy) in shared.items():
             values = self._checked(rows, f"the input of {reader}")
-            self._grams[reader].add_weighted(values, energy, self._weighted_share)
+            self._grams[reader].add_weighted(values, energy, self._share, self._stride)
         return dict(zip(before, gradients, strict=False))
-
-    def _look_up(self, name: str, ids: Tensor, gradient: Tensor) -> None:
-        self._lookups[name].add(gradient)
-        counts = ids.bincount(minlength=self._live[name].shape[0])
-        self._counts[name] = self._counts.get(name, 0) + counts
 
     def statistics(self) -> tuple[dict[str, InputStats], dict[str, InputStats]]:
         products = {}
         for name, stats in super().statistics()[0].items():
+            rows = self._squares.get(name, torch.zeros(self._live[name].shape[0])).cpu()
+            if self._live[name].is_of_tokens and rows.shape == self._spread.shape:
+                rows = self._spread.cpu()
             # Averaged apart, inputs and gradients miss how they go together, and how tokens cancel.
-            apart = float(self._squares[name].sum()) * float(stats.covariance.trace())
-            scale = self._norms[name] / apart if apart else 0.0
-            rows = self._squares[name].cpu() * (scale / self._tokens)
-            products[name] = replace(stats, sensitivity=rows)
+            apart = float(rows.sum()) * float(stats.covariance.trace()) * self._tokens
+            products[name] = replace(stats, sensitivity=rows * (self._norms[name] / (apart or 1)))
         # For an embedding the sides swap: tokens pick the rows, and gradients weigh the columns.
-        lookups = {
-            name: InputStats(gram.finish(), gram.tokens, self._counts[name].cpu() / self._tokens)
-            for name, gram in self._lookups.items()
-        }
+        lookups = {}
+        for name, gram in self._lookups.items():
+            tokens = int((counts := self._counts[name].cpu()).sum())
+            lookups[name] = InputStats(gram.finish(), tokens, counts / tokens)
         return products, lookups
 
 
@@ -216,15 +233,14 @@ def _gradient_energy(gradients: Tensor, inputs: Tensor, seed: int) -> float:
     return float((directions @ inputs.T @ gradients).square().sum()) / _PROJECTIONS
 
 
-def _sample(logits: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """Return the loss's gradient at the logits for sampled labels, and its expected square."""
+def _sampled_gradient(logits: Tensor, seed: int) -> Tensor:
+    """Return the loss's gradient at the logits, for labels that are sampled from them."""
     odds = logits.softmax(-1)
     luck = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds)
     running = (part.cumsum(-1) for part in odds.split(_rows_in_cache(odds)))
     found = map(torch.searchsorted, running, luck.split(_rows_in_cache(odds)))
     labels = torch.cat([*found]).clamp_max(odds.shape[1] - 1)
-    spread = (odds.sum(0) - _sums_of_squares(odds)[0]).clamp_min(0)
-    return odds.scatter_add_(1, labels, -torch.ones_like(luck)), spread
+    return odds.scatter_add_(1, labels, -torch.ones_like(luck))
 
 
 def tied(lookup: InputStats, head: InputStats) -> InputStats:

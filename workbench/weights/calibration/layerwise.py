@@ -33,6 +33,7 @@ Windows = Sequence[tuple[str, Tensor]]  # each with where it came from
 Use = tuple[str, int]  # a matrix of the module, and one of its `Stages.places`
 
 _JOINED_STAGES = 16  # at most, so that a killed run loses only minutes
+_ENOUGH_TOKENS = 15_000  # for each matrix; with more, every other window's gradient will do
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Layerwise(Mapping[str, InputStats]):
         self._model = stages.model.with_lazy({}, rough=self._has_gradients)
         self._stages, self._live = stages.on(self._model), self._model.names.live_matrices(names)
         self.key = digest(key, sorted(self._live), [ids for _, ids in windows], weighting)
+        self._tokens = sum(len(ids) for _, ids in windows)
+        self._stride = 2 if self._tokens * routed_share(self._model) > _ENOUGH_TOKENS else 1
         self._states = Activations(self._stages, cache, self.key)
         self._last: tuple[str, Tensor] = ("", torch.zeros(0))  # neighbours share a covariance
 
@@ -174,7 +177,7 @@ class Layerwise(Mapping[str, InputStats]):
         live = {name: self._live[name] for name, _ in watched}
         if self._weighting.share is None:
             return Recorder(stages, span, live, self._weighting.sink)
-        return SensitivityRecorder(stages, span, live, self._weighting.share)
+        return SensitivityRecorder(stages, span, live, self._weighting.share, self._stride)
 
     @cached_property
     def _peaks(self) -> dict[Span, int]:
@@ -210,8 +213,7 @@ class Layerwise(Mapping[str, InputStats]):
         if not spans:
             return
         self._allowance.require(self._model.name, self.least_bytes)
-        tokens = sum(len(ids) for _, ids in self._windows)
-        self._cache.reserve(calibration_disk(self._model, list(self._names), tokens))
+        self._cache.reserve(calibration_disk(self._model, list(self._names), self._tokens))
         room = self._allowance.room(self.least_bytes, self._model.device)
         if self._has_gradients:
             spans = self._backwards(spans[0][0], spans[-1][1], room)
@@ -276,6 +278,9 @@ class Layerwise(Mapping[str, InputStats]):
         with self._model.running():
             if not isinstance(recorder, SensitivityRecorder):
                 return recorder.forward(tokens, state, where)
+            if number % self._stride:
+                recorder.forward(tokens, state, where)
+                return {}
             seed = self._weighting.seed * len(self._windows) + number
             return recorder.backward(tokens, state, self._gradient(span[1], number), where, seed)
 

@@ -35,7 +35,7 @@ from workbench.weights.matrix import Matrix
 _CODE = source_digest("weights/lab/costs.py", "weights/lab/measure.py")
 _SAMPLED_ROWS, _ROWS_PER_SAMPLE = 128, 64
 _FEW_TOKENS = 0.5
-_MOST_CORRECTED, _HEAVY = 12, 8  # times the median matrix's harm
+_HEAVY = 8  # times the median matrix's harm
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Cost:
 
 
 class Costs:
-    """The costs of codecs on an engine's matrices, under its calibration."""
+    """The costs of codecs on an engine's matrices, of which up to so many are `corrected`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, corrected: int = 12) -> None:
+        self._most_corrected = corrected
         self.engine, self.source, self.runner = engine, engine.source, Runner(engine)
 
     def of(self, codecs: Assignment) -> dict[str, Cost]:
@@ -124,7 +125,7 @@ class Costs:
         harms = {n: each.noise_kl for n, each in self.importances.items() if each.tokens}
         least = _HEAVY * statistics.median(harms.get(name, 0) for name in self.source.matrices)
         heavy = [name for name, harm in harms.items() if harm > least]
-        return sorted(heavy, key=lambda name: -harms[name])[:_MOST_CORRECTED]
+        return sorted(heavy, key=lambda name: -harms[name])[: self._most_corrected]
 
     def _corrected(self, name: str, cost: Cost | str) -> Cost | str:
         if isinstance(cost, str):
