@@ -12,7 +12,7 @@ from workbench.coding.ggml import FORMATS, Blocks
 from workbench.core.errors import InputError
 from workbench.weights import Ggml, InputStats, Matrix
 from workbench.weights.codecs.ggml import SearchedGgml
-from workbench.weights.quantize.knapsack import cheapest
+from workbench.weights.lab.allocate import cheapest
 
 each_type = pytest.mark.parametrize("kind", FORMATS)
 

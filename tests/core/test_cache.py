@@ -106,19 +106,21 @@ def test_a_damaged_cut_or_swapped_entry_is_made_again(tmp_path):
             assert cache.once("costs/a", lambda: b"again") == b"again" == cache.read("costs/a")
 
 
-def test_a_full_cache_drops_what_is_cheapest_and_longest_unused(tmp_path):
-    cache = DiskCache(tmp_path, 10_500)
+def test_a_full_cache_drops_what_is_cheapest_and_longest_unused_and_nothing_foreign(tmp_path):
+    cache, (a, b) = DiskCache(tmp_path, 10_500), map(digest, "ab")
     for kind in KINDS:
-        for age, name in enumerate("ab"):
+        for age, name in enumerate((a, b)):
             cache.write(f"{kind}/{name}", bytes(996))
             os.utime(tmp_path / kind / name, (age, age))
-    cache.read("matrices/a")
-    cache.write("costs/new", bytes(2000))
+    (tmp_path / "activations/mine.txt").touch()
+    cache.read(f"matrices/{a}")
+    cache.write(f"costs/{digest('new')}", bytes(2000))
     left = {f"{path.parent.name}/{path.name}" for path in tmp_path.glob("*/*")}
-    assert cache.used - left == {"activations/a", "activations/b", "matrices/b"}
+    assert cache.used - left == {f"activations/{a}", f"activations/{b}", f"matrices/{b}"}
     for number in range(30):
-        cache.write(f"calibration/{number}", bytes(700 * number))
+        cache.write(f"calibration/{digest(number)}", bytes(700 * number))
         assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 10_500
-    assert cache.read("results/a") == cache.read("results/b") == bytes(996)
+    assert cache.read(f"results/{a}") == cache.read(f"results/{b}") == bytes(996)
+    assert (tmp_path / "activations/mine.txt").exists()
     with pytest.raises(InputError, match="raise `disk`"):
         cache.reserve(11_000)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from workbench import ggufio, plots, weights, widgets
 from workbench.plots import style
 from workbench.plots.scene import Scene
-from workbench.widgets.packing import to_json
+from workbench.widgets.view import to_json
 
 # Each name, and what a reader should see of it.
 NAMES = {

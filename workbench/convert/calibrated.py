@@ -1,11 +1,14 @@
 """A GGUF file of a chosen size: a recipe of llama.cpp's types is allocated, and then written."""
 
 import math
+import shlex
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +19,10 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.wbk import weight_count
 from workbench.convert.block_types import BlockTypes, Typed, check_types
-from workbench.convert.calibrated_result import CalibratedGguf
 from workbench.convert.converting import gguf_contents
+from workbench.core import display
 from workbench.core.cache import resuming
-from workbench.core.errors import InputError, naming, warn
+from workbench.core.errors import InputError, listed, naming, warn
 from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size
@@ -42,6 +45,57 @@ from workbench.weights.needs import (
     engine_for_writing,
     load_for_writing,
 )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CalibratedGguf(display.Result):
+    """`tensors` and `scores` have a row for each tensor and text. No token reached the `idle`."""
+
+    path: Path
+    nbytes: int
+    weights: int
+    tensors: pd.DataFrame
+    scores: pd.DataFrame
+    idle: tuple[str, ...]
+    chats: bool
+    calibrated: int
+    calibrated_on: str
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.weights
+
+    @property
+    def predicted_kl(self) -> float:
+        return float(self.tensors["predicted_kl"].sum())
+
+    @property
+    def command(self) -> str:
+        """The line that runs it in llama.cpp."""
+        if self.chats:
+            return shlex.join(["llama-cli", "-m", str(self.path)])
+        return shlex.join(["llama-completion", "-m", str(self.path), "-n", "64", "-p", "Once"])
+
+    def types(self) -> pd.DataFrame:
+        """Return how many tensors, weights and bytes each type holds."""
+        by_type = self.tensors.sort_values("bits_per_weight").groupby("type", sort=False)
+        sums = {"weights": ("weights", "sum"), "bytes": ("bytes", "sum")}
+        return by_type.agg(tensors=("name", "size"), **sums).reset_index()
+
+    def _parts(self) -> list[display.Part]:
+        title = (
+            f"{self.path.name}: {self.weights:,} weights in {self.nbytes:,} bytes, "
+            f"{self.bits_per_weight:.2f} bits per weight"
+        ) + display.calibrated_share(self.calibrated, self.weights, self.calibrated_on)
+        types = self.types().map(lambda cell: cell if isinstance(cell, str) else f"{cell:,}")
+        lines = [
+            f"KL on held-out {row['text']}: {row['kl']:.3g} ± {row['kl_se']:.1g} nats; the same "
+            f"top token at {row['top1_agreement']:.0%} of {row['tokens']:,} places"
+            for row in self.scores.to_dict("records")
+        ]
+        if self.idle:
+            lines.append(f"No calibration token reached {listed(self.idle)}")
+        return [title, types, *lines, f"Run it: {self.command}"]
 
 
 class Encoder:
@@ -207,8 +261,14 @@ class Encoder:
         """Score the original with the file's matrices in their place, which serves any family."""
         texts = [text for text in default_texts() if not self.engine.has_seen(text)]
         length = min(QUICK_LENGTH, window_length(self.engine.model, None))
-        with warnings.catch_warnings(action="ignore"):  # the result names the idle matrices
-            (found,) = self._costs.runner.measure([(recipe, codecs)], texts, length, QUICK_WINDOWS)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the result names the idle matrices
+                (found,) = self._costs.runner.measure(
+                    [(recipe, codecs)], texts, length, QUICK_WINDOWS
+                )
+        except InputError as error:  # the long work is done, so it is no reason to fail
+            warn(f"{recipe.name}: is written, but not scored: {error}")
+            found = []
         table = pd.DataFrame({**each.row, "tokens": each.protocol["tokens"]} for each in found)
         return table.loc[:, "text":] if found else table
 

@@ -24,7 +24,7 @@ from workbench.core.memory import gigabytes
 # A key is "KIND/DIGEST". A full cache drops kinds in this order, and results never.
 KINDS = ("activations", "matrices", "costs", "calibration", "results")
 DEFAULT_LIMIT = 10_000_000_000
-_LOCK = "lock"
+_LOCK, _DIGEST = "lock", "[0-9a-f]" * 32  # no other file is ever dropped
 
 
 class DiskCache:
@@ -108,7 +108,7 @@ class DiskCache:
     def entries(self, kind: str) -> dict[str, os.stat_result]:
         """Return the keys of one kind, with their files' sizes and times."""
         found = {}
-        for path in self.folder.glob(f"{kind}/*"):
+        for path in self.folder.glob(f"{kind}/{_DIGEST}*"):
             with suppress(FileNotFoundError):  # another process dropped it
                 found[f"{kind}/{path.name}"] = path.stat()
         return found
@@ -152,12 +152,10 @@ def _checksum(key: str, data: bytes) -> bytes:
     return zlib.crc32(data, zlib.crc32(key.encode())).to_bytes(4)
 
 
-def check_cache_folder(folder: Path, *others: str) -> None:
-    """Refuse a folder that holds anything but entries, hidden files and the `others`."""
-    known = {*KINDS, _LOCK, *others}
-    if folder.exists() and not (
-        folder.is_dir() and {p.name for p in folder.glob("[!.]*")} <= known
-    ):
+def check_cache_folder(folder: Path) -> None:
+    """Refuse a folder that holds anything but entries and hidden files."""
+    names = {path.name for path in folder.glob("[!.]*")}
+    if folder.exists() and not (folder.is_dir() and names <= {*KINDS, _LOCK}):
         raise InputError(f"{folder}: is needed to keep work in, but holds something else")
 
 
@@ -177,7 +175,7 @@ def resuming(output: StrPath) -> Iterator[DiskCache]:
     except Timeout:
         raise InputError(f"{folder}: another run is using it") from None
     try:
-        for partial in folder.glob("*/*.partial"):
+        for partial in folder.glob(f"*/{_DIGEST}.*.partial"):
             partial.unlink()
         yield cache
         for key in cache.used:

@@ -34,7 +34,7 @@ def digest(*values: Any) -> str:
 
 def source_digest(*parts: str) -> str:
     """Hash these folders and files of the package, and the versions of torch and numpy."""
-    paths = [path for part in parts for path in _PACKAGE.glob(part)]
+    paths = [_PACKAGE / part for part in parts]
     files = [file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])]
     return digest(torch, np, [file.read_bytes() for file in sorted(files)])
 

@@ -1,7 +1,8 @@
 """How well a model predicts a text, and how far it has moved from a reference."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
@@ -15,12 +16,16 @@ from workbench.core.hub import public_name
 from workbench.core.sizes import Size
 from workbench.models.comparable import check_comparable, reader
 from workbench.models.load import ModelSource, load_within
-from workbench.models.prompts import opening
+from workbench.models.messages import apply_template, from_json
+from workbench.models.model import Model
 from workbench.models.scorer import Protocol, Scorer, paired, summarize
-from workbench.models.texts import Texts, as_texts
+from workbench.models.texts import Text, Texts, as_texts
 from workbench.models.windows import window_length
 
 _SAME_LOSS = 1e-3  # nats; one model's loss differs a little from one device to another
+# Whole words, or a few characters of a script that has no spaces.
+_OPENING = re.compile(r".{15,59}\S(?=\s)|.{0,20}", re.DOTALL)
+_LONGEST_QUESTION, _CHATS_SEARCHED = 200, 100
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -156,3 +161,30 @@ def evaluate(
         per_token=per_token,
         differences=differences,
     )
+
+
+def opening(
+    text: Text, models: Collection[Model], tokens: int
+) -> tuple[str, str | list[dict[str, str]]]:
+    """Return a text's first words or short question, to show and for `Model.generate`.
+
+    They leave each model room for `tokens` more.
+    """
+
+    def fits(model: Model, prompt: str) -> bool:
+        needed = len(model.start_tokens) + len(model.tokenize(prompt)) + tokens
+        return needed <= (model.context or needed)
+
+    if all(model.tokenizer.chat_template for model in models):
+        for chat in map(from_json, text.conversations[:_CHATS_SEARCHED]):
+            words = next((m["content"] for m in chat["messages"] if m["role"] == "user"), "")
+            asked = {"messages": [{"role": "user", "content": words}]}
+            if 0 < len(words) <= _LONGEST_QUESTION and all(
+                fits(model, apply_template(model.tokenizer, asked, open_ended=True))
+                for model in models
+            ):
+                return words, asked["messages"]
+    words = _OPENING.findall(text.content.lstrip()[:100])[0] or "\n"
+    while len(words) > 1 and not all(fits(model, words) for model in models):
+        words = words[:-1]
+    return words, words

@@ -7,12 +7,17 @@ from workbench.plots.attention import (
     gate_map,
     loss_change,
 )
-from workbench.plots.budget import bits_map, error_budget
-from workbench.plots.calibrated import file_frontier, type_map
 from workbench.plots.drift import damage, drift_by_layer, flip_map
-from workbench.plots.gguf import byte_map, indexer_map
+from workbench.plots.files import (
+    bits_map,
+    byte_map,
+    error_budget,
+    file_frontier,
+    indexer_map,
+    type_map,
+)
 from workbench.plots.link import airtime, recovery
-from workbench.plots.matrices import heatmap
+from workbench.plots.matrices import frontier, heatmap, layer_map, rank_error, spectrum
 from workbench.plots.recipes import prediction_check, recipe_map
 from workbench.plots.routing import (
     by_layer,
@@ -23,6 +28,4 @@ from workbench.plots.routing import (
     route_map,
     specialisation,
 )
-from workbench.plots.spectra import layer_map, spectrum
 from workbench.plots.tokenizers import merge_costs, waterfall
-from workbench.plots.tradeoffs import frontier, rank_error

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from workbench.plots import style
-from workbench.plots.matrices import draw_weights
-from workbench.plots.tradeoffs import draw_frontier
+from workbench.plots.matrices import draw_frontier, draw_weights
 
 CORNER = 24
 _MOST_BITS, _LEAST_ERROR, _MOST_ERROR = 12.0, 2e-3, 2.0

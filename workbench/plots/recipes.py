@@ -8,9 +8,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.plots import style
-from workbench.plots.layer_grid import LayerGrid
 from workbench.plots.panels import draw_panel
-from workbench.plots.scene import Field, Panel, Scale
+from workbench.plots.scene import Field, LayerGrid, Panel, Scale
 from workbench.weights.lab.predict import HARSH_KL
 from workbench.weights.lab.recipe import ORIGINAL
 

@@ -10,8 +10,7 @@ from workbench.core.errors import InputError
 from workbench.core.files import StrPath, as_path, atomic_file, bundled, check_output
 from workbench.core.hub import display_name, public_name
 from workbench.core.progress import progress
-from workbench.reports.index import is_page, write_index
-from workbench.reports.pages import render
+from workbench.reports.pages import is_page, render, write_index
 from workbench.reports.running import execute, point_at, read_notebook, without_path
 
 __all__ = ["report"]

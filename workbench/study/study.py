@@ -64,8 +64,9 @@ class Study(Engine, display.Result):
             as_path(folder).absolute(),
             None if disk is None else parse_size(disk, "disk"),
         )
-        check_cache_folder(self.folder, record.NAME)
         earlier = record.read(self.folder) if (self.folder / record.NAME).exists() else None
+        if not earlier:
+            check_cache_folder(self.folder)
         self.text, self.window, self.windows = as_texts(text, "evaluation"), window, windows
         reading: dict[str, Any] = {"blend": blend, "tokens": tokens, "seed": seed}
         running: dict[str, Any] = {"memory": memory, "device": device, "executor": executor}

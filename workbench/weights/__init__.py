@@ -19,11 +19,10 @@ from workbench.weights.codecs.rounding import Rounding
 from workbench.weights.engine import calibrate
 from workbench.weights.heal import Healed, heal
 from workbench.weights.lab.allocate import allocate
-from workbench.weights.lab.error_budget import error_budget
 from workbench.weights.lab.predict import Prediction, predict
 from workbench.weights.lab.recipe import Recipe
 from workbench.weights.lab.spectra import Spectrum, spectrum, spectrum_table
 from workbench.weights.lab.sweeps import rank_sweep, sweep
-from workbench.weights.lab.what_if import WhatIf, compare, what_if
+from workbench.weights.lab.what_if import WhatIf, compare, error_budget, what_if
 from workbench.weights.matrix import Matrix, load_matrices, load_matrix
 from workbench.weights.svd import Factors, factorize

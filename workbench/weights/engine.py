@@ -30,8 +30,8 @@ from workbench.models.model import Model
 from workbench.models.stages import Stages, is_small
 from workbench.models.texts import Text, Texts, default_texts
 from workbench.weights.calibration.calibrate import Calibration
-from workbench.weights.calibration.fingerprints import fingerprints
 from workbench.weights.calibration.layerwise import Layerwise, Weighting
+from workbench.weights.calibration.storage import fingerprints
 from workbench.weights.calibration.windows import BLEND, Reading, draw_unseen
 from workbench.weights.settings import DEFAULTS
 
@@ -153,6 +153,12 @@ class Engine:
     def calibration(self) -> Calibration:
         """The statistics of every matrix, with sensitivities. The first use runs the model."""
         return self.given or self._measured(self.planned_calibration)
+
+    @property
+    def calibrating_bytes(self) -> int:
+        """The memory that the `calibration` still needs."""
+        inputs = self.planned_calibration.inputs
+        return inputs.least_bytes if isinstance(inputs, Layerwise) else 0
 
     def calibrate(self, select: Patterns | None = None, **options: Any) -> Calibration:
         """Make another calibration with the `options` of `weights.calibrate`, and keep it too."""

@@ -13,7 +13,7 @@ from workbench.core.files import StrPath
 from workbench.core.memory import Allowance, gigabytes
 from workbench.models.load import implied_by
 from workbench.models.transformers_loading import NotCausalError
-from workbench.weights.calibration.layerwise import Layerwise, calibration_disk
+from workbench.weights.calibration.layerwise import calibration_disk
 from workbench.weights.calibration.windows import default_tokens
 from workbench.weights.engine import Engine
 
@@ -113,8 +113,7 @@ def check_needs(engine: Engine, output: int, *, calibrated: bool, scoring: int =
             engine.planned_calibration,
             engine.reading.tokens or default_tokens(source),
         )
-        if isinstance(planned.inputs, Layerwise) and not engine.given:
-            least = max(least, planned.inputs.least_bytes)
+        least = max(least, engine.calibrating_bytes)
         held = [info for name, info in source.matrices.items() if name in engine.model.matrices]
         planned.check_covers(info.name for info in held if is_coded(info))
         planned.check_model(source, [info.name for info in held])

@@ -73,7 +73,7 @@ class Encoder:
     ) -> None:
         if data_free and options.get("calibration") is not None:
             raise InputError("data-free coding uses no calibration")
-        if not isinstance(source, Engine):
+        if not isinstance(source, Engine) or settings.calibration_tokens:
             options |= {
                 "tokens": settings.calibration_tokens,
                 "weighted_share": settings.weighted_share,

@@ -16,9 +16,8 @@ from workbench.core.arguments import checked
 from workbench.core.errors import check_positive
 from workbench.core.files import StrPath
 from workbench.core.sizes import Size, parse_size
-from workbench.plots.budget import bits_panel
-from workbench.plots.layer_grid import LayerGrid
-from workbench.plots.scene import Axis, Field, Panel, Scale, Scene
+from workbench.plots.files import bits_panel
+from workbench.plots.scene import Axis, Field, LayerGrid, Panel, Scale, Scene
 from workbench.weights import wbk
 from workbench.weights.engine import Engine
 from workbench.widgets.explorer import Values

@@ -18,9 +18,8 @@ from workbench.core.errors import WorkbenchWarning
 from workbench.core.files import StrPath
 from workbench.ggufio import GgufFile, open_gguf
 from workbench.plots import style
-from workbench.plots.calibrated import type_panel
-from workbench.plots.layer_grid import LayerGrid
-from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
+from workbench.plots.files import type_panel
+from workbench.plots.scene import Axis, Field, LayerGrid, Panel, Pick, Scale, Scene
 from workbench.weights.engine import Engine
 from workbench.widgets.explorer import Values
 from workbench.widgets.sizes import SizeExplorer

@@ -19,8 +19,8 @@ from workbench.plots import style
 from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene, layer_rows, token_bars
 from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values
-from workbench.widgets.passage import PASSAGE, PassageBox, token_table
 from workbench.widgets.view import Caption
+from workbench.widgets.what_if import PASSAGE, PassageBox, token_table
 
 
 class DriftExplorer(Explorer):

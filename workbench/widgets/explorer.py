@@ -20,8 +20,7 @@ from workbench.core.files import StrPath, atomic_file
 from workbench.plots import style
 from workbench.plots.panels import draw_scene
 from workbench.plots.scene import Scene
-from workbench.widgets.packing import to_json
-from workbench.widgets.view import Caption, View, saved_html
+from workbench.widgets.view import Caption, View, saved_html, to_json
 from workbench.widgets.work import Superseded, Work
 
 _SETTLE_SECONDS, _TYPING_SECONDS, _SAVING_SECONDS = 0.02, 0.35, 0.5

@@ -16,8 +16,7 @@ from workbench.models.load import ModelSource, as_graph
 from workbench.plots.attention import attention_panel
 from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.explorer import Values
-from workbench.widgets.passage import PASSAGE
-from workbench.widgets.what_if import Run, WhatIfExplorer, add_place
+from workbench.widgets.what_if import PASSAGE, Run, WhatIfExplorer, add_place
 
 _GATE_SETTINGS = {"as learnt": None, "shut": 0.0, "open": 1.0}
 _MOST_WINDOW, _MOVED = 512, 0.02

@@ -7,7 +7,7 @@ from workbench import ggufio
 from workbench.core.arguments import checked
 from workbench.core.errors import no_match, printable
 from workbench.core.files import StrPath, reading
-from workbench.plots.gguf import span_panel
+from workbench.plots.files import span_panel
 from workbench.plots.scene import Pick, Scene
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption

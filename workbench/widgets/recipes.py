@@ -23,8 +23,8 @@ from workbench.models.load import ModelSource
 from workbench.models.scorer import summarize
 from workbench.models.texts import Texts, as_texts
 from workbench.plots import style
-from workbench.plots.layer_grid import LayerGrid
 from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
+from workbench.plots.scene import LayerGrid
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.codecs.rounding import Rounding

@@ -17,8 +17,7 @@ from workbench.models.load import ModelSource, as_graph
 from workbench.plots.routing import route_panel
 from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.explorer import Values
-from workbench.widgets.passage import PASSAGE
-from workbench.widgets.what_if import Run, WhatIfExplorer, add_place
+from workbench.widgets.what_if import PASSAGE, Run, WhatIfExplorer, add_place
 
 
 class RouteExplorer(WhatIfExplorer[step35.Routes]):

@@ -17,14 +17,14 @@ from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.hub import public_name
 from workbench.models.texts import Text
 from workbench.weights.calibration import storage
-from workbench.weights.calibration.fingerprints import (
+from workbench.weights.calibration.layerwise import Layerwise, Windows
+from workbench.weights.calibration.stats import InputStats
+from workbench.weights.calibration.storage import (
     Fingerprint,
     as_fingerprint,
     is_same,
     vector_names,
 )
-from workbench.weights.calibration.layerwise import Layerwise, Windows
-from workbench.weights.calibration.stats import InputStats
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,10 +21,9 @@ from workbench.core.errors import InputError
 from workbench.core.memory import Allowance, trim
 from workbench.core.progress import progress
 from workbench.models import stages as staging
-from workbench.models.activations import Activations
 from workbench.models.paging import fastest_float32, reading_bytes
 from workbench.models.probe import peak_bytes
-from workbench.models.stages import Span, Stages, State
+from workbench.models.stages import Activations, Span, Stages, State
 from workbench.weights.calibration.fisher import Recorder, SensitivityRecorder, tied
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.calibration.storage import from_triangle, lower_triangle, symmetric
@@ -205,6 +204,9 @@ class Layerwise(Mapping[str, InputStats]):
 
     @property
     def least_bytes(self) -> int:
+        """The memory that the rest of the work needs."""
+        if not self._is_missing(self._watched((0, self._stages.end))):
+            return 0
         return max(self._peaks.values()) + reading_bytes(self._model)
 
     def run(self) -> None:

@@ -1,4 +1,8 @@
-"""llama.cpp's block types, filled by `gguf` or by our own search."""
+"""llama.cpp's block types, filled by `gguf` or by our own search.
+
+The search rounds groups of columns strongest first. Each group's scale is searched when its turn
+comes, on weights that have already moved to make up for the groups before it.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.coding.ggml import FORMATS
+from workbench.coding.ggml import FORMATS, Blocks, Format
+from workbench.coding.trellis import Floats
 from workbench.core.errors import InputError, check_choice, naming
+from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.codec import Codec, Shape, check_length
 from workbench.weights.matrix import Matrix
-from workbench.weights.quantize.ggml import encode, group_feedback
+from workbench.weights.quantize.error_feedback import Feedback, even_blocks
 
 GGML_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4")
 _METHODS = {
@@ -20,6 +26,11 @@ _METHODS = {
     "variances": "ggml, weighted by input",
     "covariance": "ggml, with feedback",
 }
+# Damping hedges against text unlike the calibration's. It adds to each variance a share of itself
+# and of the median one, and more of both where the tokens are few beside the inputs.
+_OWN_DAMPING, _MEDIAN_DAMPING, _FEW_TOKENS_DAMPING = 0.005, 0.2, 0.3
+_LEAST_MEDIAN = 1e-3  # of the mean, for inputs that are mostly dead
+_ROWS_FOR_ORDER, _ENTRIES_AT_ONCE = 256, 2**21
 
 
 class GgmlBlocks(Codec):
@@ -101,6 +112,49 @@ class SearchedGgml(GgmlBlocks):
         with naming(matrix.name):
             format = FORMATS[self.type]
             factor = partial(group_feedback, matrix.weight, inputs, format.group)
-            return encode(
+            return _blocks(
                 matrix.weight, matrix.factored((self.using, format.group), factor), format
             )
+
+
+def group_feedback(weight: Tensor, inputs: InputStats | None, group: int) -> Feedback:
+    """Order and factor the inputs, keeping together each `group` that shares a scale.
+
+    Those with strong inputs and large steps go first, while most is left to make up for them.
+    """
+    blocks = even_blocks(weight.shape[1], group)
+    if inputs is None or inputs.is_empty:
+        return replace(Feedback.none(np.ones(weight.shape[1], np.float32)), blocks=blocks)
+    variances = inputs.covariance.diagonal()
+    strengths = variances.sqrt().reshape(-1, group).numpy()
+    some_rows = weight[:: len(weight) // _ROWS_FOR_ORDER + 1].unflatten(1, (-1, group))
+    steps = some_rows.abs().amax(2).square().mean(0).numpy()
+    groups = (-steps * strengths.mean(1)).argsort(stable=True)
+    order = groups[:, None] * group + (-strengths[groups]).argsort(stable=True)
+    few = _FEW_TOKENS_DAMPING * len(variances) / max(inputs.tokens, 1)
+    median = max(float(variances.median() / variances.mean()), _LEAST_MEDIAN)
+    return Feedback.of(
+        inputs,
+        blocks,
+        own=_OWN_DAMPING + few,
+        mean=(_MEDIAN_DAMPING + few) * median,
+        order=order.ravel(),
+    )
+
+
+def _blocks(weight: Tensor, feedback: Feedback, format: Format) -> bytes:
+    """Return the blocks of an [outputs, inputs] matrix, given its `group_feedback`."""
+    parts = weight.split(max(256, _ENTRIES_AT_ONCE // weight.shape[1]))
+    return b"".join(_round_rows(part, feedback, format).pack().tobytes() for part in parts)
+
+
+def _round_rows(weight: Tensor, feedback: Feedback, format: Format) -> Blocks:
+    columns = weight.T.contiguous().numpy()
+    blocks, alone = Blocks(format, columns), np.eye(format.group, dtype=np.float32)
+
+    def round_group(group: slice, wanted: Floats) -> Floats:
+        lower = alone if feedback.weights is None else feedback.weights[group, group]
+        return blocks.round(feedback.order[group], wanted, lower)
+
+    feedback.quantize(columns[feedback.order], round_group)
+    return blocks

@@ -20,7 +20,7 @@ from workbench.checkpoints.names import layer_and_role, without_expert
 from workbench.core.digest import source_digest
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.models.windows import TokenWindow
+from workbench.models.windows import TokenWindow, window_length
 from workbench.weights.calibration.stats import InputStats, importance_sample
 from workbench.weights.calibration.windows import draw_unseen
 from workbench.weights.codecs.codec import Codec, run_codec
@@ -70,6 +70,9 @@ class Costs:
 
     def options(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
         """Return each choice's cost for each matrix; or, where a codec refuses it, the reason."""
+        pairs = [(name, codec) for name, codecs in choices.items() for codec in codecs]
+        if self._most_corrected:
+            self.runner.require(pairs, window_length(self.engine.model, None), calibrates=True)
         found = self._second_order(choices)
         for name in progress([name for name in self.heaviest if name in found], "correcting"):
             found[name] = [self._corrected(name, cost) for cost in found[name]]

@@ -16,11 +16,11 @@ from workbench import __version__
 from workbench.checkpoints.wbk import is_mask
 from workbench.core.digest import source_digest
 from workbench.core.progress import progress
-from workbench.models.activations import Activations
 from workbench.models.paging import LazyMatrices, reading_bytes
 from workbench.models.scorer import Scorer, score_window, scoring_bytes, summarize
+from workbench.models.stages import Activations
 from workbench.models.texts import Text
-from workbench.models.windows import TokenWindow
+from workbench.models.windows import TokenWindow, window_length
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.engine import Engine
@@ -80,6 +80,14 @@ class Runner:
         largest = max((math.prod(source.matrices[name].shape) for name in changed), default=0)
         return self._window_bytes(length) + reading_bytes(source) + 12 * largest
 
+    def require(self, pairs: Sequence[tuple[str, Codec]], length: int, calibrates: bool) -> None:
+        """Refuse at once, for the most that any step with these matrices and codecs needs."""
+        engine, running = self._engine, self.least_bytes((name for name, _ in pairs), length)
+        least = max(
+            running, MatrixCoder(engine).memory(pairs), calibrates and engine.calibrating_bytes
+        )
+        engine.allowance.require(engine.source.name, least)
+
     def per_token(self, changed: LazyMatrices, windows: Sequence[TokenWindow]) -> pd.DataFrame:
         """Return `score_window`'s rows for the model with these matrices."""
         engine, names = self._engine, self._engine.model.names
@@ -130,6 +138,10 @@ class Runner:
         stored = {key: engine.cache.read(key) for row in keys for key in row}
         missing = [n for n, row in enumerate(keys) if not all(stored[key] for key in row)]
         scorers = [Scorer.on(engine.model, [t], window, windows) for t in texts] if missing else []
+        if missing:
+            pairs = [pair for number in missing for pair in recipes[number][1].items()]
+            length = window_length(engine.model, window)
+            self.require(pairs, length, any(codec.uses_inputs for _, codec in pairs))
         coder.encode([recipes[number][1] for number in missing])
         for number in progress(missing, "comparing"):
             todo = {k: s for k, s in zip(keys[number], scorers, strict=True) if not stored[k]}
