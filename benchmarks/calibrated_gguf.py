@@ -11,6 +11,7 @@ import os
 import re
 import subprocess
 import time
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -53,6 +54,7 @@ def reading(model: Path, text: Path) -> tuple[object, ...]:
     return "-m", model, "-f", text, "-c", WINDOW, "-b", WINDOW, "-t", 1, "--no-escape"
 
 
+@cache
 def study() -> Study:
     return Study(arguments.model, folder / "study")
 

@@ -272,14 +272,14 @@ def _bars() -> Iterator[type[Bar]]:
 
 
 def _client_errors() -> tuple[type[Exception], ...]:
-    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+    from huggingface_hub.utils import httpx
 
     return OSError, ValueError, httpx.HTTPError
 
 
 def _explained(name: str, error: BaseException, what: str = "") -> WorkbenchError:
     from huggingface_hub import errors
-    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+    from huggingface_hub.utils import httpx
 
     # The client reports a failed request as "not in the cache", with the failure as its cause.
     if isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError):

@@ -20,14 +20,14 @@ _FRAGMENTATION = 1.25  # what the allocator holds, over what is in use
 
 def peak_bytes(work: Callable[[], object]) -> int:
     """Return the most memory that `work` would take. Its values are wrong, so give it copies."""
-    with _Probe() as probe:
+    with (probe := _Probe()):
         work()
     return round(_FRAGMENTATION * probe.peak)
 
 
 class _Probe(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.held = self.peak = 0
         self._known: dict[str, Any] = {}  # layers repeat, and asking for shapes is slow
 

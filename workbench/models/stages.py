@@ -82,7 +82,7 @@ class Stages:
     ) -> State:
         """Return the state after a span, given that before it. At the end it is the logits.
 
-        `begin` is called once the skipped part is over.
+        `tokens` are one window or a batch of them. `begin` is called once the skipped part is over.
         """
         (start, stop), replaced = span, {}
 
@@ -108,7 +108,9 @@ class Stages:
             begin()
         try:
             with _forwards(replaced):
-                return {"0": self.model.backend.forward(tokens[None].to(self.model.device))}
+                return {
+                    "0": self.model.backend.forward(torch.atleast_2d(tokens).to(self.model.device))
+                }
         except _StopError as stopped:
             output = stopped.output
         self._forms.setdefault(stop, output)

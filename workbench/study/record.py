@@ -48,8 +48,8 @@ def write(engine: Engine, model: object, texts: Sequence[Text], settings: dict[s
         "text": [*map(_stored_text, texts)],
         "versions": versions(),
     }
-    with atomic_file(folder / NAME) as file:
-        file.write(json.dumps(record | {"checksum": _checksum(record)}, indent=1).encode())
+    with atomic_file(folder / NAME) as output:
+        output.write(json.dumps(record | {"checksum": _checksum(record)}, indent=1).encode())
 
 
 def read(folder: Path) -> dict[str, Any]:

@@ -140,7 +140,7 @@ class Study(Engine, display.Result):
     def _measurements(
         self, recipes: Sequence[Codec | Recipe], select: Patterns | None, **protocol: Any
     ) -> list[list[Measurement]]:
-        usual = {"text": self.text, "window": self.window, "windows": self.windows}
+        usual: dict[str, Any] = {"text": self.text, "window": self.window, "windows": self.windows}
         if unknown := protocol.keys() - usual.keys():
             raise InputError(f"a protocol has text, window and windows, but no {min(unknown)}")
         text, window, windows = (usual | protocol).values()

@@ -76,11 +76,11 @@ class Engine:
         self.reading = Reading(text=text, tokens=tokens, blend=blend, sensitivity=True)
         self.given, self.seed = calibration if isinstance(calibration, Calibration) else None, seed
         self._weighted_share, self.executor = weighted_share, executor
-        self.allowance, self.device = Allowance(memory), device and check_device(device)
+        self.allowance, self.device = Allowance(memory), check_device(device) if device else None
         self.cache = cache or getattr(calibration, "cache", None) or DiskCache()
         opened = model if isinstance(model, Model | torch.nn.Module) else opener(model)
         is_paged = isinstance(opened, Checkpoint) and not opened.is_gguf
-        self.source: Any = opened if is_paged else load_model(opened)
+        self.source: Any = opened if is_paged else load_model(opened)  # a checkpoint or a model
         self.files = opened.files if isinstance(opened, Checkpoint) else []
 
     @cached_property
@@ -222,7 +222,7 @@ class Engine:
 
     def check_output(self, path: StrPath, *others: StrPath | None) -> None:
         """Refuse to write over the model, its calibration, its texts or the `others`."""
-        inputs = (*self.source.files, self.source.folder, self.given and self.given.path, *others)
+        inputs = (*self.files, self.source.folder, self.given.path if self.given else None, *others)
         check_output(path, *inputs, *(text.path for text in self.texts))
 
 

@@ -133,13 +133,14 @@ def draw_unseen(model: Model, texts: Sequence[Text], read: Windows) -> Windows:
         return len(_phrases(ids, 8) & seen) < len(ids) / 5
 
     own = [text for text in texts if text.content and not isinstance(text, DefaultText)]
-    found = []
+    found: list[tuple[str, Tensor]] = []
     for text in own:
         with suppress(InputError):  # it is shorter than one of these
             found += _windows(model, text, length, 8 * length * UNSEEN_WINDOWS, 0)
     if len(found := [window for window in found if is_new(window[1])]) >= UNSEEN_WINDOWS:
         return [found[n] for n in evenly_spaced(range(len(found)), UNSEEN_WINDOWS)]
-    ours = [text for text in texts if isinstance(text, DefaultText)] or default_texts("calibration")
+    ours = [text for text in texts if isinstance(text, DefaultText)]
+    ours = ours or [text for text in default_texts("calibration") if isinstance(text, DefaultText)]
     backwards = [DefaultText.of(text.name, "", text.passages[::-1]) for text in ours]
     return [*found, *draw(model, backwards, length, length * UNSEEN_WINDOWS).windows]
 

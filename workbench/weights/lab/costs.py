@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.names import layer_and_role, without_expert
+from workbench.checkpoints.tensors import TensorSource
 from workbench.core.digest import source_digest
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
@@ -57,7 +58,8 @@ class Costs:
 
     def __init__(self, engine: Engine, corrected: int = 12) -> None:
         self._most_corrected = corrected
-        self.engine, self.source, self.runner = engine, engine.source, Runner(engine)
+        self.engine, self.runner = engine, Runner(engine)
+        self.source: TensorSource = engine.source
 
     def of(self, codecs: Assignment) -> dict[str, Cost]:
         """Return the cost of each matrix under its codec."""

@@ -7,10 +7,13 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib.metadata import version
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from workbench import __version__
 from workbench.checkpoints.wbk import is_mask
@@ -19,7 +22,7 @@ from workbench.core.progress import progress
 from workbench.models.paging import LazyMatrices, reading_bytes
 from workbench.models.scorer import Scorer, score_window, scoring_bytes, summarize
 from workbench.models.stages import Activations
-from workbench.models.texts import Text
+from workbench.models.texts import DEFAULT_WINDOW, Text
 from workbench.models.windows import TokenWindow, window_length
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec
@@ -28,7 +31,7 @@ from workbench.weights.lab.coded import Assignment, MatrixCoder
 from workbench.weights.lab.recipe import Recipe
 
 _CODE = source_digest("weights/lab/measure.py")
-_WINDOWS_AT_ONCE = 32
+_BATCHES_AT_ONCE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +54,8 @@ class Measurement:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Measurement":
         table = pd.read_parquet(io.BytesIO(data))
-        (row, protocol, origin), table.attrs = (
-            map(table.attrs.get, ("row", "protocol", "origin")),
-            {},
-        )
-        return cls(row, protocol, origin, table)
+        about, table.attrs = table.attrs, {}
+        return cls(about["row"], about["protocol"], about["origin"], table)
 
 
 def versions() -> dict[str, str]:
@@ -65,6 +65,10 @@ def versions() -> dict[str, str]:
 def model_bytes(engine: Engine) -> int:
     """Return what the model takes as it is stored, without any attention masks."""
     return sum(info.nbytes for info in engine.source.tensors.values() if not is_mask(info))
+
+
+def _batch_size(length: int) -> int:
+    return max(1, DEFAULT_WINDOW // length)
 
 
 class Runner:
@@ -78,7 +82,8 @@ class Runner:
         """Return the memory for a window, and for a changed matrix decoded beside the embedding."""
         source = self._engine.source
         largest = max((math.prod(source.matrices[name].shape) for name in changed), default=0)
-        return self._window_bytes(length) + reading_bytes(source) + 12 * largest
+        running = self._window_bytes(length) * _batch_size(length)
+        return running + reading_bytes(source) + 12 * largest
 
     def require(self, pairs: Sequence[tuple[str, Codec]], length: int, calibrates: bool) -> None:
         """Refuse at once, for the most that any step with these matrices and codecs needs."""
@@ -100,26 +105,31 @@ class Runner:
         original = Activations(
             engine.stages.on(engine.model.with_lazy({})), engine.cache, engine.key("activations")
         )
-        stages, parts = engine.stages.on(engine.model.with_lazy(changed)), []
-        for first in range(0, len(windows), at_once := self._at_once(windows, room)):
-            batch = [window.tokens for window in windows[first : first + at_once]]
-            original.fill([*stages.starts, stages.end], batch, room)
-            states = [original.at(start, tokens) for tokens in batch]
+        stages, parts = engine.stages.on(engine.model.with_lazy(changed)), list[pd.DataFrame]()
+        for batches in self._grouped(windows, room):
+            original.fill([*stages.starts, stages.end], batches, room)
+            states = [original.at(start, tokens) for tokens in batches]
             for span in progress(stages.spans(start), "measuring"):
                 stages.model.keep(room)
-                for n, tokens in enumerate(progress(batch, "windows")):
+                for n, tokens in enumerate(progress(batches, "windows")):
                     with stages.model.running():
                         states[n] = stages.run(span, tokens, states[n])
                     if span[1] == stages.end:
-                        after = stages.model.checked(states[n].pop("0")[0])
-                        before = stages.model.checked(original.at(stages.end, tokens)["0"][0])
-                        parts.append(score_window(first + n, windows[first + n], after, before))
+                        logits = states[n].pop("0"), original.at(stages.end, tokens)["0"]
+                        for after, before in zip(*map(stages.model.checked, logits), strict=True):
+                            parts.append(
+                                score_window(len(parts), windows[len(parts)], after, before)
+                            )
         return pd.concat(parts, ignore_index=True)
 
-    def _at_once(self, windows: Sequence[TokenWindow], room: int) -> int:
-        """Return how many windows go through a stage together, and so share its reading."""
+    def _grouped(self, windows: Sequence[TokenWindow], room: int) -> list[list[Tensor]]:
+        """Stack short windows into batches, and group those that share one reading of a stage."""
+        batches: list[Tensor] = []
+        for length, alike in groupby((window.tokens for window in windows), len):
+            batches += torch.stack([*alike]).split(_batch_size(length))
         width = self._engine.model.size("hidden_size", "n_embd", "d_model") or 1
-        return max(1, min(_WINDOWS_AT_ONCE, room // (4 * width * len(windows[0].tokens))))
+        count = max(1, min(_BATCHES_AT_ONCE, room // (4 * width * batches[0].numel())))
+        return [batches[first : first + count] for first in range(0, len(batches), count)]
 
     def measure(
         self,
@@ -186,7 +196,8 @@ class Runner:
         nbytes, errors, idle = 0, [], []
         for name, codec in assignment.items():
             coded = coder.coded(name, codec)
-            nbytes, errors = nbytes + len(coded.data), [*errors, coded.weight_error]
+            nbytes += len(coded.data)
+            errors.append(coded.weight_error)
             idle += [name] * coded.idle
         warn_if_idle(idle)
         weights, rank = sum(math.prod(i.shape) for i in infos), getattr(recipe, "rank", None)
