@@ -88,6 +88,13 @@ def label(codec):
     return codec.label if codec else "original"
 
 
+def estimate(recipe):
+    """The sum that `allocate` works with. `predict` would measure a term that leads it."""
+    found = study.costs.options({name: [codec] for name, codec in recipe.codecs(model).items()})
+    kl = np.array([found[name][0].kl if name in found else 0 for name in model.matrices])
+    return study.costs.routing.whole(kl)
+
+
 def varied():
     """The first drawn in each range of predicted KL. Nothing is measured to choose them."""
     luck, edges = random.Random(0), np.geomspace(0.006, 0.45, 6)
@@ -96,7 +103,7 @@ def varied():
         if tried > 1000 or all(len(found) == arguments.each for found in ranges):
             return [recipe for found in ranges for recipe in found.values()]
         recipe = random_recipe(luck)
-        place = edges.searchsorted(study.predict(recipe).kl) - 1
+        place = edges.searchsorted(estimate(recipe)) - 1
         if 0 <= place < len(ranges) and len(ranges[place]) < arguments.each:
             ranges[place][recipe.name] = recipe
 

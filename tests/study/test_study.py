@@ -210,7 +210,6 @@ def test_bad_requests_are_refused_before_any_work(study, tmp_path, monkeypatch):
         (lambda: Study.open(study.folder, text=FITTED), "flatter"),
         (lambda: study.measure(MIXED, text=FITTED), "flatter"),
         (lambda: study.measure(MIXED, window=10**6), "reads at most"),
-        (lambda: study.measure(MIXED, widnows=2), "no widnows"),
         (lambda: study.measure(), "empty"),
         (lambda: study.predict({"mpl": Rounding(4)}), "near names"),
         (lambda: study.allocate([Rounding(4)]), "one of size and bits"),

@@ -1,6 +1,5 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -95,28 +94,24 @@ def test_sensitivities_predict_the_kl_of_small_noise(model):
     assert measured == pytest.approx(float(predicted), rel=0.3)
 
 
-@dataclass(frozen=True)
-class Counting(Rounding):
-    def encode(self, matrix):
-        if matrix.name in FAIL_AT:
+def test_an_interrupted_sweep_resumes_and_notices_changed_weights(tmp_path, monkeypatch):
+    fail_at, encoded, encode = {"c"}, [], Rounding.encode
+
+    def counting(codec, matrix):
+        if matrix.name in fail_at:
             raise KeyboardInterrupt
-        ENCODED.append(matrix.name)
-        return super().encode(matrix)
+        encoded.append(matrix.name)
+        return encode(codec, matrix)
 
-
-FAIL_AT, ENCODED = set(), []
-
-
-def test_an_interrupted_sweep_resumes_and_notices_changed_weights(tmp_path):
+    monkeypatch.setattr(Rounding, "encode", counting)
     matrices = [Matrix(torch.randn(8, 32), name) for name in "abc"]
-    FAIL_AT.add("c")
     with pytest.raises(KeyboardInterrupt):
-        weights.sweep(matrices, Counting(3), journal=tmp_path)
-    FAIL_AT.clear()
+        weights.sweep(matrices, Rounding(3), journal=tmp_path)
+    fail_at.clear()
     matrices[0] = Matrix(torch.randn(8, 32), "a")
     with ThreadPoolExecutor(1) as pool:
-        resumed = weights.sweep(matrices, Counting(3), journal=tmp_path, executor=pool)
-    assert ENCODED == ["a", "b", "a", "c"]
+        resumed = weights.sweep(matrices, Rounding(3), journal=tmp_path, executor=pool)
+    assert encoded == ["a", "b", "a", "c"]
     pd.testing.assert_frame_equal(resumed, weights.sweep(matrices, Rounding(3)))
 
 

@@ -6,6 +6,7 @@ from builders import save_with_tokenizer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from workbench import models, weights
+from workbench.models.scorer import Scorer
 
 TEXT = models.Text("code", models.default_texts("calibration")[1].content[:2000])
 ALONE = {"text": TEXT, "blend": 0, "windows": 4}
@@ -21,7 +22,7 @@ def wide(tmp_path_factory):
 
 
 def test_a_wide_covariance_is_whole(wide, monkeypatch):
-    monkeypatch.setattr("workbench.weights.calibration.calibrate._SINK_SHARE", 0)
+    monkeypatch.setattr("workbench.weights.engine._SINK_SHARE", 0)
     seen, layer = [], wide.module.model.layers[0].mlp.down_proj
     with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
         (stats,) = weights.calibrate(wide, "down_proj", window=40, **ALONE).inputs.values()
@@ -47,3 +48,21 @@ def test_weighting_tokens_moves_the_covariance_and_keeps_its_scale(wide):
     # After a norm with unit weights every input has |x|² = 32, and the tokens' weights average 1.
     assert weighted.covariance.trace() == pytest.approx(32, rel=1e-3)
     assert (weighted.covariance - plain.covariance).norm() > 0.05 * plain.covariance.norm()
+
+
+@pytest.mark.parametrize("enough", [10**9, 0], ids=["every gradient", "every other"])
+def test_sensitivities_give_the_kl_of_noise_where_tokens_cancel(enough, model, monkeypatch):
+    """Attention averages values, so errors in them cancel; token by token they would add up."""
+    monkeypatch.setattr("workbench.weights.calibration.layerwise._ENOUGH_TOKENS", enough)
+    text = models.Text("code", models.default_texts("calibration")[1].content[:12_000])
+    reading = {"text": text, "window": 128, "windows": 32}
+    found = weights.calibrate(model, "v_proj", blend=0, sensitivity=True, **reading)
+    scorer = Scorer.on(model, [text], 128, 32).against(model, keep=True)
+    for name, stats in found.inputs.items():
+        weight, size = model.matrix(name), 0.02 * model.matrix(name).std()
+        noisy = (
+            model.with_matrices({name: weight + size * torch.randn_like(weight)}) for _ in "abcd"
+        )
+        measured = sum(scorer.score(each)["kl"] for each in noisy) / 4
+        predicted = size**2 * stats.sensitivity.sum() * stats.covariance.trace() / 2
+        assert stats.tokens == 4096 and float(predicted) == pytest.approx(measured, rel=0.2)

@@ -28,7 +28,10 @@ from workbench.weights import (
     allocate,
     predict,
 )
+from workbench.weights.calibration.windows import draw, draw_unseen
+from workbench.weights.lab import costs
 from workbench.weights.lab.allocate import Candidates
+from workbench.weights.lab.measure import Runner
 from workbench.weights.lab.predict import costs_of
 from workbench.weights.lab.routing import Importance, _harm
 
@@ -43,13 +46,10 @@ class Shrunk(weights.Codec):
     share: float
 
     def encode(self, matrix):
-        self.__class__.calls += 1
         return (matrix.weight * (1 - self.share)).numpy().tobytes()
 
     def decode(self, data, shape):
         return np.frombuffer(data, np.float32).reshape(shape)
-
-    calls = 0
 
 
 class Bytes(weights.Codec):
@@ -140,13 +140,57 @@ def test_sampled_rows_give_the_exact_bytes_and_nearly_the_kl(model, calibration,
     assert found.kl == pytest.approx(whole, rel=0.15)
 
 
-def test_each_pair_is_costed_once_and_the_model_never_runs(model, calibration, monkeypatch):
-    monkeypatch.setattr(type(model.module), "forward", lambda *_, **__: pytest.fail("it ran"))
-    monkeypatch.setattr(Shrunk, "calls", 0)
+def test_each_pair_is_costed_once_and_light_matrices_need_no_run(model, calibration, monkeypatch):
+    monkeypatch.setattr(Runner, "per_token", lambda *_: pytest.fail("it ran"))
+    calls, cost = [], costs._cost
+    monkeypatch.setattr(costs, "_cost", lambda *given: calls.append(1) or cost(*given))
     first = predict(model, {"layers.1": Shrunk(0.02)}, calibration)
     predict(model, {"layers.1.mlp": Shrunk(0.02), "layers.2.mlp": Shrunk(0.02)}, calibration)
-    assert Shrunk.calls == 7 + 3
+    assert len(calls) == 7 + 3
     assert predict(TINY_LLAMA, {"layers.1": Shrunk(0.02)}, calibration).kl == first.kl
+
+
+@pytest.mark.parametrize("codec", [Rounding(4), Rounding(5), Gptq(4), Gptq(3)], ids=repr)
+def test_a_heavy_matrix_is_corrected_by_measuring(model, calibration, measured, codec):
+    name = "model.layers.1.mlp.down_proj.weight"
+    wrong = replace(
+        calibration.inputs[name], sensitivity=100 * calibration.inputs[name].sensitivity
+    )
+    misled = replace(calibration, inputs={**calibration.inputs, name: wrong})
+    found = predict(model, {name: codec}, misled)
+    assert 1 / 1.5 < found.kl / measured({name: codec}) < 1.5
+    assert found.table.set_index("matrix").correction[name] < 0.02
+
+
+def test_a_large_term_that_leads_a_recipe_is_measured_with_its_own_codec(
+    model, calibration, measured
+):
+    recipe = {"layers.0.mlp.down_proj": LowRank(4)}
+    with pytest.warns(WorkbenchWarning, match="too harsh"):
+        found = predict(model, recipe, calibration)
+    uncorrected = (found.table.kl / found.table.correction).sum()
+    assert abs(np.log(found.kl / measured(recipe))) < 0.25 < abs(np.log(uncorrected / found.kl))
+
+
+def test_corrections_are_measured_on_tokens_that_no_codec_saw(model):
+    for texts in ([models.Text.read(FITTED)], models.default_texts("calibration")):
+        for tokens in (1024, 16_384):
+            read = draw(model, texts, 128, tokens).windows
+            seen = {tuple(run) for _, ids in read for run in ids.unfold(0, 12, 1).tolist()}
+            unseen = [ids for _, ids in draw_unseen(model, texts, read)]
+            runs = [tuple(run) in seen for ids in unseen for run in ids.unfold(0, 12, 1).tolist()]
+            assert len(runs) > 400 and np.mean(runs) < 0.1
+
+
+@pytest.mark.hub
+def test_pythias_late_attention_is_predicted_within_a_factor_of_two():
+    model, name = "EleutherAI/pythia-160m", "layers.10.attention.query_key_value"
+    calibration = weights.calibrate(model, name, window=256, windows=2, sensitivity=True)
+    found = predict(model, {name: Rounding(4)}, calibration)
+    measured = weights.compare(model, {name: Rounding(4)}, window=256, windows=1).kl.mean()
+    assert (
+        0.5 < found.kl / measured < 2 < (found.table.kl / found.table.correction).sum() / measured
+    )
 
 
 def test_kept_costs_never_serve_another_codec_or_other_weights(model, calibration):
@@ -159,7 +203,7 @@ def test_kept_costs_never_serve_another_codec_or_other_weights(model, calibratio
     assert kl(model, Bytes(100)) < kl(model, Bytes(10)) / 20  # their labels are the same
     edited = models.Model(copy.deepcopy(model.module), model.tokenizer)
     assert kl(edited, Shrunk(0.03)) == before
-    edited.module.model.layers[1].mlp.up_proj.weight.mul_(3)
+    edited.module.model.layers[1].mlp.up_proj.weight.data.mul_(3)
     assert kl(edited, Shrunk(0.03)) == pytest.approx(9 * before, rel=1e-3)
 
 
@@ -237,11 +281,11 @@ def test_error_budget_and_predict_agree(model, calibration):
 def test_allocate_finds_what_brute_force_does(model, calibration):
     names = model.select(["layers.0.mlp", "layers.3.self_attn.v_proj"])
     codecs = [Rounding(3), LowRank(40, 8), Bytes(100), None]
-    costs, fixed = costs_of(model, calibration), Recipe({"layers.1": Rounding(5)})
+    known, fixed = costs_of(model, calibration), Recipe({"layers.1": Rounding(5)})
     base = predict(model, fixed, calibration)
     tried = []
     for picks in itertools.product(codecs, repeat=len(names)):
-        each = costs.of({n: codec for n, codec in zip(names, picks, strict=True) if codec})
+        each = known.of({n: codec for n, codec in zip(names, picks, strict=True) if codec})
         saved = sum(model.matrices[n].nbytes - cost.nbytes for n, cost in each.items())
         tried.append((base.nbytes - saved, base.kl + sum(cost.kl for cost in each.values())))
     for size in np.linspace(min(tried)[0], max(tried)[0], 7).astype(int).tolist():
@@ -249,7 +293,7 @@ def test_allocate_finds_what_brute_force_does(model, calibration):
         found = predict(model, recipe, calibration)
         assert found.nbytes <= size
         assert found.kl == pytest.approx(min(kl for nbytes, kl in tried if nbytes <= size))
-    for point in Candidates.of(costs, codecs, fixed, names).frontier().itertuples():
+    for point in Candidates.of(known, codecs, fixed, names).frontier().itertuples():
         assert point.kl == pytest.approx(min(kl for nbytes, kl in tried if nbytes <= point.bytes))
 
 

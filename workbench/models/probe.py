@@ -7,6 +7,7 @@ window, in little time and memory.
 
 import mmap
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,21 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from workbench.models.model import Model
+
 _FRAGMENTATION = 1.25  # what the allocator holds, over what is in use
 
 
+def for_probing(model: Model) -> Model:
+    """Return a copy of a model, so that neither its caches nor its hooks see false values."""
+    copy = model.with_lazy({})
+    for module in copy.module.modules():
+        module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
+    return copy
+
+
 def peak_bytes(work: Callable[[], object]) -> int:
-    """Return the most memory that `work` would take. Its values are wrong, so give it copies."""
+    """Return the most memory that `work` would take. The values that it sees are wrong."""
     with (probe := _Probe()):
         work()
     return round(_FRAGMENTATION * probe.peak)

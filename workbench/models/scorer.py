@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.core.progress import progress
 from workbench.models.model import Model
-from workbench.models.probe import peak_bytes
+from workbench.models.probe import for_probing, peak_bytes
 from workbench.models.texts import Text
 from workbench.models.windows import TokenWindow, cut_windows, window_length
 
@@ -130,7 +130,7 @@ def score_window(
 
 def scoring_bytes(model: Model, length: int) -> int:
     """Return the memory that scoring one window against a reference takes, beside the weights."""
-    tokens, copy = torch.zeros(length, dtype=torch.long), model.with_lazy({})
+    tokens, copy = torch.zeros(length, dtype=torch.long), for_probing(model)
     return peak_bytes(lambda: copy.logits(tokens)) + 8 * length * model.vocabulary
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from functools import cached_property
+from types import EllipsisType
 from typing import Any
 
 import pandas as pd
@@ -113,20 +114,22 @@ class Study(Engine, display.Result):
         self,
         *recipes: Treatment | Iterable[Treatment],
         select: Patterns | None = None,
-        **protocol: Any,
+        text: Texts | None = None,
+        window: int | None = None,
+        windows: int | EllipsisType | None = ...,
     ) -> pd.DataFrame:
         """Return a row for each recipe or codec, and text: `model_bytes`, `kl`, `kl_se` and more.
 
-        The `protocol` may give another `text`, `window` or `windows` than the study's.
+        `text`, `window` and `windows` are the study's unless they are given.
         """
         listed = [each for given in recipes or [()] for each in as_treatments(given)]
-        found = self._measurements(listed, select, **protocol)
+        found = self._measurements(listed, select, text, window, windows)
         return pd.DataFrame(each.row for by_text in found for each in by_text)
 
     def evaluate(
         self, recipe: Treatment, select: Patterns | None = None, **protocol: Any
     ) -> Evaluation:
-        """Measure one recipe, and return its scores for each token: `a.minus(b)` pairs two."""
+        """Measure one recipe, with each token's scores: `a.minus(b)` pairs two results."""
         (found,) = self._measurements(listed := as_treatments([recipe]), select, **protocol)
         return Evaluation(
             f"{self.source.name} with {listed[0].label}",
@@ -138,34 +141,36 @@ class Study(Engine, display.Result):
         )
 
     def _measurements(
-        self, recipes: Sequence[Codec | Recipe], select: Patterns | None, **protocol: Any
+        self,
+        recipes: Sequence[Codec | Recipe],
+        select: Patterns | None,
+        text: Texts | None = None,
+        window: int | None = None,
+        windows: int | EllipsisType | None = ...,
     ) -> list[list[Measurement]]:
-        usual: dict[str, Any] = {"text": self.text, "window": self.window, "windows": self.windows}
-        if unknown := protocol.keys() - usual.keys():
-            raise InputError(f"a protocol has text, window and windows, but no {min(unknown)}")
-        text, window, windows = (usual | protocol).values()
-        self.check_unseen(texts := as_texts(text, "evaluation"))
+        self.check_unseen(texts := self.text if text is None else as_texts(text, "evaluation"))
+        window = self.window if window is None else window
+        windows = self.windows if isinstance(windows, EllipsisType) else windows
         self._check_unchanged()
         pairs = [(recipe, assigned(self.source, recipe, select)) for recipe in recipes]
         return self.costs.runner.measure(pairs, texts, window, windows)
 
-    def write(self, path: StrPath, **target: Any) -> convert.CalibratedGguf | wbk.WbkFile:
-        """Write a .gguf or a .wbk of a `size` or `bits`; or a .gguf of a `type` or `recipe`.
+    def write(
+        self, path: StrPath, size: Size | None = None, *, bits: float | None = None, **gguf: Any
+    ) -> convert.CalibratedGguf | wbk.WbkFile:
+        """Write a .gguf or a .wbk within `size` bytes or `bits` per weight.
 
-        A .gguf also takes `template` and `score`, as `convert.compress` does.
+        A .gguf also takes `recipe`, `type`, `template` and `score`, as `convert.compress` does.
         """
         self._check_unchanged()
         if (suffix := as_path(path).suffix.lower()) == ".gguf":
-            return convert.Encoder(self, template=target.pop("template", None)).write(
-                path, **target
-            )
+            encoder = convert.Encoder(self, template=gguf.pop("template", None))
+            return encoder.write(path, size=size, bits=bits, **gguf)
         if suffix != ".wbk":
             raise InputError(f"{path}: the output's name must end in .gguf or .wbk")
-        if unknown := target.keys() - {"size", "bits"}:
-            raise InputError(
-                f"a .wbk has its own codec, so it takes size or bits, not {min(unknown)}"
-            )
-        return wbk.Encoder(self).write(path, **target)
+        if gguf:
+            raise InputError(f"a .wbk has its own codec, so it takes size or bits, not {min(gguf)}")
+        return wbk.Encoder(self).write(path, size=size, bits=bits)
 
     def table(self) -> pd.DataFrame:
         """Return all that was measured, in any kernel, oldest first, with its time and versions."""

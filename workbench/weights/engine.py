@@ -266,13 +266,13 @@ def hash_parameters(model: Model) -> str:
 
 
 def _beside_weights(source: Checkpoint | Model) -> object:
-    """Return all else that a model's outputs depend on. Only its logits show a hook on it."""
+    """Return all else that a model's outputs depend on."""
     if isinstance(source, Checkpoint):
         files = source.side_files().items()
         return [(n, data) for n, data in files if matches(n, (*CONFIG_FILES, *TOKENIZER_FILES))]
-    with torch.no_grad():
-        logits = source.backend.forward(torch.arange(8, device=source.device)[None])
-    tokenizer, edits = source.tokenizer, getattr(source.module, "edits", ())
+    module, tokenizer = source.module, source.tokenizer
+    hooks = [[*m._forward_pre_hooks.values(), *m._forward_hooks.values()] for m in module.modules()]
+    running = repr(module), [*module.buffers()], hooks, getattr(module, "edits", ())
     rules = getattr(tokenizer, "backend_tokenizer", None)
     words = rules.to_str() if rules else tokenizer.get_vocab()
-    return repr(source.config), source.tensors, logits, edits, words, tokenizer.chat_template
+    return repr(source.config), source.tensors, running, words, tokenizer.chat_template

@@ -59,20 +59,22 @@ class _Cached(NamedTuple):
 class Encoder:
     """A checkpoint or a `Study` that is calibrated once, and can then be written at any size.
 
-    With a checkpoint, the `options` are `compress`'s: `calibration`, `blend`, `device`, `memory`
-    and `seed`.
+    With a checkpoint, the `options` are `compress`'s: `blend`, `device`, `memory` and `seed`.
     """
 
     def __init__(
         self,
         source: StrPath | Checkpoint | Engine,
         *,
+        calibration: Texts | Calibration | None = None,
         data_free: bool = False,
         settings: Settings = DEFAULTS,
         **options: Any,
     ) -> None:
-        if data_free and options.get("calibration") is not None:
-            raise InputError("data-free coding uses no calibration")
+        if calibration is not None:
+            if data_free:
+                raise InputError("data-free coding uses no calibration")
+            options["calibration"] = calibration
         if not isinstance(source, Engine) or settings.calibration_tokens:
             options |= {
                 "tokens": settings.calibration_tokens,
@@ -201,7 +203,12 @@ def compress(
     The process stays within `memory` bytes. After a kill, the same call goes on from PATH.work.
     """
     check_output(path)
-    options = {"calibration": calibration, "blend": blend, "device": device, "memory": memory}
+    options: dict[str, Any] = {
+        "calibration": calibration,
+        "blend": blend,
+        "device": device,
+        "memory": memory,
+    }
     with resuming(path) as cache:
         encoder = Encoder(
             source, data_free=data_free, settings=settings, cache=cache, seed=seed, **options

@@ -22,7 +22,7 @@ from workbench.core.memory import Allowance, trim
 from workbench.core.progress import progress
 from workbench.models import stages as staging
 from workbench.models.paging import fastest_float32, reading_bytes
-from workbench.models.probe import peak_bytes
+from workbench.models.probe import for_probing, peak_bytes
 from workbench.models.stages import Activations, Span, Stages, State
 from workbench.weights.calibration.fisher import Recorder, SensitivityRecorder, tied
 from workbench.weights.calibration.stats import InputStats
@@ -181,7 +181,7 @@ class Layerwise(Mapping[str, InputStats]):
     @cached_property
     def _peaks(self) -> dict[Span, int]:
         """The memory that one window takes in each stage, with the covariances of no expert."""
-        stages, peaks, state = self._stages.on(self._model.with_lazy({})), {}, State()
+        stages, peaks, state = self._stages.on(for_probing(self._model)), {}, State()
         tokens = max((ids for _, ids in self._windows), key=len)
 
         def window(span: Span, recorder: Recorder) -> None:

@@ -37,6 +37,7 @@ _CODE = source_digest("weights/lab/costs.py", "weights/lab/measure.py")
 _SAMPLED_ROWS, _ROWS_PER_SAMPLE = 128, 64
 _FEW_TOKENS = 0.5
 _HEAVY = 8  # times the median matrix's harm
+_LARGE_KL, _LARGE_SHARE = 0.05, 0.25
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class Cost:
     calibrated: bool = False
     correction: float = 1.0
 
+    def corrected(self, factor: float) -> "Cost":
+        return replace(self, kl=self.kl / self.correction * factor, correction=factor)
+
 
 class Costs:
     """The costs of codecs on an engine's matrices, of which up to so many are `corrected`."""
@@ -62,12 +66,15 @@ class Costs:
         self.source: TensorSource = engine.source
 
     def of(self, codecs: Assignment) -> dict[str, Cost]:
-        """Return the cost of each matrix under its codec."""
+        """Return each matrix's cost in one recipe. A large term that leads it is measured."""
         costs = {}
         for name, (cost,) in self.options({n: [codec] for n, codec in codecs.items()}).items():
             if isinstance(cost, str):
                 raise InputError(cost)
             costs[name] = cost
+        least = max(_LARGE_KL, _LARGE_SHARE * sum(cost.kl for cost in costs.values()))
+        for name in [name for name in costs if self._most_corrected and costs[name].kl > least]:
+            costs[name] = costs[name].corrected(self._measured(name, codecs[name]))
         return costs
 
     def options(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
@@ -77,7 +84,12 @@ class Costs:
             self.runner.require(pairs, window_length(self.engine.model, None), calibrates=True)
         found = self._second_order(choices)
         for name in progress([name for name in self.heaviest if name in found], "correcting"):
-            found[name] = [self._corrected(name, cost) for cost in found[name]]
+            found[name] = [
+                cost
+                if isinstance(cost, str)
+                else cost.corrected(self._usual(name, cost.calibrated))
+                for cost in found[name]
+            ]
         return found
 
     def _second_order(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
@@ -132,17 +144,13 @@ class Costs:
         heavy = [name for name, harm in harms.items() if harm > least]
         return sorted(heavy, key=lambda name: -harms[name])[: self._most_corrected]
 
-    def _corrected(self, name: str, cost: Cost | str) -> Cost | str:
-        if isinstance(cost, str):
-            return cost
-        factor = self.correction(name, cost.calibrated)
-        return replace(cost, kl=cost.kl * factor, correction=factor)
+    def _usual(self, name: str, calibrated: bool) -> float:
+        """Return a heavy matrix's correction for any codec: that of 4 bits, fitted or not."""
+        return self._measured(name, Gptq(4) if calibrated else Rounding(4))
 
-    def correction(self, name: str, calibrated: bool) -> float:
-        """Return measured over second-order KL, for 4 bits with or without error feedback."""
-        if name not in self.heaviest:
-            return 1.0
-        probe, coder = Gptq(4) if calibrated else Rounding(4), MatrixCoder(self.engine)
+    def _measured(self, name: str, probe: Codec) -> float:
+        """Return the KL that one codec on one matrix really adds, over its second-order term."""
+        coder = MatrixCoder(self.engine)
 
         def measured() -> float:
             (cost,) = self._second_order({name: [probe]})[name]
@@ -168,7 +176,7 @@ class Costs:
         self.engine.calibration.check_covers([name])
         rows = self._sample(MatrixCoder(self.engine), name, "own")
         kl = kl_of(rows.matrix.weight - changed, rows.sensitivity, rows.covariance)
-        return kl * self.correction(name, False)
+        return kl * self._usual(name, False) if name in self.heaviest else kl
 
     def _sample(self, coder: MatrixCoder, name: str, inputs: str) -> "_RowSample":
         matrix = coder.loader(name, inputs)()
