@@ -54,8 +54,8 @@ class MatrixInfo:
 
 
 def check_finite(tensor: Tensor, what: str) -> None:
-    # The extremes carry any NaN or infinity, and finding them copies nothing.
-    if tensor.numel() and not torch.stack(torch.aminmax(tensor)).isfinite().all():
+    # A sum carries any NaN or infinity and copies nothing, but it may also overflow.
+    if not tensor.sum().isfinite() and not torch.stack(torch.aminmax(tensor)).isfinite().all():
         raise InputError(f"{what} holds {int((~tensor.isfinite()).sum()):,} NaN or infinite values")
 
 

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.models.name_map import NameMap
 
 VALUES_AT_ONCE = 2**24  # a larger matrix is multiplied a run of rows at a time
+_ROWS_AT_ONCE = 4096  # a product with more, such as a head's, is a third slower
 _LEAST_FOR_BFLOAT16 = 2**17  # weights; a smaller product would not repay converting its inputs
 _HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
@@ -94,7 +96,8 @@ class Pager:
     ) -> Iterator[tuple[slice, Tensor]]:
         """Yield the matrix as runs of rows: one run, if its file cannot be read in parts."""
         outputs, inputs = live.shape
-        height = max(1, VALUES_AT_ONCE // inputs) if self.checkpoint.reads_rows else outputs
+        height = min(max(1, VALUES_AT_ONCE // inputs), _ROWS_AT_ONCE)
+        height = height if self.checkpoint.reads_rows else outputs
         for start in range(0, outputs, height):
             rows = slice(start, min(start + height, outputs))
             if (values := self._kept.get((live.name, start, dtype))) is None:
@@ -142,13 +145,17 @@ class Paged(Tensor):
         if self.pager.rough and _HAS_BFLOAT16 and x.is_cpu and self.numel() >= _LEAST_FOR_BFLOAT16:
             x = x.bfloat16()
         runs = self.pager.runs(self.live[0], x.dtype)
-        if self.flipped:
-            product = x.new_empty(len(x), self.shape[1])
-            for rows, values in runs:
-                torch.mm(x, values.T, out=product[:, rows])
-            return product.float()
-        parts = ((x[:, rows] @ values).float() for rows, values in runs)
-        return functools.reduce(Tensor.add_, parts)
+        if not self.flipped:
+            parts = ((x[:, rows] @ values).float() for rows, values in runs)
+            return functools.reduce(Tensor.add_, parts)
+        shape = len(x), self.shape[1]
+        # numpy asks for huge pages, which fill far faster.
+        product = torch.from_numpy(np.empty(shape, np.float32)) if x.is_cpu else x.new_empty(shape)
+        for rows, values in runs:
+            if len(values) == shape[1]:
+                return (x @ values.T).float()
+            product[:, rows] = x @ values.T
+        return product
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
