@@ -39,7 +39,7 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("number", "family", "skipped", "made"),
     [
-        (0, "granitemoe", set(), {"small.wbk", "rebuilt.gguf"}),
+        (0, "granitemoe", set(), {"small.wbk", "rebuilt.gguf", "study.json"}),
         (3, "gpt2", {GRAPH}, set()),
         (3, "llama3", {GATES}, set()),
         (3, "granitemoe", {GATES}, set()),
@@ -52,7 +52,7 @@ def run(tmp_path, monkeypatch):
         (9, "gpt2", {GRAPH}, set()),
         (9, "llama3", {EXPERTS}, set()),
         (9, "granitemoe", set(), set()),
-        (10, "granitemoe", set(), {"fixed.gguf", "chosen.gguf", "my-model.gguf"}),
+        (10, "granitemoe", set(), {"fixed.gguf", "chosen.gguf", "my-model.gguf", "study.json"}),
     ],
     ids=lambda value: "" if isinstance(value, set) else None,
 )
@@ -86,7 +86,7 @@ def test_the_readers_draft_is_mended_with_its_own_id_and_copied_once(run, tmp_pa
 @pytest.mark.parametrize("number", [0, 1, 6, 8])
 def test_a_second_run_replaces_no_file_of_the_first(run, tmp_path, number):
     run(number, TINY_LLAMA)
-    for path in (made := [*tmp_path.rglob("*.*")]):
+    for path in (made := [each for each in tmp_path.rglob("*.*") if each.name != "study.json"]):
         path.write_text("mine")
     run(number, TINY_LLAMA)
     assert made and all(path.read_bytes() == b"mine" for path in made)
