@@ -172,6 +172,15 @@ def test_a_large_term_that_leads_a_recipe_is_measured_with_its_own_codec(
     assert abs(np.log(found.kl / measured(recipe))) < 0.25 < abs(np.log(uncorrected / found.kl))
 
 
+def test_a_mixture_of_experts_is_predicted_on_texts_of_unequal_harm():
+    model = models.open_checkpoint(models.sample_model())
+    names = tuple(name for name, info in model.matrices.items() if info.kind != "router")
+    calibration = weights.calibrate(models.sample_model(), "*", sensitivity=True)
+    found = predict(model, {names: Rounding(4)}, calibration)
+    scores = weights.compare(model, {names: Rounding(4)}, window=256, windows=2)
+    assert 1 / 1.3 < found.kl / scores.kl.mean() < 1.3
+
+
 def test_corrections_are_measured_on_tokens_that_no_codec_saw(model):
     for texts in ([models.Text.read(FITTED)], models.default_texts("calibration")):
         for tokens in (1024, 16_384):

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +60,9 @@ class Costs:
     """The costs of codecs on an engine's matrices, of which up to so many are `corrected`."""
 
     def __init__(self, engine: Engine, corrected: int = 12) -> None:
-        self._most_corrected = corrected
+        # Changes of expert swamp what a few windows can tell of one matrix.
+        is_routed = any(info.kind == "router" for info in engine.source.matrices.values())
+        self._most_corrected = 0 if is_routed else corrected
         self.engine, self.runner = engine, Runner(engine)
         self.source: TensorSource = engine.source
 
@@ -157,10 +158,8 @@ class Costs:
             if isinstance(cost, str) or not cost.kl:
                 return 1.0
             table = self.runner.per_token({name: partial(coder.decoded, name, probe)}, self._unseen)
-            alone = np.array([float(each == name) for each in self.source.matrices])
             # One window in an odd script can have fifty times the KL of the others.
-            typical = float(table.groupby("window")["kl"].mean().median())
-            return self.routing.without_swaps(typical, alone) / cost.kl
+            return float(table.groupby("window")["kl"].mean().median()) / cost.kl
 
         key = self._key(name, coder.digest(probe), [window.tokens for window in self._unseen])
         return float(self.engine.cache.json(key, measured))

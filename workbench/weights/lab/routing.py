@@ -52,11 +52,6 @@ class Routing:
         """Return the model's KL, given each matrix's second-order one."""
         return float(kl.sum() + self.harm @ np.sqrt(self.reach @ kl))
 
-    def without_swaps(self, whole: float, shares: Floats) -> float:
-        """Return the second-order KL whose `whole` is this, if matrices have these `shares`."""
-        slope = float(self.harm @ np.sqrt(self.reach @ shares))
-        return ((math.sqrt(slope**2 + 4 * whole) - slope) / 2) ** 2
-
     @classmethod
     def of(cls, matrices: Mapping[str, MatrixInfo], known: Mapping[str, Importance]) -> "Routing":
         """Model the routers whose importance is `known`, over the matrices in their order."""
