@@ -67,7 +67,7 @@ def things(model, bundled, tmp_path_factory):
         "layers": drift.layers.assign(bits_per_weight=4),
         "summary": results.load("granite-drift"),
         "files": results.load("gguf-smollm2-135m"),
-        "predictions": results.load("recipes-gpt2"),
+        "predictions": results.load("recipes-pythia-160m"),
         "levels": tokenizer.level_table(TINY_LLAMA),
         "merges": tokenizer.merge_table(TINY_LLAMA),
         "indexers": convert.indexer_table({"num_hidden_layers": 4}),
