@@ -52,7 +52,9 @@ def test_statistics_do_not_depend_on_the_backend(tmp_path):
         for source in (step35.load(folder), folder)
     )
     for name, stats in theirs.items():
-        torch.testing.assert_close(ours[name].sensitivity, stats.sensitivity, rtol=0.01, atol=1e-7)
+        # Sensitivities are scaled to the covariance: only their product, the KL of noise, is fixed.
+        harms = [each.sensitivity * each.covariance.diag().mean() for each in (ours[name], stats)]
+        torch.testing.assert_close(*harms, rtol=0.001, atol=1e-9)
 
 
 def test_experts_with_equal_rows_keep_their_own_statistics(tmp_path):

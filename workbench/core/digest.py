@@ -26,7 +26,7 @@ def digest(*values: Any) -> str:
     The code's globals and closures are followed, so an edited helper changes the hash too. This
     package and installed libraries count by name and version; see `source_digest`.
 
-    >>> digest(lambda x: x + 1) == digest(lambda x: x + 1) != digest(lambda x: x + 2)
+    >>> digest(torch.ones(2)) == digest(torch.ones(2)) != digest(torch.ones(1, 2))
     True
     """
     return _hash(values, {}).hex()[:32]

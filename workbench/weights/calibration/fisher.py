@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.names import without_expert
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
 from workbench.models.stages import Span, Stages, State
 from workbench.weights.calibration.hooks import Products
@@ -216,8 +217,15 @@ class SensitivityRecorder(Recorder):
             if self._live[name].is_of_tokens and rows.shape == self._spread.shape:
                 rows = self._spread.cpu()
             # Averaged apart, inputs and gradients miss how they go together, and how tokens cancel.
-            apart = float(rows.sum()) * float(stats.covariance.trace()) * self._tokens
-            products[name] = replace(stats, sensitivity=rows * (self._norms[name] / (apart or 1)))
+            norm, total = self._norms[name], float(rows.sum())
+            if without_expert(name) != name:  # gate and up are one matrix on some backends
+                fused = [
+                    each for each in self._squares if self._same_as[each] == self._same_as[name]
+                ]
+                norm = sum(self._norms[each] for each in fused)
+                total = sum(float(self._squares[each].sum()) for each in fused)
+            apart = total * float(stats.covariance.trace()) * self._tokens
+            products[name] = replace(stats, sensitivity=rows * (norm / (apart or 1)))
         # For an embedding the sides swap: tokens pick the rows, and gradients weigh the columns.
         lookups = {}
         for name, gram in self._lookups.items():
