@@ -66,7 +66,7 @@ def test_compressed_models_and_journals(home, model):
     assert genesis.read("~/plain.genesis").path == home / "plain.genesis"
     for _ in range(2):
         weights.sweep(weights.Matrix(torch.randn(8, 32)), weights.Rounding(4), journal="~/journal")
-    assert len(list((home / "journal").iterdir())) == 2
+    assert len(list(home.glob("journal/*/*"))) == 2
 
 
 def test_an_input_is_still_kept_from_being_replaced(home):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from workbench.models.messages import MARK, Chat, apply_template, from_json
 from workbench.models.model import Model
 from workbench.models.texts import DEFAULT_WINDOW, DefaultText, Text
 
+T = TypeVar("T")
 # In characters. A tokenizer takes some 170 bytes for each that it is given at once.
 _PIECE, _MARGIN = 16_384, 256
 _LONG_TEXT = 4_000_000
@@ -112,10 +113,10 @@ def window_spans(
     return spans
 
 
-def evenly_spaced(numbers: Sequence[int], count: int) -> list[int]:
-    """Pick at most `count` evenly spaced numbers, from the first to the last."""
-    count = min(count, len(numbers))
-    return [numbers[i * (len(numbers) - 1) // max(count - 1, 1)] for i in range(count)]
+def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
+    """Pick at most `count` evenly spaced items, from the first to the last."""
+    count = min(count, len(items))
+    return [items[i * (len(items) - 1) // max(count - 1, 1)] for i in range(count)]
 
 
 def _window(

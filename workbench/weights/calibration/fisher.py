@@ -90,9 +90,12 @@ class Recorder:
 
     def forward(self, tokens: Tensor, state: State, where: str) -> State:
         """Run the stage on a window, from the state before it."""
+        return self._run(self._span, tokens, state, where)
+
+    def _run(self, span: Span, tokens: Tensor, state: State, where: str) -> State:
         self._where, self._has_begun, self._length = where, False, len(tokens)
         with Products(self._stages.model, self._live.values(), self._hear):
-            return self._stages.run(self._span, tokens, state, self._begin)
+            return self._stages.run(span, tokens, state, self._begin)
 
     def _begin(self) -> None:
         self._has_begun = True
@@ -129,14 +132,15 @@ class Recorder:
 class SensitivityRecorder(Recorder):
     """Adds a backward pass from labels that the model samples itself: a Fisher estimate.
 
-    One window in `stride` goes through `backward`, and the others through `forward` alone.
+    One window in `stride` goes through `backward`, and the others through `forward` alone. Those
+    stop after the last layer if they can, since the logits are slow and the head has tokens enough.
     """
 
     def __init__(
         self, stages: Stages, span: Span, live: Mapping[str, MatrixInfo], share: float, stride: int
     ) -> None:
         super().__init__(stages, span, live)
-        self._share, self._stride = share, stride
+        self._share, self._stride, self._skips_head = share, stride, len(stages.starts) > 1
         self._uses: list[tuple[str, str, Tensor, Tensor]] = []
         self._squares: dict[str, Tensor] = {}
         self._norms: dict[str, float] = defaultdict(float)
@@ -145,13 +149,8 @@ class SensitivityRecorder(Recorder):
         self._spread, self._tokens = torch.zeros(()), 0
 
     def forward(self, tokens: Tensor, state: State, where: str) -> State:
-        after = super().forward(tokens, state, where)
-        if self._span[1] == self._stages.end:
-            # Few tokens are ever sampled, but the logits' expected squared gradient is known.
-            logits = self._checked(after["0"], "the output")
-            for odds in (part.softmax(-1) for part in logits.split(_rows_in_cache(logits))):
-                self._spread = self._spread + (odds - odds.square()).sum(0)
-        return after
+        start, stop = self._span[0], min(self._span[1], self._stages.end - self._skips_head)
+        return self._run((start, stop), tokens, state, where) if start < stop else {}
 
     def _listen(self, name: str, rows: Tensor, output: Tensor) -> Tensor:
         reader = self._reader(name, rows) if rows.is_floating_point() else ""
@@ -181,11 +180,15 @@ class SensitivityRecorder(Recorder):
             key: value.requires_grad_() for key, value in state.items() if value.is_floating_point()
         }
         with torch.enable_grad():
-            after = self.forward(tokens, state, where)
+            after = self._run(self._span, tokens, state, where)
         uses, self._uses = self._uses, []
         self._tokens += len(tokens)
         if later is None:
-            later = {"0": _sampled_gradient(after["0"][0].detach().float(), seed)[None]}
+            odds = self._checked(after["0"], "the output").softmax(-1)
+            # Few tokens are ever sampled, but the logits' expected squared gradient is known.
+            for part in odds.split(_rows_in_cache(odds)):
+                self._spread = self._spread + (part - part.square()).sum(0)
+            later = {"0": _sampled_gradient(odds, seed)[None]}
         if not (ends := [key for key in later if after[key].requires_grad]):
             return {}
         gradients = torch.autograd.grad(
@@ -207,25 +210,25 @@ class SensitivityRecorder(Recorder):
             shared[reader, rows.data_ptr()] = rows, energy + by_token
         for (reader, _), (rows, energy) in shared.items():
             values = self._checked(rows, f"the input of {reader}")
-            self._grams[reader].add_weighted(values, energy, self._share, self._stride)
+            stride = 1 if self._skips_head and self._live[reader].is_of_tokens else self._stride
+            self._grams[reader].add_weighted(values, energy, self._share, stride)
         return dict(zip(before, gradients, strict=False))
 
     def statistics(self) -> tuple[dict[str, InputStats], dict[str, InputStats]]:
-        products = {}
+        def pool(name: str) -> str:  # an expert's gate and up are one matrix on some backends
+            return name if without_expert(name) == name else self._same_as[name]
+
+        products, norms, totals = {}, defaultdict[str, float](float), defaultdict[str, float](float)
+        for name, squares in self._squares.items():
+            if self._live[name].is_of_tokens and squares.shape == self._spread.shape:
+                self._squares[name] = self._spread
+            norms[pool(name)] += self._norms[name]
+            totals[pool(name)] += float(self._squares[name].sum())
         for name, stats in super().statistics()[0].items():
             rows = self._squares.get(name, torch.zeros(self._live[name].shape[0])).cpu()
-            if self._live[name].is_of_tokens and rows.shape == self._spread.shape:
-                rows = self._spread.cpu()
             # Averaged apart, inputs and gradients miss how they go together, and how tokens cancel.
-            norm, total = self._norms[name], float(rows.sum())
-            if without_expert(name) != name:  # gate and up are one matrix on some backends
-                fused = [
-                    each for each in self._squares if self._same_as[each] == self._same_as[name]
-                ]
-                norm = sum(self._norms[each] for each in fused)
-                total = sum(float(self._squares[each].sum()) for each in fused)
-            apart = total * float(stats.covariance.trace()) * self._tokens
-            products[name] = replace(stats, sensitivity=rows * (norm / (apart or 1)))
+            apart = totals[pool(name)] * float(stats.covariance.trace()) * self._tokens
+            products[name] = replace(stats, sensitivity=rows * (norms[pool(name)] / (apart or 1)))
         # For an embedding the sides swap: tokens pick the rows, and gradients weigh the columns.
         lookups = {}
         for name, gram in self._lookups.items():
@@ -241,9 +244,8 @@ def _gradient_energy(gradients: Tensor, inputs: Tensor, seed: int) -> float:
     return float((directions @ inputs.T @ gradients).square().sum()) / _PROJECTIONS
 
 
-def _sampled_gradient(logits: Tensor, seed: int) -> Tensor:
-    """Return the loss's gradient at the logits, for labels that are sampled from them."""
-    odds = logits.softmax(-1)
+def _sampled_gradient(odds: Tensor, seed: int) -> Tensor:
+    """Turn the `odds` into the loss's gradient at the logits, for labels sampled from them."""
     luck = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds)
     running = (part.cumsum(-1) for part in odds.split(_rows_in_cache(odds)))
     found = map(torch.searchsorted, running, luck.split(_rows_in_cache(odds)))

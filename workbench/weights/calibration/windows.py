@@ -138,7 +138,7 @@ def draw_unseen(model: Model, texts: Sequence[Text], read: Windows) -> Windows:
         with suppress(InputError):  # it is shorter than one of these
             found += _windows(model, text, length, 8 * length * UNSEEN_WINDOWS, 0)
     if len(found := [window for window in found if is_new(window[1])]) >= UNSEEN_WINDOWS:
-        return [found[n] for n in evenly_spaced(range(len(found)), UNSEEN_WINDOWS)]
+        return evenly_spaced(found, UNSEEN_WINDOWS)
     ours = [text for text in texts if isinstance(text, DefaultText)]
     ours = ours or [text for text in default_texts("calibration") if isinstance(text, DefaultText)]
     backwards = [DefaultText.of(text.name, "", text.passages[::-1]) for text in ours]

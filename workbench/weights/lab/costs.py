@@ -2,7 +2,8 @@
 
 A change δ to row i adds about ½·gᵢ·δ·H·δ to the KL, for the row's sensitivity g and the inputs'
 covariance H. That is the KL's second-order term, with each row taken apart from all others. It is
-far off for the few matrices that matter most, so theirs is corrected by running the model.
+far off for the few matrices that matter most, and for attention under a fitted codec, whose errors
+average out over the tokens that a head reads. Those terms are corrected by running the model.
 """
 
 import json
@@ -20,7 +21,7 @@ from workbench.checkpoints.tensors import TensorSource
 from workbench.core.digest import source_digest
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.models.windows import TokenWindow, window_length
+from workbench.models.windows import TokenWindow, evenly_spaced, window_length
 from workbench.weights.calibration.stats import InputStats, importance_sample
 from workbench.weights.calibration.windows import draw_unseen
 from workbench.weights.codecs.codec import Codec, run_codec
@@ -36,6 +37,7 @@ _CODE = source_digest("weights/lab/costs.py", "weights/lab/measure.py")
 _SAMPLED_ROWS, _ROWS_PER_SAMPLE = 128, 64
 _FEW_TOKENS = 0.5
 _HEAVY = 8  # times the median matrix's harm
+_PROBED_LAYERS = 6  # of each role in attention
 _LARGE_KL, _LARGE_SHARE = 0.05, 0.25
 
 
@@ -60,11 +62,12 @@ class Costs:
     """The costs of codecs on an engine's matrices, of which up to so many are `corrected`."""
 
     def __init__(self, engine: Engine, corrected: int = 12) -> None:
-        # Changes of expert swamp what a few windows can tell of one matrix.
+        # A measured KL would hold the changes of expert, which `Routing` adds by itself.
         is_routed = any(info.kind == "router" for info in engine.source.matrices.values())
         self._most_corrected = 0 if is_routed else corrected
         self.engine, self.runner = engine, Runner(engine)
         self.source: TensorSource = engine.source
+        self._usual = cache(self._correction)
 
     def of(self, codecs: Assignment) -> dict[str, Cost]:
         """Return each matrix's cost in one recipe. A large term that leads it is measured."""
@@ -75,7 +78,7 @@ class Costs:
             costs[name] = cost
         least = max(_LARGE_KL, _LARGE_SHARE * sum(cost.kl for cost in costs.values()))
         for name in [name for name in costs if self._most_corrected and costs[name].kl > least]:
-            costs[name] = costs[name].corrected(self._measured(name, codecs[name]))
+            costs[name] = costs[name].corrected(self._measured([name], codecs[name]))
         return costs
 
     def options(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
@@ -83,15 +86,11 @@ class Costs:
         pairs = [(name, codec) for name, codecs in choices.items() for codec in codecs]
         if self._most_corrected:
             self.runner.require(pairs, window_length(self.engine.model, None), calibrates=True)
-        found = self._second_order(choices)
-        for name in progress([name for name in self.heaviest if name in found], "correcting"):
-            found[name] = [
-                cost
-                if isinstance(cost, str)
-                else cost.corrected(self._usual(name, cost.calibrated))
-                for cost in found[name]
-            ]
-        return found
+        found, usual = self._second_order(choices), self._usual
+        return {
+            name: [c if isinstance(c, str) else c.corrected(usual(name, c.calibrated)) for c in own]
+            for name, own in progress(found.items(), "correcting")
+        }
 
     def _second_order(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
         self.engine.calibration.check_covers(choices)
@@ -145,23 +144,39 @@ class Costs:
         heavy = [name for name, harm in harms.items() if harm > least]
         return sorted(heavy, key=lambda name: -harms[name])[: self._most_corrected]
 
-    def _usual(self, name: str, calibrated: bool) -> float:
-        """Return a heavy matrix's correction for any codec: that of 4 bits, fitted or not."""
-        return self._measured(name, Gptq(4) if calibrated else Rounding(4))
+    def _correction(self, name: str, calibrated: bool) -> float:
+        """Return a matrix's correction for any codec: that of 4 bits, fitted or not."""
+        if name in self.heaviest:
+            return self._measured([name], Gptq(4) if calibrated else Rounding(4))
+        role = layer_and_role(name)[1]
+        if not (calibrated and self._most_corrected and role in self._attention):
+            return 1.0
+        return self._measured(self._attention[role], Gptq(4))
 
-    def _measured(self, name: str, probe: Codec) -> float:
-        """Return the KL that one codec on one matrix really adds, over its second-order term."""
+    @cached_property
+    def _attention(self) -> dict[str, list[str]]:
+        """For each role in attention, some of its ordinary matrices, from early to late."""
+        roles: dict[str, list[str]] = {}
+        for name, each in self.importances.items():
+            if self.source.matrices[name].kind == "attention" and each.tokens:
+                roles.setdefault(layer_and_role(name)[1], []).append(name)
+        light = {role: [n for n in own if n not in self.heaviest] for role, own in roles.items()}
+        return {role: evenly_spaced(own, _PROBED_LAYERS) for role, own in light.items()}
+
+    def _measured(self, names: Sequence[str], probe: Codec) -> float:
+        """Return the KL that a codec on these matrices really adds, over their second-order sum."""
         coder = MatrixCoder(self.engine)
 
         def measured() -> float:
-            (cost,) = self._second_order({name: [probe]})[name]
-            if isinstance(cost, str) or not cost.kl:
+            found = self._second_order({name: [probe] for name in names}).values()
+            if not (kl := sum(cost.kl for (cost,) in found if isinstance(cost, Cost))):
                 return 1.0
-            table = self.runner.per_token({name: partial(coder.decoded, name, probe)}, self._unseen)
+            changed = {name: partial(coder.decoded, name, probe) for name in names}
+            by_window = self.runner.per_token(changed, self._unseen).groupby("window")["kl"].mean()
             # One window in an odd script can have fifty times the KL of the others.
-            return float(table.groupby("window")["kl"].mean().median()) / cost.kl
+            return float(by_window.median()) / kl
 
-        key = self._key(name, coder.digest(probe), [window.tokens for window in self._unseen])
+        key = self._key(names, coder.digest(probe), [window.tokens for window in self._unseen])
         return float(self.engine.cache.json(key, measured))
 
     @cached_property
@@ -175,7 +190,7 @@ class Costs:
         self.engine.calibration.check_covers([name])
         rows = self._sample(MatrixCoder(self.engine), name, "own")
         kl = kl_of(rows.matrix.weight - changed, rows.sensitivity, rows.covariance)
-        return kl * self._usual(name, False) if name in self.heaviest else kl
+        return kl * self._usual(name, False)
 
     def _sample(self, coder: MatrixCoder, name: str, inputs: str) -> "_RowSample":
         matrix = coder.loader(name, inputs)()
