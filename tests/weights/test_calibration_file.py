@@ -28,7 +28,7 @@ def test_a_saved_calibration_comes_back_whole_and_serves_only_its_model(moe_fold
         assert list(ours) == list(theirs)
         for name, stats in theirs.items():
             torch.testing.assert_close(vars(ours[name]), vars(stats), atol=0, rtol=0)
-    with pytest.raises(InputError, match="was used for calibration"):
+    with pytest.raises(InputError, match="is used for calibration"):
         weights.compare(moe_folder, weights.Gptq(), calibration=loaded, text=TEXT)
     other = shutil.copytree(moe_folder, tmp_path / "other")
     edit_tensors(other, lambda t: t["model.layers.0.self_attn.v_proj.weight"].mul_(1.1))
@@ -48,7 +48,8 @@ def test_the_golden_calibration_still_opens(version, fingerprint):
     assert stats.sensitivity.tolist() == [0.5, 0.25] and loaded.inputs["idle"].is_empty
     assert torch.equal(loaded.inputs["b"].covariance, stats.covariance)
     assert loaded.held_out["a"].covariance.tolist() == torch.eye(3).tolist()
-    assert loaded.fingerprints == {"a": fingerprint} and loaded.has_seen(models.Text("", "words"))
+    assert loaded.fingerprints == {"a": fingerprint}
+    assert loaded.hashes == (models.Text("", "words").sha256,)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_calibrate_reads_what_compress_reads(model):
 def test_a_text_of_ones_own_is_blended_and_the_file_says_so(options, summary, model, tmp_path):
     made = weights.calibrate(model, NAME, text=MINE, **options)
     assert made.inputs[NAME].tokens == sum(map(int, re.findall(r"\d+", summary.replace(",", ""))))
-    assert made.has_seen(DEFAULT[0]) == ("blended" in summary)
+    assert (DEFAULT[0].sha256 in made.hashes) == ("blended" in summary)
     made.save(tmp_path / "a.calibration")
     assert repr(weights.Calibration.load(tmp_path / "a.calibration")).endswith(f"on {summary}")
 

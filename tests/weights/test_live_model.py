@@ -82,7 +82,7 @@ def test_output_error_is_scored_on_held_out_text(model):
     error = (rows @ (trip.decoded - matrix.weight).T).norm() / (rows @ matrix.weight.T).norm()
     assert trip.row()["output_error"] == pytest.approx(float(error), rel=1e-4)
     assert trip.row()["scored_on"] == "held-out"
-    with pytest.raises(InputError, match="was used for calibration"):
+    with pytest.raises(InputError, match="is used for calibration"):
         weights.compare(model, Rounding(), name, calibration, text=CODE)
 
 

@@ -259,7 +259,7 @@ class Encoder:
 
     def _scores(self, recipe: Recipe, codecs: Assignment) -> pd.DataFrame:
         """Score the original with the file's matrices in their place, which serves any family."""
-        texts = [text for text in default_texts() if not self.engine.has_seen(text)]
+        texts = [text for text in default_texts() if text.sha256 not in self.engine.seen]
         length = min(QUICK_LENGTH, window_length(self.engine.model, None))
         try:
             with warnings.catch_warnings(action="ignore"):  # the result names the idle matrices

@@ -138,10 +138,8 @@ def _tokenizer_keys(tokenizer: Any, stops: list[int], plan: GgufPlan) -> dict[st
         if model.get(option):
             raise InputError(f"a tokenizer with {option} is not supported")
     tokens, kinds = _tokens(whole, plan.keys["vocab_size"])
-    normalizers, cutters = (
-        _steps(whole["normalizer"], "normalizers"),
-        _steps(whole["pre_tokenizer"], "pretokenizers"),
-    )
+    normalizers = _steps(whole["normalizer"], "normalizers")
+    cutters = _steps(whole["pre_tokenizer"], "pretokenizers")
     if model.get("byte_fallback"):
         keys = _sentencepiece(model, tokens, kinds, normalizers + cutters)
     else:

@@ -154,10 +154,8 @@ class ExpertNames:
             for name in (self.gate, self.up or self.gate, self.down)
         )
         if not self.up:
-            gate, up = (
-                replace(gate, rows=slice(hidden)),
-                replace(up, rows=slice(hidden, 2 * hidden)),
-            )
+            gate = replace(gate, rows=slice(hidden))
+            up = replace(up, rows=slice(hidden, 2 * hidden))
         return {
             "ffn_gate_inp": (self.router, (count, width)),
             "ffn_gate_exps": (gate, (count, hidden, width)),

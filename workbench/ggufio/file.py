@@ -15,6 +15,7 @@ import pandas as pd
 from workbench.core import display
 from workbench.core.errors import InputError, printable
 from workbench.core.files import StrPath, as_path, reading
+from workbench.core.mapping import ReadOnly
 from workbench.core.progress import progress
 from workbench.ggufio.header import GgufHeader, Key, StoredArray, StoredTensor, read_header
 
@@ -23,35 +24,26 @@ _PREVIEW_ENTRIES, _PREVIEW_CHARACTERS = 6, 80
 _PREAMBLE_BYTES, _CHUNK = 24, 1 << 23
 
 
-class Keys(Mapping[str, Any]):
+class Keys(ReadOnly[str, Any]):
     """Values by key. An array is read from the file each time that it is asked for."""
 
     def __init__(self, keys: Mapping[str, Key]) -> None:
-        self._keys = keys
+        self._entries: Mapping[str, Key] = keys
 
     def __getitem__(self, name: str) -> Any:
-        value = self._keys[name].value
+        value = self._entries[name].value
         return value.read() if isinstance(value, StoredArray) else value
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
     def type(self, name: str) -> str:
-        return self._keys[name].type
+        return self._entries[name].type
 
     def length(self, name: str) -> int | None:
         """Return an array's length, without reading it; None if there is no such array."""
-        key = self._keys.get(name)
+        key = self._entries.get(name)
         return key.value.count if key and isinstance(key.value, StoredArray) else None
 
     def preview(self, name: str) -> str:
-        key = self._keys[name]
+        key = self._entries[name]
         value = (
             key.value.read(_PREVIEW_ENTRIES) if isinstance(key.value, StoredArray) else key.value
         )

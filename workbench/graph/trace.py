@@ -1,6 +1,6 @@
 """Keeping and editing named values during a run. The names are llama.cpp's."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -8,13 +8,14 @@ from functools import lru_cache
 from torch import Tensor
 
 from workbench.core.errors import InputError, no_match
+from workbench.core.mapping import ReadOnly
 from workbench.graph.config import Config
 
 Editor = Callable[[Tensor], Tensor]
 Edits = tuple[tuple[str, Editor], ...]
 
 
-class Trace(Mapping[str, Tensor]):
+class Trace(ReadOnly[str, Tensor]):
     """The values that a run keeps: `model(tokens, trace=Trace("attn_gate_sigmoid"))`.
 
     A name without its `-N` means every layer that has it, and shell wildcards work. A kept value
@@ -23,29 +24,20 @@ class Trace(Mapping[str, Tensor]):
 
     def __init__(self, *keep: str) -> None:
         self.keep = keep
-        self._values: dict[str, Tensor] = {}
+        self._entries: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._values:
-            raise KeyError(str(no_match(list(self._values), name, "the trace")))
-        return self._values[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._values
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
+        if name not in self._entries:
+            raise KeyError(str(no_match(list(self._entries), name, "the trace")))
+        return self._entries[name]
 
     def layers(self, point: str) -> dict[int, Tensor]:
         """Return one point's values, by layer."""
-        parts = ((*name.partition("-"), value) for name, value in self._values.items())
+        parts = ((*name.partition("-"), value) for name, value in self._entries.items())
         return {int(layer): value for name, _, layer, value in parts if name == point and layer}
 
     def __repr__(self) -> str:
-        lines = [f"{name}: {list(value.shape)}" for name, value in self._values.items()]
+        lines = [f"{name}: {list(value.shape)}" for name, value in self._entries.items()]
         return "\n".join(lines) or "an empty trace"
 
 
@@ -71,13 +63,13 @@ class Tap:
     @classmethod
     def of(cls, config: Config, trace: Trace | None, edits: Edits = ()) -> "Tap":
         trace = Trace() if trace is None else trace
-        trace._values.clear()
+        trace._entries.clear()
         editors: dict[str, list[Editor]] = {}
         for pattern, editor in edits:
             for name in points_matching(config, pattern):
                 editors.setdefault(name, []).append(editor)
         keep = (name for pattern in trace.keep for name in points_matching(config, pattern))
-        return cls(editors, frozenset(keep), trace._values)
+        return cls(editors, frozenset(keep), trace._entries)
 
     def at(self, layer: int) -> "Tap":
         return Tap(self.editors, self.keep, self.kept, f"-{layer}", layer)

@@ -64,12 +64,8 @@ class Scorer:
         stride: int | None = None,
     ) -> "Scorer":
         """Cut `count` evenly spaced windows of each text, or with None all of it."""
-        length, bos, windows, protocols = (
-            window_length(model, window),
-            len(model.start_tokens),
-            [],
-            [],
-        )
+        length, bos = window_length(model, window), len(model.start_tokens)
+        windows, protocols = [], []
         for text in texts:
             cut = cut_windows(model, text, length, count, stride)
             windows += cut

@@ -73,10 +73,8 @@ def draw_marks(figure: Figure, backdrop: Backdrop, marks: Marks) -> list[Artist]
     curves, _, corner, _, *odds = figure.axes
     row = marks.row
     # A setting that is off the chart sits on its edge; the caption has its true numbers.
-    x, y = (
-        min(row["bits_per_weight"], _MOST_BITS),
-        np.clip(row[backdrop.error], _LEAST_ERROR, _MOST_ERROR),
-    )
+    x = min(row["bits_per_weight"], _MOST_BITS)
+    y = np.clip(row[backdrop.error], _LEAST_ERROR, _MOST_ERROR)
     artists: list[Artist] = [
         *curves.plot(
             x, y, "o", markersize=14, color="black", fillstyle="none", mew=2, clip_on=False

@@ -24,10 +24,8 @@ def recipe_map(table: pd.DataFrame, value: str = "bits", *, ax: Axes | None = No
     check_choice("value", value, _VALUES)
     style.check_columns(table, ["layer", "role", "codec", "bytes", "weights", "kl"])
     grid = LayerGrid(table.assign(changed=table["codec"] != ORIGINAL))
-    numbers, scale = (
-        8 * grid.read("bytes") / grid.read("weights"),
-        Scale.of("viridis", 2, MOST_BITS),
-    )
+    numbers = 8 * grid.read("bytes") / grid.read("weights")
+    scale = Scale.of("viridis", 2, MOST_BITS)
     if value == "kl":
         high = max(float((numbers := grid.read("kl")).max().max()), LEAST_KL)
         scale = Scale.of("viridis", high / 1000, high, log=True)

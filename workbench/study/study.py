@@ -23,7 +23,7 @@ from workbench.models.scorer import Protocol
 from workbench.models.texts import Texts, as_texts
 from workbench.study import record
 from workbench.weights import wbk
-from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.calibrate import Calibration, check_unseen
 from workbench.weights.calibration.windows import BLEND
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.engine import Engine, hash_parameters
@@ -61,10 +61,8 @@ class Study(Engine, display.Result):
     ) -> None:
         if windows is not None:
             check_count("windows", windows)
-        self.folder, limit = (
-            as_path(folder).absolute(),
-            None if disk is None else parse_size(disk, "disk"),
-        )
+        self.folder = as_path(folder).absolute()
+        limit = None if disk is None else parse_size(disk, "disk")
         earlier = record.read(self.folder) if (self.folder / record.NAME).exists() else None
         if not earlier:
             check_cache_folder(self.folder)
@@ -73,13 +71,13 @@ class Study(Engine, display.Result):
         running: dict[str, Any] = {"memory": memory, "device": device, "executor": executor}
         cache = DiskCache(self.folder, limit)
         super().__init__(model, cache, calibration=calibration, **reading, **running)
-        self.check_unseen(self.text)
+        check_unseen(self.seen, self.text)
         if earlier and earlier["model"]["sha256"] != self.weights_sha256:
             raise InputError(
                 f"{folder}: is a study of {earlier['model']['name']}, whose weights were not those "
                 f"of {self.source.name}; choose another folder"
             )
-        self._state = self._state_of_weights()
+        self._state = self._state_of_weights() if self.files else self.weights_sha256
         settings = {"windows": windows, "window": window, "disk": limit, **reading}
         record.write(self, model, self.text, settings | {"memory": memory and parse_size(memory)})
         if limit is not None:
@@ -148,7 +146,8 @@ class Study(Engine, display.Result):
         window: int | None = None,
         windows: int | EllipsisType | None = ...,
     ) -> list[list[Measurement]]:
-        self.check_unseen(texts := self.text if text is None else as_texts(text, "evaluation"))
+        texts = self.text if text is None else as_texts(text, "evaluation")
+        check_unseen(self.seen, texts)
         window = self.window if window is None else window
         windows = self.windows if isinstance(windows, EllipsisType) else windows
         self._check_unchanged()

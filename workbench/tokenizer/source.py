@@ -6,7 +6,7 @@ A delta capsule is read against its base's table, so the table of given files mu
 import base64
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from workbench.core.errors import InputError, first_line, naming
 from workbench.core.files import StrPath, atomic_folder, decode_text, json_object, read_bytes
 from workbench.core.hub import display_name, locate
+from workbench.core.mapping import ReadOnly
 from workbench.core.side_files import TOKENIZER_FILES, files_in, links_outside
 from workbench.tokenizer.binary import MAX_BYTES, MAX_ENTRIES, check_size, sized
 
@@ -24,11 +25,11 @@ BASE_FILES = (*TOKENIZER_FILES, "chat_template.*", "tokenizer*.json")
 _PART = r'[^.\\/:*?"<>|\x00-\x1f\x7f\ud800-\udfff][^\\/:*?"<>|\x00-\x1f\x7f\ud800-\udfff]{0,200}'
 
 
-class Files(Mapping[str, bytes]):
+class Files(ReadOnly[str, bytes]):
     """File contents by name. No name can lead out of the folder that they are saved in."""
 
     def __init__(self, contents: Mapping[str, bytes], name: str = "the tokenizer") -> None:
-        self._contents, self.name = dict(sorted(contents.items())), name
+        self._entries, self.name = dict(sorted(contents.items())), name
         self.paths: frozenset[Path] = frozenset()  # the files and folder that it was read from
         self.linked: list[str] = []  # those that a link took from outside that folder
         check_size(len(self), MAX_FILES, "files")
@@ -38,15 +39,6 @@ class Files(Mapping[str, bytes]):
                 raise InputError(f"{file!r} is not a safe file name")
         if len({file.casefold() for file in self}) < len(self):
             raise InputError("two file names differ only by case")
-
-    def __getitem__(self, name: str) -> bytes:
-        return self._contents[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._contents)
-
-    def __len__(self) -> int:
-        return len(self._contents)
 
     @property
     def nbytes(self) -> int:

@@ -18,7 +18,7 @@ from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import check_device
 from workbench.core.cache import DiskCache
 from workbench.core.digest import digest, source_digest
-from workbench.core.errors import InputError, check_count
+from workbench.core.errors import check_count
 from workbench.core.files import StrPath, check_output
 from workbench.core.jobs import run_jobs, threads
 from workbench.core.memory import Allowance
@@ -133,16 +133,13 @@ class Engine:
         settings = self.reading.blend, self.reading.tokens, self._weighted_share, self.seed
         return digest(texts, settings, _CALIBRATING_CODE)
 
-    def has_seen(self, text: Text) -> bool:
-        """Return whether the calibration reads this text."""
+    @property
+    def seen(self) -> Sequence[str]:
+        """The SHA-256 of each text that the calibration reads."""
         if self.given:
-            return self.given.has_seen(text)
+            return self.given.hashes
         defaults = default_texts("calibration") if self.reading.blend else ()
-        return text.sha256 in [each.sha256 for each in (*self.texts, *defaults)]
-
-    def check_unseen(self, texts: Iterable[Text]) -> None:
-        for text in filter(self.has_seen, texts):
-            raise InputError(f"{text.name}: is used for calibration, so it would flatter the score")
+        return [text.sha256 for text in (*self.texts, *defaults)]
 
     @cached_property
     def planned_calibration(self) -> Calibration:

@@ -37,7 +37,6 @@ Adapter = tuple[Tensor, Tensor]  # [outputs, rank] and [inputs, rank]
 
 _LEFT_RATE, _RIGHT_RATE = 2e-3, 3e-2
 _HELD_BACK = 4
-_CHECK_WINDOWS, _CHECK_WINDOW = 8, 128  # of each default text: enough for a standard error
 _SHOWN = ("perplexity", "kl", "top1_agreement")
 _FACTOR_COARSENESS = -2.0  # about five bits
 
@@ -110,17 +109,16 @@ def heal(
         windows = [TokenWindow(ids, 1) for _, ids in drawn.windows if len(ids) > 1]
         if len(windows) < 2:
             raise InputError(f"{texts[0].name}: too short: healing needs two windows of {length}")
-        luck = torch.Generator().manual_seed(0)
-        windows = [windows[i] for i in torch.randperm(len(windows), generator=luck)]
+        generator = torch.Generator().manual_seed(0)
+        windows = [windows[i] for i in torch.randperm(len(windows), generator=generator)]
         held_back = min(_HELD_BACK, max(1, len(windows) // 5))
         names = genesis.read(path).entries if is_genesis else _rounded(wbk.read(path))
         chosen = [name for name in stored.select() if name in names and name in student.matrices]
         if not chosen:
             raise InputError(f"{path}: holds no attention or feed-forward matrix to heal")
-        adapters = _train(student, guide, chosen, windows[held_back:], rank, steps, luck)
+        adapters = _train(student, guide, chosen, windows[held_back:], rank, steps, generator)
         scorer = Scorer(windows[:held_back]).against(guide, keep=True)
-        short = min(_CHECK_WINDOW, length), _CHECK_WINDOWS
-        others = {t.name: Scorer.on(student, [t], *short).against(guide) for t in default_texts()}
+        others = {t.name: Scorer.quick(student, t).against(guide) for t in default_texts()}
         score = "kl" if guide else "perplexity"
 
         def row(label: str, file: StrPath, model: Model) -> dict[str, object]:
@@ -149,7 +147,7 @@ def _train(
     windows: Sequence[TokenWindow],
     rank: int,
     steps: int,
-    luck: torch.Generator,
+    generator: torch.Generator,
 ) -> dict[str, Adapter]:
     device, lefts, rights, scales = student.device, {}, {}, {}
     for name in names:
@@ -158,7 +156,7 @@ def _train(
         # In units of the matrix's own weights, so that one learning rate suits every model.
         scales[name] = float(student.matrix(name).square().mean().sqrt()) / math.sqrt(width)
         lefts[name] = torch.zeros(outputs, width, device=device, requires_grad=True)
-        rights[name] = torch.randn(inputs, width, generator=luck).to(device).requires_grad_()
+        rights[name] = torch.randn(inputs, width, generator=generator).to(device).requires_grad_()
 
     def adapted(live: str, rows: Tensor, output: Tensor) -> Tensor:
         for part in student.names.parts_in[live]:

@@ -109,10 +109,8 @@ def check_needs(engine: Engine, output: int, *, calibrated: bool, scoring: int =
     source, tokens = engine.source, 0
     least = max(coding_bytes(source.matrices.values(), calibrated=calibrated), scoring)
     if calibrated:
-        planned, tokens = (
-            engine.planned_calibration,
-            engine.reading.tokens or default_tokens(source),
-        )
+        planned = engine.planned_calibration
+        tokens = engine.reading.tokens or default_tokens(source)
         least = max(least, engine.calibrating_bytes)
         held = [info for name, info in source.matrices.items() if name in engine.model.matrices]
         planned.check_covers(info.name for info in held if is_coded(info))

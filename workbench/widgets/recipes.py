@@ -25,7 +25,7 @@ from workbench.models.texts import Texts, as_texts
 from workbench.plots import style
 from workbench.plots.recipes import LEAST_KL, MOST_BITS, draw_tried, recipe_map
 from workbench.plots.scene import LayerGrid
-from workbench.weights.calibration.calibrate import Calibration
+from workbench.weights.calibration.calibrate import Calibration, check_unseen
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.codecs.rounding import Rounding
 from workbench.weights.engine import Engine
@@ -83,7 +83,7 @@ class RecipeExplorer(Explorer):
         if isinstance(model, Engine) and calibration:
             raise InputError("a study has its own calibration; give the codecs as `codecs=`")
         engine = model if isinstance(model, Engine) else Engine(model, calibration=calibration)
-        engine.check_unseen(self._texts)
+        check_unseen(engine.seen, self._texts)
         self._model, self._costs = engine.source, Costs(engine)
         self._candidates = Candidates.of(self._costs, codecs, Recipe(fixed))
         self._trials: list[_Trial] = []

@@ -52,7 +52,7 @@ class Calibration:
         check_output(path, self.path, *(text.path for text in self.texts))
         texts = [
             [public_name(t.name), t.origin, sha256]
-            for t, sha256 in zip(self.texts, self._hashes, strict=True)
+            for t, sha256 in zip(self.texts, self.hashes, strict=True)
         ]
         about = {
             "model": public_name(self.model),
@@ -81,7 +81,8 @@ class Calibration:
             raise InputError(f"{path}: corrupt: its manifest is malformed") from None
 
     @property
-    def _hashes(self) -> tuple[str, ...]:
+    def hashes(self) -> tuple[str, ...]:
+        """The SHA-256 of each text that it read."""
         return self.text_hashes or tuple(text.sha256 for text in self.texts)
 
     @cached_property
@@ -89,9 +90,6 @@ class Calibration:
         if isinstance(self.inputs, Layerwise):
             return self.inputs.key
         return digest([(name, digest(stats)) for name, stats in self.inputs.items()])
-
-    def has_seen(self, text: Text) -> bool:
-        return text.sha256 in self._hashes
 
     def check_model(self, source: TensorSource, names: Sequence[str]) -> None:
         """Refuse another model's file. One in memory may be lent to a changed model on purpose."""
@@ -113,9 +111,6 @@ class Calibration:
                     f"the calibration of {self.model} does not cover {name}; to cover all, make it "
                     'with calibrate(model, "*")'
                 )
-
-    def check_unseen(self, texts: Sequence[Text]) -> None:
-        check_unseen(self._hashes, texts)
 
     def table(self) -> pd.DataFrame:
         """List each matrix's tokens, and its strongest input channel's RMS over the median's."""
@@ -144,8 +139,5 @@ def check_calibration(given: object) -> None:
 
 
 def check_unseen(hashes: Sequence[str], texts: Sequence[Text]) -> None:
-    for text in texts:
-        if text.sha256 in hashes:
-            raise InputError(
-                f"{text.name}: was used for calibration, so it would flatter the score"
-            )
+    for text in (text for text in texts if text.sha256 in hashes):
+        raise InputError(f"{text.name}: is used for calibration, so it would flatter the score")

@@ -239,18 +239,18 @@ class SensitivityRecorder(Recorder):
 
 def _gradient_energy(gradients: Tensor, inputs: Tensor, seed: int) -> float:
     """Estimate the squared norm of a window's gradient for the weights, from random projections."""
-    luck = torch.Generator().manual_seed(seed)
-    directions = torch.randn(_PROJECTIONS, inputs.shape[1], generator=luck).to(inputs)
+    generator = torch.Generator().manual_seed(seed)
+    directions = torch.randn(_PROJECTIONS, inputs.shape[1], generator=generator).to(inputs)
     return float((directions @ inputs.T @ gradients).square().sum()) / _PROJECTIONS
 
 
 def _sampled_gradient(odds: Tensor, seed: int) -> Tensor:
     """Turn the `odds` into the loss's gradient at the logits, for labels sampled from them."""
-    luck = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds)
+    generator = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds)
     running = (part.cumsum(-1) for part in odds.split(_rows_in_cache(odds)))
-    found = map(torch.searchsorted, running, luck.split(_rows_in_cache(odds)))
+    found = map(torch.searchsorted, running, generator.split(_rows_in_cache(odds)))
     labels = torch.cat([*found]).clamp_max(odds.shape[1] - 1)
-    return odds.scatter_add_(1, labels, -torch.ones_like(luck))
+    return odds.scatter_add_(1, labels, -torch.ones_like(generator))
 
 
 def tied(lookup: InputStats, head: InputStats) -> InputStats:

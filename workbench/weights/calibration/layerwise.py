@@ -5,7 +5,7 @@ What the cache holds is not done again, and what it has lost is done again when 
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.core.cache import DiskCache
 from workbench.core.digest import digest
 from workbench.core.errors import InputError
+from workbench.core.mapping import ReadOnly
 from workbench.core.memory import Allowance, trim
 from workbench.core.progress import progress
 from workbench.models import stages as staging
@@ -65,7 +66,7 @@ def calibration_disk(model: Catalog, names: Sequence[str], tokens: int) -> int:
     return covariances + 4 * tokens * width * stages
 
 
-class Layerwise(Mapping[str, InputStats]):
+class Layerwise(ReadOnly[str, InputStats]):
     """The statistics of the named matrices on some windows. `run` measures what is missing.
 
     The `key` identifies the model. Memory decides how the work is cut up, never what comes of it.
@@ -81,7 +82,7 @@ class Layerwise(Mapping[str, InputStats]):
         windows: Windows,
         weighting: Weighting,
     ) -> None:
-        self._names, self._windows, self._weighting = dict.fromkeys(names), windows, weighting
+        self._entries, self._windows, self._weighting = dict.fromkeys(names), windows, weighting
         self._cache, self._allowance = cache, allowance
         self._has_gradients = weighting.share is not None
         self._model = stages.model.with_lazy({}, rough=self._has_gradients)
@@ -92,18 +93,9 @@ class Layerwise(Mapping[str, InputStats]):
         self._states = Activations(self._stages, cache, self.key)
         self._last: tuple[str, Tensor] = ("", torch.zeros(0))  # neighbours share a covariance
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
     def __getitem__(self, name: str) -> InputStats:
         """Return a matrix's statistics, from those of the module's matrices that hold its rows."""
-        if name not in self._names:
+        if name not in self._entries:
             raise KeyError(name)
         parts, (outputs, inputs) = self._model.names.parts[name], self._model.matrices[name].shape
         measured = [(part, stats) for part in parts if (stats := self._of_live(part.live))]
@@ -215,7 +207,7 @@ class Layerwise(Mapping[str, InputStats]):
         if not spans:
             return
         self._allowance.require(self._model.name, self.least_bytes)
-        self._cache.reserve(calibration_disk(self._model, list(self._names), self._tokens))
+        self._cache.reserve(calibration_disk(self._model, list(self._entries), self._tokens))
         room = self._allowance.room(self.least_bytes, self._model.device)
         if self._has_gradients:
             spans = self._backwards(spans[0][0], spans[-1][1], room)

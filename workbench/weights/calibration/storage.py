@@ -9,7 +9,7 @@ import hashlib
 import json
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from workbench.checkpoints.shards import Pending, write_tensors
 from workbench.checkpoints.tensors import TensorSource, check_finite
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath, atomic_file, json_object
+from workbench.core.mapping import ReadOnly
 from workbench.weights.calibration.stats import InputStats
 
 FORMAT, VERSIONS = "workbench-calibration", ("1", "2")  # the last is written
@@ -100,15 +101,15 @@ def _entry(file: Any, entry: str, what: str) -> Tensor:
     return values
 
 
-class StoredInputs(Mapping[str, InputStats]):
+class StoredInputs(ReadOnly[str, InputStats]):
     """Statistics by name, from a file and the manifest's `records` of them."""
 
     def __init__(self, path: Path, records: dict[str, list[Any]]) -> None:
-        self._path, self._records = path, records
+        self._path, self._entries = path, records
         self._last: tuple[object, Tensor] = (None, torch.zeros(0))  # neighbours share a covariance
 
     def __getitem__(self, name: str) -> InputStats:
-        path, (width, tokens, covariance, sensitivity) = self._path, self._records[name]
+        path, (width, tokens, covariance, sensitivity) = self._path, self._entries[name]
         if covariance is None:
             return InputStats.none(width)
         what = f"{path}: corrupt: {name}"
@@ -122,15 +123,6 @@ class StoredInputs(Mapping[str, InputStats]):
         if rows is not None and not ((rows >= 0) & rows.isfinite()).all():
             raise InputError(f"{what} has an impossible sensitivity")
         return InputStats(self._last[1], tokens, rows)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._records
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._records)
-
-    def __len__(self) -> int:
-        return len(self._records)
 
 
 def _opened(path: Path) -> Any:

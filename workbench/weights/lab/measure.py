@@ -174,10 +174,8 @@ class Runner:
         scorers: list[Scorer],
     ) -> Iterator[Measurement]:
         changed = {name: partial(coder.decoded, name, codec) for name, codec in assignment.items()}
-        head, windows = (
-            self._sizes(coder, recipe, assignment),
-            [w for s in scorers for w in s.windows],
-        )
+        head = self._sizes(coder, recipe, assignment)
+        windows = [window for scorer in scorers for window in scorer.windows]
         table, first = self.per_token(changed, windows), 0
         origin = {"time": datetime.now(UTC).isoformat(), "seed": self._engine.seed, **versions()}
         for scorer in scorers:

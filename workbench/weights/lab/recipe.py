@@ -1,7 +1,8 @@
 """Which codec each matrix gets: lines of a selection and a codec, of which the last fit wins."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from workbench.core import display
 from workbench.core.digest import digest
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath
+from workbench.core.mapping import ReadOnly
 from workbench.weights.codecs.codec import Codec, check_codec
 from workbench.weights.lab import recipe_file
 from workbench.weights.lab.recipe_file import Selection
@@ -23,7 +25,7 @@ _MOST_SHOWN = 3
 Lines = Mapping[Any, Codec | None] | Iterable[tuple[Patterns, Codec | None]]
 
 
-class Recipe(Mapping[Selection, Codec | None]):
+class Recipe(ReadOnly[Selection, Codec | None]):
     """An ordered map from a pattern, or a tuple of patterns, to a codec.
 
     A later line wins. `None` keeps the original, as does being in no line. `first | second` is
@@ -45,21 +47,12 @@ class Recipe(Mapping[Selection, Codec | None]):
                 f"Recipe.load; got {lines!r}"
             )
         self.name = name
-        self._lines: dict[Selection, Codec | None] = {}
+        self._entries: dict[Selection, Codec | None] = {}
         for patterns, codec in lines.items() if isinstance(lines, Mapping) else lines:
             if codec is not None:
                 check_codec(codec)
-            self._lines.pop(selection := _selection(patterns), None)  # a repeat is a later line
-            self._lines[selection] = codec
-
-    def __getitem__(self, selection: Selection) -> Codec | None:
-        return self._lines[selection]
-
-    def __iter__(self) -> Iterator[Selection]:
-        return iter(self._lines)
-
-    def __len__(self) -> int:
-        return len(self._lines)
+            self._entries.pop(selection := _selection(patterns), None)  # a repeat is a later line
+            self._entries[selection] = codec
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mapping) and list(self.items()) == list(other.items())
@@ -97,18 +90,16 @@ class Recipe(Mapping[Selection, Codec | None]):
     def codecs(self, source: Source | Catalog, select: Patterns | None = None) -> dict[str, Codec]:
         """Return the codec of each (selected) matrix that it changes, in the model's order."""
         catalog = source if isinstance(source, Catalog) else open_source(source)
-        found = self.resolve(lambda pattern: matching(catalog, pattern))
+        found = self.resolve(partial(matching, catalog))
         names = catalog.matrices if select is None else catalog.select(select)
         return {name: codec for name in names if (codec := found.get(name)) is not None}
 
     def resolve(self, matches: Callable[[str], Iterable[str]]) -> dict[str, Codec | None]:
         """Return the last line's codec for each name that `matches` gives for some pattern."""
-        return {
-            name: codec
-            for selection, codec in self.items()
-            for pattern in _patterns(selection)
-            for name in matches(pattern)
-        }
+        return {name: self[selection] for name, selection in self._winners(matches).items()}
+
+    def _winners(self, matches: Callable[[str], Iterable[str]]) -> dict[str, Selection]:
+        return {name: key for key in self for each in _patterns(key) for name in matches(each)}
 
     def table(self, source: Source | None = None) -> pd.DataFrame:
         """List its lines. Given a model, also count the matrices on which each line won."""
@@ -118,15 +109,8 @@ class Recipe(Mapping[Selection, Codec | None]):
         )
         if source is None:
             return table
-        catalog = open_source(source)
-        winners = {
-            name: number
-            for number, selection in enumerate(self)
-            for pattern in _patterns(selection)
-            for name in matching(catalog, pattern)
-        }
-        counts = Counter(winners.values())
-        return table.assign(matrices=[counts[number] for number in range(len(self))])
+        counts = Counter(self._winners(partial(matching, open_source(source))).values())
+        return table.assign(matrices=[counts[selection] for selection in self])
 
     def save(self, path: StrPath) -> None:
         """Write it as JSON. A codec of your own is stored as its class's name and arguments."""
@@ -178,8 +162,7 @@ def label_of(codec: Codec | None) -> str:
 
 def matching(catalog: Catalog, pattern: str) -> Sequence[str]:
     """Return the matrices that a pattern selects. A whole name needs no search."""
-    listed: Mapping[str, Any] = catalog.matrices
-    return [pattern] if pattern in listed.keys() else catalog.select(pattern)  # noqa: SIM118
+    return [pattern] if pattern in catalog.matrices else catalog.select(pattern)
 
 
 def _selection(patterns: object) -> Selection:

@@ -20,7 +20,7 @@ from workbench.models.model import Model
 from workbench.models.scorer import Scorer, score_passage
 from workbench.models.spelling import Speller
 from workbench.models.texts import Texts, as_texts
-from workbench.weights.calibration.calibrate import Calibration, check_calibration
+from workbench.weights.calibration.calibrate import Calibration, check_calibration, check_unseen
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec, RoundTrip, decode_checked, warn_if_no_saving
 from workbench.weights.engine import Engine
@@ -84,13 +84,14 @@ def what_if(
     engine = _engine(model, calibration)
     codecs, coder = _assignment(engine, treatment, select), MatrixCoder(engine)
     coder.encode([codecs])
-    decoded, rows, fitted = {}, [], 0
+    decoded, rows, idle, fitted = {}, [], [], 0
     for name, each in progress(codecs.items(), "decoding"):
         coded, matrix = coder.coded(name, each), load_matrix(model, name, calibration)
         decoded[name] = decode_checked(each, coded.data, matrix.shape)
         rows.append(RoundTrip(matrix, each, coded.data, decoded[name], coded.calibrated).row())
         fitted += decoded[name].numel() * (coded.calibrated and not coded.idle)
-    warn_if_idle([row["matrix"] for row in rows if row["note"]])
+        idle += [name] * coded.idle
+    warn_if_idle(idle)
     result = WhatIf(
         model.with_matrices(decoded, f"{model.name} with {treatment.label}"),
         pd.DataFrame(rows, columns=None if rows else _COLUMNS),
@@ -136,7 +137,7 @@ def compare(
     listed, texts = as_treatments(codecs), as_texts(text, "evaluation")
     engine = _engine(model, calibration)
     if calibration:
-        calibration.check_unseen(texts)
+        check_unseen(calibration.hashes, texts)
     recipes = [(treatment, _assignment(engine, treatment, select)) for treatment in listed]
     found = Runner(engine).measure(recipes, texts, window, windows)
     return pd.DataFrame(each.row for by_text in found for each in by_text)
