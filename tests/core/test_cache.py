@@ -18,11 +18,15 @@ CELL = """
 import numpy as np
 from dataclasses import dataclass
 from workbench import weights
+from workbench.weights import factorize
+import torch
+from torch.nn.modules.utils import _ntuple
 
-LEVELS, TABLE = 7, np.arange(4)
+LEVELS, TABLE, repeated = 7, np.arange(4), _ntuple(2)  # the last is a library's closure
 
+@torch.no_grad()
 def step_of(weight):
-    return abs(weight).max() / LEVELS
+    return abs(weight).max() / LEVELS, repeated(factorize(weight))
 
 class Base(weights.Codec):
     spread = 1
@@ -64,6 +68,7 @@ def digest_of(cell):
         ("self.spread *", "self.spread +"),
         ("value / 2", "value / 3"),
         ("Mine()", "Mine(0.25)"),
+        ("_ntuple(2)", "_ntuple(3)"),
     ],
     ids="→".join,
 )

@@ -70,6 +70,17 @@ def test_a_stopped_run_goes_on_and_gives_the_same_bytes(
     assert [path.name for path in tmp_path.iterdir()] == ["a.wbk"]
 
 
+def test_windows_with_no_gradient_skip_the_head_and_leave_its_scale(tmp_path, monkeypatch):
+    miniature("llama", tmp_path)
+    monkeypatch.setattr("workbench.weights.calibration.layerwise._ENOUGH_TOKENS", 0)
+    reading = {"text": TEXT, "blend": 0, "window": 64, "windows": 16, "sensitivity": True}
+    names = ["model.layers.1.mlp.up_proj.weight", "lm_head.weight"]
+    up, head = map(weights.calibrate(tmp_path, names, **reading).inputs.get, names)
+    assert (up.tokens, head.tokens) == (1024, 512)
+    # After a norm with unit weights every input has |x|² = 32, and the tokens' weights average 1.
+    assert [stats.covariance.trace() for stats in (up, head)] == pytest.approx([32, 32], rel=0.1)
+
+
 def test_a_killed_command_goes_on_and_says_where_its_work_is(tmp_path, capsys, monkeypatch):
     command = ["compress", str(TINY_LLAMA), str(tmp_path / "a.wbk"), "--method", "data-free"]
     script = (

@@ -162,6 +162,16 @@ def test_a_heavy_matrix_is_corrected_by_measuring(model, calibration, measured, 
     assert found.table.set_index("matrix").correction[name] < 0.02
 
 
+def test_attention_under_a_fitted_codec_is_corrected_by_role(model, calibration, measured):
+    inputs = {
+        name: replace(stats, sensitivity=stats.sensitivity / (10 if "v_proj" in name else 1))
+        for name, stats in calibration.inputs.items()
+    }
+    misled, recipe = replace(calibration, inputs=inputs), {"layers.1.self_attn.v_proj": Gptq(3)}
+    assert 1 / 1.5 < predict(model, recipe, misled).kl / measured(recipe) < 1.5
+    assert (predict(model, {"v_proj": Rounding(4)}, misled).table.correction == 1).all()
+
+
 def test_a_large_term_that_leads_a_recipe_is_measured_with_its_own_codec(
     model, calibration, measured
 ):

@@ -77,13 +77,11 @@ def _parts(value: Any) -> Iterator[Any]:
             yield value.__qualname__
             yield _library(value.__module__) or (value.__bases__, _attributes(value))
         case FunctionType() if library := _library(value.__globals__.get("__name__", "")):
-            yield from (library, value.__qualname__, getattr(value, "__wrapped__", None))
+            yield from (library, value.__qualname__)
+            yield getattr(value, "__wrapped__", None) or [*_closure(value)]
         case FunctionType():
-            yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
+            yield from (value.__code__, value.__defaults__, value.__kwdefaults__, *_closure(value))
             yield [value.__globals__.get(name) for name in _globals(value.__code__)]
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # not yet assigned
-                    yield cell.cell_contents
         case _ if hasattr(value, "__wrapped__"):  # a static method, or a compiled function
             yield from (type(value), value.__wrapped__)
         case _:
@@ -106,6 +104,12 @@ def _attributes(owner: Any) -> Mapping[str, Any]:
         for name, value in vars(owner).items()
         if isinstance(value, FunctionType) or not name.startswith(("__", "_abc_"))
     }
+
+
+def _closure(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            yield cell.cell_contents
 
 
 def _globals(code: CodeType) -> Iterator[str]:

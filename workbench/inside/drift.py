@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ class Drift(display.Result):
     layers: pd.DataFrame
     tokens: pd.DataFrame
     flips: Mapping[int, NDArray[Any]]
-    choices: Mapping[int, NDArray[Any]] = field(default_factory=dict)
+    choices: Mapping[int, NDArray[Any]]
 
     @property
     def routing_share(self) -> float:

@@ -26,7 +26,7 @@ class Effect(display.Result):
     model: Step35
     tokens: pd.DataFrame
     next_tokens: pd.DataFrame
-    first_token: str = ""
+    first_token: str
 
     def row(self) -> dict[str, Any]:
         """Return the means per token, in nats."""

@@ -203,16 +203,10 @@ def compress(
     The process stays within `memory` bytes. After a kill, the same call goes on from PATH.work.
     """
     check_output(path)
-    options: dict[str, Any] = {
-        "calibration": calibration,
-        "blend": blend,
-        "device": device,
-        "memory": memory,
-    }
+    reading: dict[str, Any] = {"calibration": calibration, "blend": blend, "seed": seed}
+    coding: dict[str, Any] = {"data_free": data_free, "settings": settings}
     with resuming(path) as cache:
-        encoder = Encoder(
-            source, data_free=data_free, settings=settings, cache=cache, seed=seed, **options
-        )
+        encoder = Encoder(source, cache=cache, device=device, memory=memory, **reading, **coding)
         return encoder.write(path, size=size, bits=bits, executor=executor)
 
 

@@ -111,11 +111,10 @@ class DriftExplorer(Explorer):
             return each(lambda d: [listed(pair[side]) for pair in d.choices.values()])
 
         flips = each(lambda d: [*d.flips.values()])
+        arrows = each(lambda d: [_arrows(d, layer) for layer in d.choices])
         fields = [Field("experts changed", flips, 0)]
-        if all(drift.choices for drift in drifts.values()):
-            arrows = each(lambda d: [_arrows(d, layer) for layer in d.choices])
-            fields += [Field("moved", arrows, written=True, unit="from which expert to which")]
-            fields += [Field("experts before", experts(0)), Field("experts after", experts(1))]
+        fields += [Field("moved", arrows, written=True, unit="from which expert to which")]
+        fields += [Field("experts before", experts(0)), Field("experts after", experts(1))]
         scale = Scale.ink(max(2, *(int(grid.max()) for grid in flips.values())))
         hint, rows = "Click a row to write its moves in the text", layer_rows(first.flips)
         routes = Panel("Experts changed", rows, Axis(), fields, scale, by=["model"], hint=hint)

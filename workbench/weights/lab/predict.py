@@ -29,8 +29,8 @@ class Prediction(display.Result):
     """`nbytes` and `weights` are the whole model's, and `table` has a row for each matrix.
 
     In the table, `routing_kl` is the part of `kl` from tokens that change expert, and `error` the
-    RMS change of the matrix's outputs over their RMS. `correction` is the measured factor that
-    the heaviest matrices' `kl` includes. `caveats` says what makes the KL doubtful; it is
+    RMS change of the matrix's outputs over their RMS. `correction` is any measured factor that
+    its `kl` includes. `caveats` says what makes the KL doubtful; it is
     `too_harsh` if the changes are too large for a second-order estimate.
     """
 

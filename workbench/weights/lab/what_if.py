@@ -42,7 +42,7 @@ class WhatIf(display.Result):
     model: Model
     table: pd.DataFrame
     weights: int
-    calibrated: int = 0  # those of them that were fitted to a calibration
+    calibrated: int  # those of them that were fitted to a calibration
 
     @property
     def nbytes(self) -> int:
