@@ -176,8 +176,9 @@ def test_a_large_term_that_leads_a_recipe_is_measured_with_its_own_codec(
     model, calibration, measured
 ):
     recipe = {"layers.0.mlp.down_proj": LowRank(4)}
-    with pytest.warns(WorkbenchWarning, match="too harsh"):
+    with pytest.warns(WorkbenchWarning, match="too harsh") as warned:
         found = predict(model, recipe, calibration)
+    assert warned[0].filename == __file__
     uncorrected = (found.table.kl / found.table.correction).sum()
     assert abs(np.log(found.kl / measured(recipe))) < 0.25 < abs(np.log(uncorrected / found.kl))
 

@@ -6,7 +6,9 @@ import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import currentframe
 from numbers import Integral, Real
+from traceback import walk_stack
 
 log = logging.getLogger("workbench")  # notes that the command line prints
 
@@ -32,7 +34,10 @@ class WorkbenchWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, WorkbenchWarning, stacklevel=3)
+    """Warn at the line that called the package, so that a notebook shows no path within it."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe())]
+    depth = max(n for n, module in enumerate(modules, 1) if module.startswith("workbench."))
+    warnings.warn(message, WorkbenchWarning, stacklevel=depth + 1)
 
 
 @contextmanager
