@@ -246,11 +246,11 @@ def _gradient_energy(gradients: Tensor, inputs: Tensor, seed: int) -> float:
 
 def _sampled_gradient(odds: Tensor, seed: int) -> Tensor:
     """Turn the `odds` into the loss's gradient at the logits, for labels sampled from them."""
-    generator = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds)
+    draws = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds)
     running = (part.cumsum(-1) for part in odds.split(_rows_in_cache(odds)))
-    found = map(torch.searchsorted, running, generator.split(_rows_in_cache(odds)))
+    found = map(torch.searchsorted, running, draws.split(_rows_in_cache(odds)))
     labels = torch.cat([*found]).clamp_max(odds.shape[1] - 1)
-    return odds.scatter_add_(1, labels, -torch.ones_like(generator))
+    return odds.scatter_add_(1, labels, -torch.ones_like(draws))
 
 
 def tied(lookup: InputStats, head: InputStats) -> InputStats:

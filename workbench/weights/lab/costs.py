@@ -67,7 +67,7 @@ class Costs:
         self._most_corrected = 0 if is_routed else corrected
         self.engine, self.runner = engine, Runner(engine)
         self.source: TensorSource = engine.source
-        self._usual = cache(self._correction)
+        self._usual: dict[tuple[str, bool], float] = {}
 
     def of(self, codecs: Assignment) -> dict[str, Cost]:
         """Return each matrix's cost in one recipe. A large term that leads it is measured."""
@@ -86,11 +86,15 @@ class Costs:
         pairs = [(name, codec) for name, codecs in choices.items() for codec in codecs]
         if self._most_corrected:
             self.runner.require(pairs, window_length(self.engine.model, None), calibrates=True)
-        found, usual = self._second_order(choices), self._usual
-        return {
-            name: [c if isinstance(c, str) else c.corrected(usual(name, c.calibrated)) for c in own]
-            for name, own in progress(found.items(), "correcting")
-        }
+        found = self._second_order(choices)
+        for name in progress(found, "correcting"):
+            found[name] = [
+                cost
+                if isinstance(cost, str)
+                else cost.corrected(self._correction(name, cost.calibrated))
+                for cost in found[name]
+            ]
+        return found
 
     def _second_order(self, choices: Mapping[str, Sequence[Codec]]) -> dict[str, list[Cost | str]]:
         self.engine.calibration.check_covers(choices)
@@ -146,12 +150,14 @@ class Costs:
 
     def _correction(self, name: str, calibrated: bool) -> float:
         """Return a matrix's correction for any codec: that of 4 bits, fitted or not."""
-        if name in self.heaviest:
-            return self._measured([name], Gptq(4) if calibrated else Rounding(4))
-        role = layer_and_role(name)[1]
-        if not (calibrated and self._most_corrected and role in self._attention):
-            return 1.0
-        return self._measured(self._attention[role], Gptq(4))
+        group, names = name, [name]
+        if name not in self.heaviest:
+            group = layer_and_role(name)[1]
+            names = self._attention.get(group, []) if calibrated and self._most_corrected else []
+        if names and (group, calibrated) not in self._usual:
+            probe = Gptq(4) if calibrated else Rounding(4)
+            self._usual[group, calibrated] = self._measured(names, probe)
+        return self._usual[group, calibrated] if names else 1.0
 
     @cached_property
     def _attention(self) -> dict[str, list[str]]:
@@ -190,7 +196,7 @@ class Costs:
         self.engine.calibration.check_covers([name])
         rows = self._sample(MatrixCoder(self.engine), name, "own")
         kl = kl_of(rows.matrix.weight - changed, rows.sensitivity, rows.covariance)
-        return kl * self._usual(name, False)
+        return kl * self._correction(name, False)
 
     def _sample(self, coder: MatrixCoder, name: str, inputs: str) -> "_RowSample":
         matrix = coder.loader(name, inputs)()
