@@ -44,10 +44,11 @@ def test_the_command_writes_the_weights_that_what_if_tried(model, calibration, t
         assert torch.equal(written.matrix(name), tried.matrix(name)), name
 
 
-def test_the_plan_is_the_prediction(model, calibration):
+def test_the_plan_is_the_prediction_before_its_corrections(model, calibration):
     plan = convert.Encoder(TINY_LLAMA, calibration=calibration).plan(recipe=RECIPE)
     predicted = weights.predict(model, RECIPE, calibration)
-    assert plan.predicted_kl.sum() == pytest.approx(predicted.kl)
+    uncorrected = predicted.table.kl / predicted.table.correction
+    assert plan.predicted_kl.sum() == pytest.approx(uncorrected.sum())
     assert plan[plan.type != "F32"].bytes.sum() == predicted.table.bytes.sum()
 
 
