@@ -5,10 +5,7 @@ import re
 import nbformat
 import pytest
 from builders import ROOT, TINY_LLAMA
-from miniatures import miniature
 from nbclient import NotebookClient
-
-from workbench.reports.running import point_at, read_notebook
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 DOWNLOADING = NOTEBOOKS[1:3]
@@ -79,12 +76,6 @@ def test_it_runs_offline_and_every_control_works(path, tmp_path):
 @pytest.mark.parametrize("path", DOWNLOADING, ids=lambda path: path.stem)
 def test_online_it_runs_on_smollm2_and_every_control_works(path, tmp_path):
     assert "the hub cannot be reached" not in run_and_move(path, tmp_path)
-
-
-def test_notebook_08_goes_on_past_a_family_that_cannot_be_converted(tmp_path):
-    miniature("gpt_neox", tmp_path / "neox")
-    point_at(notebook := read_notebook(NOTEBOOKS[8]), tmp_path / "neox", NOTEBOOKS[8])
-    assert re.search("Skipped: .*gpt_neox.*the bundled model stands in", run(notebook, tmp_path))
 
 
 @each_notebook

@@ -3,6 +3,7 @@
 import re
 
 import matplotlib.pyplot as plt
+import miniatures
 import pytest
 from builders import STEP35, TINY_LLAMA
 from family_builders import MINIATURES, miniature
@@ -67,6 +68,12 @@ def test_it_reaches_its_end_and_skips_only_what_the_model_lacks(
     assert all(any(reason in line for reason in skipped) for line in reasons), reasons
     assert {path.name for path in tmp_path.rglob("*.*")} == made
     assert not re.search(r"\bnan\b|bundled", " ".join(said))
+
+
+def test_notebook_08_goes_on_past_a_family_that_cannot_be_converted(run, tmp_path):
+    miniatures.miniature("gpt_neox", tmp_path / "neox")
+    _, said = run(8, tmp_path / "neox")
+    assert re.search("Skipped: .*gpt_neox.*the bundled model stands in", " ".join(said))
 
 
 def test_the_readers_draft_is_mended_with_its_own_id_and_copied_once(run, tmp_path):
