@@ -27,9 +27,8 @@ from workbench.core.files import StrPath, as_path, check_output
 from workbench.core.progress import progress
 from workbench.core.sizes import Size
 from workbench.families.registry import file_plan
-from workbench.models.scorer import QUICK_LENGTH, QUICK_WINDOWS
+from workbench.models.scorer import QUICK_WINDOWS, quick_length
 from workbench.models.texts import Texts, default_texts
-from workbench.models.windows import window_length
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.windows import BLEND
 from workbench.weights.engine import Engine
@@ -166,7 +165,7 @@ class Encoder:
     def _needs(self, target: int | Typed) -> Needs:
         load_for_writing(self.engine)
         nbytes = target if isinstance(target, int) else self._contents.nbytes(target[1])
-        length = min(QUICK_LENGTH, window_length(self.engine.model, None))
+        length = quick_length(self.engine.model)
         scoring = self._costs.runner.least_bytes(self._types.matrices, length)
         return check_needs(self.engine, nbytes, calibrated=True, scoring=scoring)
 
@@ -259,8 +258,9 @@ class Encoder:
 
     def _scores(self, recipe: Recipe, codecs: Assignment) -> pd.DataFrame:
         """Score the original with the file's matrices in their place, which serves any family."""
-        texts = [text for text in default_texts() if text.sha256 not in self.engine.seen]
-        length = min(QUICK_LENGTH, window_length(self.engine.model, None))
+        seen = self.engine.seen
+        texts = [text for text in default_texts() if text.sha256 not in seen]
+        length = quick_length(self.engine.model)
         try:
             with warnings.catch_warnings(action="ignore"):  # the result names the idle matrices
                 (found,) = self._costs.runner.measure(

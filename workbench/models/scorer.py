@@ -20,6 +20,10 @@ _VALUES_AT_ONCE = 2**18  # of logits, so that they stay in the processor's cache
 QUICK_WINDOWS, QUICK_LENGTH = 8, 128  # enough windows for a standard error
 
 
+def quick_length(model: Model) -> int:
+    return min(QUICK_LENGTH, window_length(model, None))
+
+
 @dataclass(frozen=True)
 class Protocol:
     """How one text was scored. Scores are comparable only if their protocols are equal."""
@@ -91,7 +95,7 @@ class Scorer:
     @classmethod
     def quick(cls, model: Model, text: Text) -> "Scorer":
         """Cut 1,024 tokens in short windows: the check that ends a command."""
-        return cls.on(model, [text], min(QUICK_LENGTH, window_length(model, None)), QUICK_WINDOWS)
+        return cls.on(model, [text], quick_length(model), QUICK_WINDOWS)
 
     def against(self, reference: Model | None, *, keep: bool = False) -> "Scorer":
         """Add a reference. To score several models, `keep` its logits: 4·vocabulary bytes each."""
