@@ -1,5 +1,6 @@
 """Helpers for notebooks that run on any model: computed prose, skipped cells, free file names."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,20 +9,21 @@ from IPython.display import display
 from workbench.core import hub
 from workbench.core.display import Html, paragraph
 from workbench.core.errors import InputError, check_choice
-from workbench.core.files import StrPath
-from workbench.core.side_files import CONFIG
-from workbench.graph.config import Layer
-from workbench.models.graph_loading import load_config
+from workbench.inside.passages import graph_config, open_paged
+from workbench.models.layout import Layout
+from workbench.models.load import ModelSource
 from workbench.widgets.saving import new_path
 
 __all__ = ["has", "new_path", "say", "skipping"]
 
 SKIPPED = "Skipped: "
-_PARTS: dict[str, Callable[[Layer], bool]] = {
-    "graph": lambda layer: True,
-    "attention gates": lambda layer: layer.gated,
-    "experts": lambda layer: layer.moe,
-    "clamps": lambda layer: bool(layer.clamp or layer.moe * layer.expert_clamp),
+_PARTS: dict[str, Callable[[Layout], object]] = {
+    "attention": lambda layout: layout.attention_layers,
+    "attention gates": lambda layout: layout.gated_layers,
+    "cache": lambda layout: layout.cache_bytes,
+    "experts": lambda layout: layout.moe_layers,
+    "clamps": lambda layout: layout.clamped,
+    "graph": lambda layout: layout.having("Qcur"),
 }
 
 
@@ -31,22 +33,20 @@ def say(*sentences: str) -> None:
     display(Html(paragraph(text), text))
 
 
-def has(model: StrPath, part: str) -> bool:
-    """Return whether the Step35 graph runs the model and finds `part` in it; if not, show why.
+def has(model: ModelSource, part: str) -> bool:
+    """Return whether the model has `part`; if not, say so.
 
-    The parts are "attention gates", "experts" and "clamps"; "graph" asks for none. Reads no weight.
+    The parts are "attention", "attention gates", "cache", "experts", and Step35's "clamps". "graph"
+    asks whether the Step35 graph runs it. A loaded model answers at once.
     """
     check_choice("part", part, _PARTS)
-    hub.locate(model, [CONFIG])  # a wrong name is an error, and no reason to skip
-    name = hub.display_name(model)
-    try:
-        layers = load_config(model).layers
-    except InputError as error:
-        reason = str(error).removeprefix(f"{name}: ")
-        say(f"{SKIPPED}the graph that looks inside cannot run {name} ({reason}).")
-        return False
-    if not (found := any(map(_PARTS[part], layers))):
-        say(f"{SKIPPED}{name} has no {part}.")
+    if isinstance(model, str | os.PathLike) and (config := graph_config(model)):
+        name, layout = hub.display_name(model), Layout.of(config)
+    else:
+        name, layout = (opened := open_paged(model)[0]).name, opened.layout
+    if not (found := bool(_PARTS[part](layout))):
+        lack = {"graph": "is not on the Step35 graph", "clamps": "has no clamps of Step35's kind"}
+        say(f"{SKIPPED}{name} {lack.get(part, f'has no {part}')}.")
     return found
 
 

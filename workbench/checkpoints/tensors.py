@@ -66,6 +66,13 @@ def check_device(device: str | torch.device) -> torch.device:
         raise InputError(f"device {device!r} cannot be used: {first_line(error)}") from None
 
 
+def several(source: str, pattern: str, found: list[str]) -> InputError:
+    return InputError(
+        f"{source}: {pattern!r} fits {len(found)} matrices, such as {found[0]} and {found[1]}; "
+        "name one"
+    )
+
+
 def expert_name(stack: str, expert: int) -> str:
     return f"{stack}.expert_{expert}"
 
@@ -88,10 +95,7 @@ class Catalog:
             return self.matrices[name]
         found = self.select(name)
         if len(found) > 1:
-            raise InputError(
-                f"{self.name}: {name!r} fits {len(found)} matrices, such as {found[0]} and "
-                f"{found[1]}; name one"
-            )
+            raise several(self.name, name, found)
         return self.matrices[found[0]]
 
     def select(self, patterns: Patterns | None = None) -> list[str]:

@@ -10,11 +10,12 @@ from workbench.coding.ggml import FORMATS
 from workbench.convert.converting import GgufContents
 from workbench.core.errors import InputError, check_choice, warn
 from workbench.ggufio.writer import stored_bytes
+from workbench.weights.codecs.fused import Fused
 from workbench.weights.codecs.ggml import Ggml, GgmlBlocks, SearchedGgml
 from workbench.weights.lab.allocate import Candidates
 from workbench.weights.lab.coded import Assignment
 from workbench.weights.lab.costs import Costs
-from workbench.weights.lab.recipe import Recipe, label_of
+from workbench.weights.lab.recipe import Recipe, label_of, weights_only
 
 # What a tensor may get beside F16, by the block that divides its rows. The other types never win.
 _CHOICES = {
@@ -27,6 +28,8 @@ Typed = tuple[Assignment, dict[str, str]]  # each matrix's codec, and each tenso
 
 
 def check_types(recipe: Recipe) -> None:
+    advice = "set the cache's types when you run the file, with llama.cpp's -ctk and -ctv"
+    weights_only(recipe, "a GGUF holds the weights", advice)
     for codec in recipe.values():
         if codec is not None and type(codec) not in (Ggml, SearchedGgml):
             raise InputError(
@@ -81,6 +84,8 @@ class BlockTypes:
         check_types(recipe)
         checkpoint, types = self._checkpoint, dict(self._plain)
         wanted = recipe.codecs(checkpoint)
+        for name in (name for name, codec in wanted.items() if isinstance(codec, Fused)):
+            raise InputError(f"GGUF holds one type for all of {name}, so its parts cannot differ")
         for name, (first, *others) in self.runs.items():
             codec, info = wanted.get(first.matrix), checkpoint.matrices[first.matrix]
             for other in (run.matrix for run in others if wanted.get(run.matrix) != codec):

@@ -35,6 +35,7 @@ from workbench.weights.engine import Engine
 from workbench.weights.lab.allocate import Candidates, budget_of
 from workbench.weights.lab.coded import Assignment, MatrixCoder
 from workbench.weights.lab.costs import Costs
+from workbench.weights.lab.plan import Plan
 from workbench.weights.lab.predict import prediction
 from workbench.weights.lab.recipe import Lines, Recipe
 from workbench.weights.needs import (
@@ -264,7 +265,7 @@ class Encoder:
         try:
             with warnings.catch_warnings(action="ignore"):  # the result names the idle matrices
                 (found,) = self._costs.runner.measure(
-                    [(recipe, codecs)], texts, length, QUICK_WINDOWS
+                    [Plan(recipe, codecs)], texts, length, QUICK_WINDOWS
                 )
         except InputError as error:  # the long work is done, so it is no reason to fail
             warn(f"{recipe.name}: is written, but not scored: {error}")

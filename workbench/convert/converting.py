@@ -145,6 +145,8 @@ def to_gguf(
                 raise InputError("a live graph is always written as step35, with no template")
             for point, _ in live.edits:
                 raise InputError(f"its edit of {point} is not a weight, so no GGUF can hold it")
+            if isinstance(source, Model) and source.backend.inputs:
+                raise InputError("its inputs are rounded, which no GGUF can hold")
             plan = as_step35(live.config, GgufPlan.unchanged(live.config.shapes()))
             contents = _contents(live.origin.name, plan, live.get_parameter, live.origin.checkpoint)
             return contents.write(path, contents.plain_types(type or "f32"))

@@ -40,9 +40,13 @@ class Origin:
     def stored_bits(self) -> float | None:
         return self.checkpoint.bits_per_weight if self.checkpoint else None
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.checkpoint and has_tokenizer(self.checkpoint))
+
     @cached_property
     def tokenizer(self) -> Any:
-        if not (self.checkpoint and has_tokenizer(self.checkpoint)):
+        if not (self.checkpoint and self.has_tokenizer):
             raise InputError(f"{self.name}: has no tokenizer; give it token ids")
         return load_tokenizer(self.checkpoint)
 

@@ -4,15 +4,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import Protocol
 
 from torch import Tensor
 
 from workbench.core.errors import InputError, no_match
 from workbench.core.mapping import ReadOnly
-from workbench.graph.config import Config
 
 Editor = Callable[[Tensor], Tensor]
 Edits = tuple[tuple[str, Editor], ...]
+
+
+class Traceable(Protocol):
+    def __hash__(self) -> int: ...
+
+    def trace_points(self) -> list[str]: ...
 
 
 class Trace(ReadOnly[str, Tensor]):
@@ -42,7 +48,7 @@ class Trace(ReadOnly[str, Tensor]):
 
 
 @lru_cache(maxsize=256)
-def points_matching(config: Config, pattern: str) -> tuple[str, ...]:
+def points_matching(config: Traceable, pattern: str) -> tuple[str, ...]:
     points = config.trace_points()
     found = tuple(p for p in points if fnmatchcase(p, pattern) or fnmatchcase(p, f"{pattern}-*"))
     if not found:
@@ -61,7 +67,7 @@ class Tap:
     layer: int = 0
 
     @classmethod
-    def of(cls, config: Config, trace: Trace | None, edits: Edits = ()) -> "Tap":
+    def of(cls, config: Traceable, trace: Trace | None, edits: Edits = ()) -> "Tap":
         trace = Trace() if trace is None else trace
         trace._entries.clear()
         editors: dict[str, list[Editor]] = {}

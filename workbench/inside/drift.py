@@ -15,18 +15,15 @@ from torch import Tensor
 from workbench.core import display
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
-from workbench.graph.language_model import untied_shapes
-from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Trace
 from workbench.inside.changes import chosen_layers
-from workbench.inside.passages import TextOrTokens, encode
-from workbench.models.load import ModelSource, as_graph, on_graph
+from workbench.inside.heads import head_points
+from workbench.inside.passages import TextOrTokens, open_paged, runs_of
+from workbench.models.layout import ATTENTION, CHOICE, GATE
+from workbench.models.load import ModelSource
 from workbench.models.scorer import score_tokens
-from workbench.models.spelling import Speller
-from workbench.models.texts import Texts, as_texts
-from workbench.models.windows import cut_windows, window_length
+from workbench.models.texts import Texts
 
-_CHOICE, _GATE, _ATTENTION = "ffn_moe_topk", "attn_gate_sigmoid", "kq_soft_max"
 _STARVED_SHARE = 0.5
 
 
@@ -35,7 +32,7 @@ class Drift(display.Result):
     """How two models differ inside: tables of `layers` and `tokens`, and each layer's `flips`.
 
     `choices` holds each layer's experts as [before and after, tokens, top_k].
-    docs/step35.md defines the columns.
+    docs/inside.md defines the columns.
     """
 
     layers: pd.DataFrame
@@ -83,7 +80,6 @@ class Drift(display.Result):
         return [self.row()]
 
 
-@torch.no_grad()
 def drift(
     model: ModelSource,
     reference: ModelSource,
@@ -95,41 +91,36 @@ def drift(
 ) -> Drift:
     """Run both on the same text and compare their insides; then run each on the other's routes.
 
-    They read windows of `text`, or all of one `passage`.
+    They read windows of `text`, or all of one `passage`. Files stay on disk, but for half of each.
     """
-    if passage is not None and text is not None:
-        raise InputError("give one of text and passage, not both")
-    texts = as_texts(text, "evaluation") if passage is None else ()
-    changed, original = as_graph(model), on_graph(reference)
-    graph, config = original.module, original.module.config
-    same_shapes = untied_shapes(changed.config) == untied_shapes(config)
-    if not same_shapes or changed.config.top_k != config.top_k:
-        raise InputError(f"{changed.origin.name} and {original.name} are not built alike")
-    length, spell = window_length(original, window), Speller(original.tokenizer)
-    runs = [(t.name, w.tokens) for t in texts for w in cut_windows(original, t, length, windows)]
-    if passage is not None:
-        batch, spell = encode(graph, passage)
-        runs = [("passage", batch[0])]
+    changed, original = open_paged(model, reference)
+    layout = original.layout
+    built = [
+        (m.vocabulary, x.width, x.heads, x.gated_layers, x.moe_layers, x.experts, x.top_k)
+        for m, x in ((changed, changed.layout), (original, layout))
+    ]
+    if built[0] != built[1]:
+        raise InputError(f"{changed.name} and {original.name} are not built alike")
+    runs, spell = runs_of(original, text, window, windows, passage)
+    points = head_points(layout, max(len(ids) for _, ids in runs))
+    points += [CHOICE] * bool(layout.moe_layers)
     tokens, distances = [], []
-    choices: dict[int, list[Tensor]] = {layer: [] for layer in config.moe_layers}
+    choices: dict[int, list[Tensor]] = {layer: [] for layer in layout.moe_layers}
     for name, ids in progress(runs, "comparing"):
-        (logits, before), (new_logits, after) = _traced(graph, ids), _traced(changed, ids)
-        outputs = {"kl": new_logits}
+        logits = original.logits(ids, trace=(before := Trace(*points)))
+        outputs = {"kl": changed.logits(ids, trace=(after := Trace(*points)))}
         if choices:
-            outputs["kl_weights_only"] = changed(ids[None], edits=_replay(before))[0]
-            outputs["kl_routes_only"] = graph(ids[None], edits=_replay(after))[0]
-        kls = {
-            key: score_tokens(ids, value.float().cpu(), logits.float().cpu())["kl"]
-            for key, value in outputs.items()
-        }
+            outputs["kl_weights_only"] = changed.logits(ids, edits=_replay(before))
+            outputs["kl_routes_only"] = original.logits(ids, edits=_replay(after))
+        kls = {key: score_tokens(ids, value, logits)["kl"] for key, value in outputs.items()}
         tokens.append(pd.DataFrame({"text": name, "token": spell(ids), **kls}))
-        distances += [_distances(before, after, layer) for layer in range(len(config.layers))]
+        distances += [_distances(before, after, layer) for layer in range(len(layout.heads))]
         for layer, kept in choices.items():
-            kept.append(torch.cat([trace[f"{_CHOICE}-{layer}"].cpu() for trace in (before, after)]))
+            kept.append(torch.cat([trace[f"{CHOICE}-{layer}"].cpu() for trace in (before, after)]))
     picks = {layer: torch.cat(kept, 1).numpy() for layer, kept in choices.items()}
     flips = {n: (old[..., None] != new[:, None]).all(2).sum(1) for n, (old, new) in picks.items()}
     routing = pd.DataFrame(
-        [_routing(picks[layer], flips[layer], config.experts) for layer in picks],
+        [_routing(picks[layer], flips[layer], layout.experts) for layer in picks],
         list(picks),
         ["route_flips", "route_flips_chance", "starved_experts"],
     )
@@ -137,29 +128,21 @@ def drift(
     return Drift(layers, pd.concat(tokens, ignore_index=True), flips, picks)
 
 
-def _traced(graph: Step35, ids: Tensor) -> tuple[Tensor, Trace]:
-    config = graph.config
-    gated = any(layer.gated for layer in config.layers)
-    trace = Trace(_ATTENTION, *[_GATE] * gated, *[_CHOICE] * bool(config.moe_layers))
-    return graph(ids[None], trace=trace)[0], trace
-
-
 def _replay(trace: Trace) -> dict[str, Editor]:
     """Return edits that force the traced choice of experts, but not their weights."""
-    choices = trace.layers(_CHOICE)
-    return {f"{_CHOICE}-{n}": partial(lambda ids, _: ids, ids) for n, ids in choices.items()}
+    choices = trace.layers(CHOICE)
+    return {f"{CHOICE}-{n}": partial(lambda ids, _: ids, ids) for n, ids in choices.items()}
 
 
 def _distances(before: Trace, after: Trace, layer: int) -> dict[str, float]:
-    def gap(point: str) -> Tensor:
-        old = before[f"{point}-{layer}"]
-        return (old - after[f"{point}-{layer}"].to(old)).abs()
-
-    return {
-        "layer": layer,
-        "gate_drift": float(gap(_GATE).mean()) if f"{_GATE}-{layer}" in before else math.nan,
-        "attention_change": float(gap(_ATTENTION).sum(-1).mean()) / 2,
-    }
+    row = {"layer": layer, "gate_drift": math.nan, "attention_change": math.nan}
+    if (name := f"{GATE}-{layer}") in before:
+        row["gate_drift"] = float((before[name] - after[name].to(before[name])).abs().mean())
+    if (name := f"{ATTENTION}-{layer}") in before:
+        moved = before[name] - after[name].to(before[name])
+        # What the tokens lose in all, a learnt sink gains.
+        row["attention_change"] = float((moved.abs().sum(-1) + moved.sum(-1).abs()).mean()) / 2
+    return row
 
 
 def _routing(picks: NDArray[Any], flips: NDArray[Any], experts: int) -> tuple[float, float, int]:

@@ -3,7 +3,7 @@
 import json
 import math
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,11 @@ from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Trace
 from workbench.inside.changes import chosen_layers
-from workbench.inside.passages import TextOrTokens, encode
-from workbench.models.load import ModelSource, as_graph, on_graph
+from workbench.inside.passages import Runs, TextOrTokens, open_model, runs_of, token_rows
+from workbench.models.load import ModelSource
+from workbench.models.model import Model
 from workbench.models.spelling import Speller
 from workbench.models.texts import Text, Texts, as_texts, default_texts
-from workbench.models.windows import cut_windows, window_length
 
 Array = NDArray[Any]
 _SHUFFLES = 20
@@ -130,7 +130,7 @@ class Routes(display.Result):
         return pd.DataFrame(together / np.where(expected > 0, expected, math.nan))
 
     def table(self) -> pd.DataFrame:
-        """Return a row for each layer. docs/step35.md defines the columns."""
+        """Return a row for each layer. docs/inside.md defines the columns."""
         experts = self.experts()
         return pd.DataFrame(
             {
@@ -192,9 +192,8 @@ def domain_texts() -> tuple[Text, Text, Text]:
 
 def read_routes(model: ModelSource, passage: TextOrTokens) -> Routes:
     """Record the routing of one passage."""
-    graph = as_graph(model)
-    ids, spell = encode(graph, passage)
-    return _record(graph, [(passage.name if isinstance(passage, Text) else "passage", ids)], spell)
+    opened = open_model(model)
+    return _record(opened, *runs_of(opened, None, None, None, passage))
 
 
 def survey_routes(
@@ -206,22 +205,17 @@ def survey_routes(
 ) -> Routes:
     """Record the routing of evenly spaced windows of each text; by default, of `domain_texts()`."""
     texts = domain_texts() if text is None else as_texts(text, "evaluation")
-    runner = on_graph(model)
-    length = window_length(runner, window)
-    runs = [
-        (item.name, part.tokens[None])
-        for item in texts
-        for part in cut_windows(runner, item, length, windows)
-    ]
-    return _record(runner.module, runs, Speller(runner.tokenizer))
+    opened = open_model(model)
+    return _record(opened, *runs_of(opened, texts, window, windows))
 
 
-def _record(graph: Step35, runs: Sequence[tuple[str, Tensor]], spell: Speller) -> Routes:
-    config = graph.config
-    layers = chosen_layers(None, config.moe_layers, "experts")
+def _record(model: Model, runs: Runs, spell: Speller) -> Routes:
+    layers = chosen_layers(None, model.layout.moe_layers, "experts")
+    points = [point for point in _STAGES.values() if model.layout.having(point)]
+    blocks = model.module.config.layers if isinstance(model.module, Step35) else ()
     clamped = {
         (number, part, prefix): limit
-        for number, layer in enumerate(config.layers)
+        for number, layer in enumerate(blocks)
         for part, prefix, limit in (
             ("routed experts", "ffn_moe", layer.expert_clamp * layer.moe),
             ("shared expert" if layer.moe else "dense", "ffn", layer.clamp),
@@ -230,14 +224,17 @@ def _record(graph: Step35, runs: Sequence[tuple[str, Tensor]], spell: Speller) -
     }
     watched = [f"{prefix}_{side}-{n}" for n, _, prefix in clamped for side in ("gate", "up")]
     parts: dict[tuple[int, str], list[Tensor]] = {(n, key): [] for n in layers for key in _STAGES}
-    tokens, clamps = [], []
-    for name, ids in progress(runs, "routing"):
-        trace = graph.trace(ids, *_STAGES.values(), *watched)
+    clamps = []
+    for _, ids in progress(runs, "routing"):
+        trace = model.trace(ids, *points, *watched)
         for (number, key), kept in parts.items():
-            value = trace[f"{_STAGES[key]}-{number}"][0]
-            kept.append((value.float().norm(dim=-1) if key == "output_norms" else value).cpu())
-        position = np.arange(ids.numel())
-        tokens.append(pd.DataFrame({"text": name, "position": position, "token": spell(ids[0])}))
+            if (
+                name := f"{_STAGES[key]}-{number}"
+            ) not in trace:  # Llama 4 weighs before its experts
+                kept.append(torch.full((len(ids), model.layout.top_k), math.nan))
+            else:
+                value = trace[name][0].cpu()
+                kept.append(value.float().norm(dim=-1) if key == "output_norms" else value)
         clamps += [_clamp_hits(trace, *where, limit) for where, limit in clamped.items()]
     stages = {
         number: LayerRoutes(**{key: torch.cat(parts[number, key]).numpy() for key in _STAGES})
@@ -247,7 +244,7 @@ def _record(graph: Step35, runs: Sequence[tuple[str, Tensor]], spell: Speller) -
     totals = {"values": "sum", "hits": "sum", "largest": "max"}
     hits = hits.groupby(["layer", "part", "limit"], as_index=False).agg(totals)
     hits = hits.assign(hit_share=hits["hits"] / hits["values"])
-    return Routes(pd.concat(tokens, ignore_index=True), stages, hits)
+    return Routes(token_rows(runs, spell), stages, hits)
 
 
 def _clamp_hits(trace: Trace, layer: int, part: str, prefix: str, limit: float) -> list[object]:

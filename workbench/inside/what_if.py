@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-import torch
 
-from workbench.checkpoints.tensors import check_finite
 from workbench.core import display
 from workbench.core.errors import InputError
 from workbench.graph.step35 import Step35
 from workbench.inside.changes import Change
-from workbench.inside.passages import TextOrTokens, encode
-from workbench.models.load import ModelSource, as_graph
+from workbench.inside.passages import TextOrTokens, encode, open_model
+from workbench.models.load import ModelSource
+from workbench.models.model import Model
 from workbench.models.scorer import score_passage
 
 _TOP_TOKENS = 5
@@ -20,10 +19,13 @@ _TOP_TOKENS = 5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Effect(display.Result):
-    """The changed `model`; a row of `tokens` per predicted token; the likeliest `next_tokens`."""
+    """The changed `model`; a row of `tokens` per predicted token; the likeliest `next_tokens`.
+
+    The model is a `Step35` graph if it runs on one, unless its activations are rounded.
+    """
 
     label: str
-    model: Step35
+    model: Step35 | Model
     tokens: pd.DataFrame
     next_tokens: pd.DataFrame
     first_token: str
@@ -54,19 +56,21 @@ class Effect(display.Result):
         return [f"{self.label}, on {len(self.tokens)} tokens: {self.summary()}", quoted]
 
 
-@torch.no_grad()
 def what_if(model: ModelSource, passage: TextOrTokens, *changes: Change) -> Effect:
     """Make the changes, in order, to a copy of the model, and score both on the passage."""
-    original = changed = as_graph(model)
+    original = changed = open_model(model)
     for change in changes:
         if not isinstance(change, Change):
             raise InputError(f"need a Change, such as TopK(1); got {change!r}")
-        changed = change.apply(changed)
+        if isinstance(changed.module, Step35):
+            changed = changed.with_backend(changed.backend.of(change.apply(changed.module)))
+        else:
+            changed = change.apply(changed)
     ids, spell = encode(original, passage, least=2)
-    before, after = (graph(ids)[0].float().cpu() for graph in (original, changed))
-    check_finite(after, "the changed model's output")
-    scores, odds = score_passage(ids[0], after, before)
-    first, *predicted = spell(ids[0])
+    before = original.logits(ids)
+    after = changed.logits(ids) if changes else before
+    scores, odds = score_passage(ids, after, before)
+    first, *predicted = spell(ids)
     tokens = pd.DataFrame(
         {
             "token": predicted,
@@ -88,4 +92,5 @@ def what_if(model: ModelSource, passage: TextOrTokens, *changes: Change) -> Effe
         }
     )
     label = " + ".join(map(repr, changes)) or "no change"
-    return Effect(label, changed, tokens, next_tokens, first)
+    is_graph = isinstance(changed.module, Step35) and not changed.backend.inputs
+    return Effect(label, changed.module if is_graph else changed, tokens, next_tokens, first)

@@ -1,35 +1,116 @@
 """The two kinds of module that a `Model` runs: one of transformers', and the Step35 graph."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.tensors import Catalog
+from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
+from workbench.graph.trace import Editor, Edits, Tap, Trace, points_matching
+from workbench.models.layout import ATTENTION, GATE, KEYS, Layout
 from workbench.models.name_map import Conversion, LiveRows, RowNumbers
+from workbench.models.products import Products
+from workbench.models.sites import find_sites
+from workbench.models.tracing import Site, eager, tapped
 
 
-class TransformersBackend:
-    """A module, with its `config` as a dict, its `context` length and its `vocabulary` size."""
+class Backend(ABC):
+    """A `module`, and the lasting edits of the `inputs` of its matrices."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
         self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+        self.inputs: Mapping[MatrixInfo, Editor] = {}
+
+    def forward(
+        self, tokens: Tensor, trace: Trace | None = None, edits: Mapping[str, Editor] | None = None
+    ) -> Tensor:
+        """Return the logits of [batch, time] ids. `trace` and `edits` are as for the graph."""
+        editors = {live.name: editor for live, editor in self.inputs.items()}
+        editing = Products(self.parameters, self.inputs, before=lambda name, x: editors[name](x))
+        with editing if editors else nullcontext():
+            return self._forward(tokens, trace, edits or {})
+
+    @abstractmethod
+    def _forward(self, tokens: Tensor, trace: Trace | None, edits: Mapping[str, Editor]) -> Tensor:
+        pass
+
+    def of(self, module: Any) -> Self:
+        """Return the same for a changed copy of the module."""
+        other = copy.copy(self)
+        other.module = module
+        other.parameters = dict(module.named_parameters(remove_duplicate=False))
+        return other
+
+
+class TransformersBackend(Backend):
+    """Has its module's `config` as a dict, its `context` length and its `vocabulary` size.
+
+    It holds the lasting `edits`, and the `settings` in which the module differs from its config.
+    """
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
         self.config = dict(module.config.to_dict())
         text_config = module.config.get_text_config()
         self.context: int | None = getattr(text_config, "max_position_embeddings", None)
         self.vocabulary = int(module.get_input_embeddings().num_embeddings)
+        self.edits: Edits = ()
+        self.settings: Mapping[str, Any] = {}
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Return the logits of [batch, time] ids."""
-        logits: Tensor = self.module(input_ids=tokens, use_cache=False, return_dict=True).logits
+    def _forward(self, tokens: Tensor, trace: Trace | None, edits: Mapping[str, Editor]) -> Tensor:
+        if trace is None and not (edits or self.edits):
+            return self._run(tokens)
+        tap = Tap.of(self.layout, trace, (*self.edits, *edits.items()))
+        sites = [s for s in self._found[1] if any(map(tap.at(s.layer).wants, s.points))]
+        points = {point for site in sites for point in site.points}
+        with tapped(self.layers()[1], sites, tap, tokens.shape):
+            return self._run(tokens, bool(points & {ATTENTION, GATE}), KEYS in points)
+
+    def _run(self, tokens: Tensor, eagerly: bool = False, cached: bool = False) -> Tensor:
+        with eager(self.module.config.get_text_config()) if eagerly else nullcontext():
+            output = self.module(input_ids=tokens, use_cache=cached, return_dict=True)
+        logits: Tensor = output.logits
         return logits
+
+    @cached_property
+    @torch.no_grad()
+    def _found(self) -> tuple[Layout, list[Site]]:
+        def run(count: int) -> None:
+            tokens = torch.arange(1, count + 1, device=self.module.device) % self.vocabulary
+            self._run(tokens[None], eagerly=True, cached=True)
+
+        return find_sites(self.module.config.get_text_config(), self.layers()[1], run)
+
+    @property
+    def layout(self) -> Layout:
+        return self._found[0]
+
+    def edited(self, edits: Mapping[str, Editor]) -> Self:
+        for pattern in edits:
+            points_matching(self.layout, pattern)
+        other = copy.copy(self)
+        other.edits = (*self.edits, *edits.items())
+        return other
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Return a copy in which each module and config that has one of these has its new value."""
+        other = self.of(self.module_with({}))
+        other.settings = {**self.settings, **settings}
+        vars(other).pop("_found", None)
+        for owner in (other.module.config.get_text_config(), *other.module.modules()):
+            for name, value in settings.items():
+                if getattr(owner, name, None) is not None:
+                    setattr(owner, name, value)
+        return other
 
     def layers(self) -> tuple[str, list[torch.nn.Module]]:
         """Return the name of its list of layers, and the layers; none if they are not found."""
@@ -83,19 +164,36 @@ class TransformersBackend:
         return copy.deepcopy(self.module, memo)
 
 
-class GraphBackend:
-    """The same for the Step35 graph."""
+class GraphBackend(Backend):
+    """The same for the Step35 graph, which holds its own edits and settings."""
+
+    module: Step35
 
     def __init__(self, module: Step35) -> None:
-        self.module = module
-        self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+        super().__init__(module)
         config = module.config
         self.config, self.vocabulary = asdict(config), config.vocabulary
         self.context = min(config.context, config.max_tokens or config.context)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.module(tokens)
+    def _forward(self, tokens: Tensor, trace: Trace | None, edits: Mapping[str, Editor]) -> Tensor:
+        logits: Tensor = self.module(tokens, trace=trace, edits=edits)
         return logits
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.module.config)
+
+    @property
+    def edits(self) -> Edits:
+        return self.module.edits
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        config, stored = self.module.config, self.module.origin.config
+        return {} if stored in (None, config) else asdict(config)
+
+    def edited(self, edits: Mapping[str, Editor]) -> Self:
+        return self.of(self.module.replace(edits=edits))
 
     def layers(self) -> tuple[str, list[torch.nn.Module]]:
         return "blk", list(self.module.blk)

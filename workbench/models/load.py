@@ -72,8 +72,9 @@ def load_within(
     memory: Size | None,
     device: torch.device,
     window: int | None = None,
+    share: float = 1,
 ) -> list[Model]:
-    """Load models to score side by side, which keep as many matrices as the `memory` holds."""
+    """Load models to run side by side. Each keeps what `memory` holds, up to a `share` of it."""
     allowance, cpu = Allowance(memory), torch.device("cpu")
     opened = {
         number: open_checkpoint(source, check=lambda name, config, _: implied_by(name, config))
@@ -82,7 +83,7 @@ def load_within(
     }
     wanted = sum(4 * checkpoint.parameters for checkpoint in opened.values())
     for number, checkpoint in opened.items():
-        if isinstance(checkpoint, WbkFile) and allowance.room(0) < 2 * wanted:
+        if isinstance(checkpoint, WbkFile) and (share < 1 or allowance.room(0) < 2 * wanted):
             opened[number] = _Decoded(checkpoint)
     models = [
         load_paged(opened[n], cpu) if n in opened else load_model(s) for n, s in enumerate(sources)
@@ -93,7 +94,8 @@ def load_within(
         allowance.require(models[0].name, least)
     for number, checkpoint in opened.items():
         models[number] = models[number].on(device)
-        models[number].keep(allowance.room(least, device) * 4 * checkpoint.parameters // wanted)
+        kept = min(allowance.room(least, device) / wanted, share)
+        models[number].keep(math.ceil(kept * 4 * checkpoint.parameters))
     return models
 
 
@@ -155,10 +157,12 @@ def as_graph(source: ModelSource) -> Step35:
     module = source.module if isinstance(source, Model) else source
     if isinstance(module, Step35):
         return module
+    if isinstance(source, Model):
+        raise InputError(f"{source.name}: is loaded by transformers; give its checkpoint instead")
     if isinstance(module, torch.nn.Module):
         raise InputError(
-            f"a {type(module).__name__} is not on the Step35 graph; load its checkpoint with "
-            "step35.load, or wrap it and its tokenizer in models.Model"
+            f"a {type(module).__name__} is not on the Step35 graph; give its checkpoint, or wrap "
+            "it and its tokenizer in models.Model"
         )
     return load(module)
 

@@ -12,12 +12,21 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.shards import check_dtype, pending_tensors, split_by_size, write_folder
-from workbench.checkpoints.tensors import Catalog, TensorSource, check_device, check_finite
+from workbench.checkpoints.tensors import (
+    Catalog,
+    MatrixInfo,
+    TensorSource,
+    check_device,
+    check_finite,
+)
 from workbench.checkpoints.tokenizers import transformers_errors
 from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path, atomic_folder
+from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
+from workbench.graph.trace import Editor, Edits, Trace
 from workbench.models.backend import GraphBackend, TransformersBackend
+from workbench.models.layout import Layout
 from workbench.models.messages import apply_template, as_chat
 from workbench.models.name_map import Conversion, NameMap
 from workbench.models.paging import LazyMatrices, Paged, Pager
@@ -101,11 +110,56 @@ class Model(TensorSource):
             first if first == [self.tokenizer.bos_token_id] else [], dtype=torch.long
         )
 
-    def logits(self, tokens: Tensor | Sequence[int]) -> Tensor:
-        """Return the [time, vocabulary] float32 logits of [time] token ids."""
-        tokens = self._as_ids(tokens)
+    @property
+    def layout(self) -> Layout:
+        """Its heads, windows, gates and experts, and its trace points."""
+        return self.backend.layout
+
+    @property
+    def edits(self) -> Edits:
+        return self.backend.edits
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether it runs otherwise than its weights and its stored config say."""
+        return bool(self.edits or self.backend.inputs or self.backend.settings)
+
+    def logits(
+        self,
+        tokens: Tensor | Sequence[int],
+        *,
+        trace: Trace | None = None,
+        edits: Mapping[str, Editor] | None = None,
+    ) -> Tensor:
+        """Return the [time, vocabulary] float32 logits of [time] token ids.
+
+        `trace` is filled with the values that it names, and `edits` change values for this run.
+        """
+        batch = self._as_ids(tokens)[None].to(self.device)
         with self.running():
-            return self.checked(self.backend.forward(tokens[None].to(self.device))[0])
+            return self.checked(self.backend.forward(batch, trace, edits)[0])
+
+    def trace(self, tokens: Tensor | Sequence[int], *keep: str) -> Trace:
+        """Run [time] token ids, and return the values that `keep` names, each as a batch of one."""
+        batch = self._as_ids(tokens)[None].to(self.device)
+        with self.running():
+            self.backend.forward(batch, trace := Trace(*keep))
+        return trace
+
+    def replace(
+        self,
+        *,
+        edits: Mapping[str, Editor] | None = None,
+        inputs: Mapping[str, Editor] | None = None,
+    ) -> Self:
+        """Return a copy with lasting `edits` of trace points, and of the `inputs` of matrices."""
+        backend, new = self.backend.edited(edits or {}), dict[MatrixInfo, Editor]()
+        for name, editor in (inputs or {}).items():
+            new |= dict.fromkeys(self.names.live_matrices([name]).values(), editor)
+        for live in new.keys() & backend.inputs.keys():
+            raise InputError(f"{self.name}: the inputs of {live.name} are rounded already")
+        backend.inputs = {**backend.inputs, **new}
+        return self.with_backend(backend)
 
     def checked(self, logits: Tensor) -> Tensor:
         """Return its logits as float32 on the CPU, once they are known to be finite."""
@@ -141,7 +195,13 @@ class Model(TensorSource):
                 f"more in a context of {self.context}"
             )
         with self.running():
-            made = self.backend.greedy(ids[None], tokens, self.tokenizer.eos_token_id)[0]
+            if self.edits or self.backend.inputs:  # an edit may depend on all tokens so far
+                made = ids[:0]
+                for _ in progress(range(tokens), "generating"):
+                    logits = self.backend.forward(torch.cat([ids, made])[None])
+                    made = torch.cat([made, logits[:, -1].argmax(-1)])
+            else:
+                made = self.backend.greedy(ids[None], tokens, self.tokenizer.eos_token_id)[0]
         stops = {self.tokenizer.eos_token_id, *self.stops}
         end = next((n for n, token in enumerate(made.tolist(), 1) if token in stops), None)
         whole = torch.cat([ids, made[:end]])
@@ -181,13 +241,19 @@ class Model(TensorSource):
             stored, name = graph.origin.checkpoint, self.name
             if stored is None or stored.keys:
                 raise InputError(f"{name}: a graph saves only if it came from a checkpoint folder")
-            if graph.edits or graph.config != graph.origin.config:
-                raise InputError(f"{name}: only its weights can be saved, not its edits or config")
+        self.check_unedited()
         if isinstance(stored, Checkpoint) and not stored.keys:
             self._save_like(stored, folder, dtype)
         else:
             self._save_module(folder, dtype)
         return as_path(folder)
+
+    def check_unedited(self) -> None:
+        if self.is_edited:
+            raise InputError(
+                f"{self.name}: only its weights can be saved, not its edits or config, nor the "
+                "rounding of its activations or cache"
+            )
 
     def _save_like(self, checkpoint: Checkpoint, folder: StrPath, dtype: str) -> None:
         """Save in a checkpoint's layout, and copy what the model lacks, such as a vision tower."""
@@ -257,7 +323,12 @@ class Model(TensorSource):
             return self._pager.stored_rows(name, wanted)
         return super().rows(name, wanted)
 
-    def _with(self, module: Any, name: str) -> Self:
+    def with_backend(self, backend: GraphBackend | TransformersBackend) -> Self:
         other = copy.copy(self)
-        other.backend, other.name = type(self.backend)(module), name
+        other.backend = backend
+        return other
+
+    def _with(self, module: Any, name: str) -> Self:
+        other = self.with_backend(self.backend.of(module))
+        other.name = name
         return other

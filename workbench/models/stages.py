@@ -5,8 +5,8 @@ after it. So masks, positions and all else reach each layer as its family builds
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -20,6 +20,7 @@ from workbench.core.cache import DiskCache
 from workbench.core.digest import digest
 from workbench.core.progress import progress
 from workbench.models.model import Model
+from workbench.models.tracing import replaced
 
 STAGE_WEIGHTS = 2**24  # small layers go together, since each stage costs a second forward pass
 
@@ -84,7 +85,7 @@ class Stages:
 
         `tokens` are one window or a batch of them. `begin` is called once the skipped part is over.
         """
-        (start, stop), replaced = span, {}
+        (start, stop), forwards = span, {}
 
         def skip(number: int, *_: Any, **__: Any) -> Any:
             if number == start - 1:
@@ -100,14 +101,16 @@ class Stages:
             raise _StopError(forward(*args, **options))
 
         for number in range(start):
-            replaced[self._layers[number]] = partial(skip, number)
+            forwards[self._layers[number]] = partial(skip, number)
         if stop < self.end:
             last = self._layers[stop - 1]
-            replaced[last] = partial(halt, last.forward)
+            forwards[last] = partial(halt, last.forward)
         if not start:
             begin()
         try:
-            with _forwards(replaced):
+            with ExitStack() as stack:
+                for layer, forward in forwards.items():
+                    stack.enter_context(replaced(layer, "forward", forward))
                 return {
                     "0": self.model.backend.forward(torch.atleast_2d(tokens).to(self.model.device))
                 }
@@ -134,23 +137,8 @@ class Stages:
         return torch.allclose(states[0]["0"][0].float().cpu(), whole, rtol=1e-4, atol=1e-4)
 
 
-@contextmanager
-def _forwards(replaced: dict[Any, Any]) -> Iterator[None]:
-    """Give layers another `forward` for a while."""
-    before = {layer: vars(layer).get("forward") for layer in replaced}
-    try:
-        for layer, forward in replaced.items():
-            layer.forward = forward
-        yield
-    finally:
-        for layer, forward in before.items():
-            vars(layer).pop("forward", None)
-            if forward:
-                layer.forward = forward
-
-
 @dataclass(frozen=True)
-class Activations:
+class States:
     """The states of the `stages`' model, in a cache. The `key` identifies that model."""
 
     stages: Stages

@@ -1,5 +1,6 @@
 """Finished numbers in, matplotlib axes out. Each plot takes `ax`, and none calls `show`."""
 
+from workbench.plots.activations import channels, massive
 from workbench.plots.attention import (
     attention_map,
     first_token,

@@ -3,14 +3,15 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_choice
+from workbench.inside import Effect, Heads
 from workbench.plots import style
 from workbench.plots.panels import draw_panel
 from workbench.plots.scene import Axis, Field, Panel, Scale, token_bars
-from workbench.step35 import Effect, Heads
 
 
 def _gated_layers(heads: Heads, layer: int | None) -> list[int]:
@@ -59,8 +60,7 @@ def attention_map(heads: Heads, layer: int, head: int, *, ax: Axes | None = None
     """Draw where each token looks. Grey is hidden: the future, and what is beyond the window."""
     window, count = heads.window(layer), len(heads.tokens)
     check_choice("head", head, range(len(heads.attention[layer])))
-    slides = heads.config.layers[layer].sliding and heads.config.window < heads.config.context
-    title = f"layer {layer} ({'sliding' if slides else 'full'}), head {head}"
+    title = f"layer {layer}{' (sliding)' * bool(window)}, head {head}"
     shown = np.where(heads.hidden(layer), np.nan, heads.attention[layer][head])
     ax = draw_panel(style.axes(ax, (6.4, 5.4)), attention_panel(title, shown), heads.tokens)
     if window:
@@ -76,11 +76,18 @@ def attention_panel(title: str, shares: Any) -> Panel:
 
 
 @checked
-def first_token(heads: Heads, *, ax: Axes | None = None) -> Axes:
-    """Draw each head's attention on the first token, against what even attention would give."""
-    table = heads.table()
+def first_token(heads: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Draw each head's attention on the first token, against what even attention would give.
+
+    It takes `Heads`, or `Activations.heads`.
+    """
+    style.check_columns(table := heads, ["layer", "first_token_chance"], "first_token")
     ax = style.layer_axes(ax, (8.0, 3.8), "attention on the first token (share)")
     ax.plot(table["layer"], table["first_token"], **style.series(0), ls="", label="one head")
+    if "learnt_sink" in table:
+        ax.plot(
+            table["layer"], table["learnt_sink"], **style.series(1), ls="", label="its own sink"
+        )
     chance = table.groupby("layer")["first_token_chance"].first()
     ax.plot(chance, **style.BOUND, drawstyle="steps-mid", label="even attention")
     ax.set_ylim(-0.02, 1)

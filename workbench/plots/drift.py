@@ -7,10 +7,10 @@ from matplotlib.ticker import MaxNLocator
 
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError, check_count
+from workbench.inside import Drift
 from workbench.plots import style
 from workbench.plots.panels import draw_panel
 from workbench.plots.scene import Axis, Field, Panel, Scale, layer_rows
-from workbench.step35 import Drift
 
 _DAMAGE = {
     "kl": "the compressed model",

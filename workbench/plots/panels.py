@@ -46,7 +46,8 @@ def draw_scene(figure: Figure, scene: Scene, picks: Picks) -> None:
     start = picks.get("start")
     shown = slice(None) if start is None else slice(start, start + style.MOST_NAMED_TOKENS)
     for number, ax in mosaic.items():
-        draw_panel(ax, scene.panels[number], scene.tokens, picks, shown)
+        panel = scene.panels[number]
+        draw_panel(ax, panel, scene.tokens, picks, slice(None) if panel.columns.labels else shown)
 
 
 def draw_panel(
@@ -67,6 +68,8 @@ def draw_panel(
     row = panel.rows.picked(picks)
     column = panel.columns.picked(picks) if panel.columns.labels else picks.get("token")
     ax.set_title(style.literal(panel.title.format_map(picks)), fontsize="medium")
+    if not fields:
+        return ax
     if panel.columns.edges:
         _draw_spans(ax, panel, fields, column)
         return ax

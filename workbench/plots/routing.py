@@ -8,10 +8,10 @@ from matplotlib.ticker import MaxNLocator
 
 from workbench.core import display
 from workbench.core.arguments import checked
+from workbench.inside import Routes
 from workbench.plots import style
 from workbench.plots.panels import draw_panel
 from workbench.plots.scene import Axis, Field, Panel, Scale, layer_rows
-from workbench.step35 import Routes
 
 _RATIOS = {1 / 8: "1/8 or less", 1 / 2: "1/2", 1: "1: chance", 2: "2", 8: "8 or more"}
 

@@ -4,7 +4,7 @@ panels.py draws a scene with matplotlib, and widgets/static/view.js draws it in 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,10 +17,7 @@ from workbench.plots import style
 
 @dataclass(frozen=True)
 class Scale:
-    """Maps values to colours. With `names` or `cycle`, value n simply has colour n.
-
-    Only matplotlib heeds `log`.
-    """
+    """Maps values to colours. With `names` or `cycle`, value n simply has colour n."""
 
     colors: Sequence[Any]
     low: float = 0
@@ -94,7 +91,7 @@ class Panel:
     """One grid, coloured by its first field; the pointer reads them all.
 
     "{layer}" in the title stands for that pick. `marks` says what a marked cell means.
-    A browser adds the `hint` to the title.
+    A browser adds the `hint` to the title. If it `previews`, pointing shows what a click would.
     """
 
     title: str
@@ -107,6 +104,7 @@ class Panel:
     by: Sequence[str] = ()
     marks: str = ""
     hint: str = ""
+    previews: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,6 @@ class Pick:
     """A menu for the control `name`. With `notes`, one for each value, it is a list to search.
 
     `counts` shortens the menu by another pick: {"layer": {0: 4}} leaves four in layer 0.
-    `captions`, one for each value, replace the explorer's even with no kernel.
     """
 
     name: str
@@ -122,7 +119,6 @@ class Pick:
     labels: Sequence[str] = ()
     _: KW_ONLY
     notes: Sequence[str] = ()
-    captions: Sequence[tuple[str, str]] = ()
     slider: bool = False
     counts: Mapping[str, Mapping[Any, int]] = field(default_factory=dict)
 
@@ -132,6 +128,7 @@ class Scene:
     """Panels, with `notes` below them. A browser also shows the `tokens` as text.
 
     `layout` is a matplotlib mosaic of the panels' numbers; by default they are stacked.
+    `captions`, for the values of the picks `by`, replace the explorer's even with no kernel.
     """
 
     panels: Sequence[Panel]
@@ -139,6 +136,8 @@ class Scene:
     tokens: Sequence[str] = ()
     notes: Mapping[str, str] = field(default_factory=dict)
     layout: Sequence[Sequence[int]] = ()
+    by: Sequence[str] = ()
+    captions: Mapping[tuple[Any, ...], tuple[str, str]] = field(default_factory=dict)
 
 
 def layer_rows(layers: Iterable[int]) -> Axis:
@@ -155,15 +154,21 @@ class LayerGrid:
     """`cells` groups the tensors by role and layer; a layer's experts may share a cell.
 
     Tensors outside any layer go in layer -1. The columns are `layers`, or else those that occur.
+    With `picks`, a click sets those of "role" and "layer".
     """
 
-    def __init__(self, table: pd.DataFrame, layers: Iterable[int] | None = None) -> None:
+    def __init__(
+        self, table: pd.DataFrame, layers: Iterable[int] | None = None, picks: bool = False
+    ) -> None:
         self.table = table.assign(layer=table["layer"].astype(float).fillna(-1))
         self.cells = self.table.groupby(["role", "layer"], sort=False)
         self._roles = list(table["role"].unique())
         self._layers = sorted(self.table["layer"].unique() if layers is None else layers)
         self.rows = Axis("", self._roles)
         self.columns = Axis("layer", ["none" if n < 0 else f"{n:.0f}" for n in self._layers])
+        if picks:
+            self.rows = replace(self.rows, picks=[{"role": role} for role in self._roles])
+            self.columns = replace(self.columns, picks=[{"layer": int(n)} for n in self._layers])
 
     def read(self, column: str, how: Any = "sum") -> pd.DataFrame:
         """Aggregate a column in each cell. A cell without tensors is NaN."""

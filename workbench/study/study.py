@@ -19,6 +19,7 @@ from workbench.core.memory import gigabytes
 from workbench.core.sizes import Size, parse_size
 from workbench.models.evaluation import Evaluation
 from workbench.models.load import ModelSource
+from workbench.models.model import Model
 from workbench.models.scorer import Protocol
 from workbench.models.texts import Texts, as_texts
 from workbench.study import record
@@ -28,10 +29,12 @@ from workbench.weights.calibration.windows import BLEND
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.engine import Engine, hash_parameters
 from workbench.weights.lab.allocate import Candidates, budget_of
+from workbench.weights.lab.coded import MatrixCoder
 from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.measure import Measurement
+from workbench.weights.lab.plan import Plan
 from workbench.weights.lab.predict import Prediction, checked_prediction
-from workbench.weights.lab.recipe import Lines, Recipe, Treatment, as_treatments, assigned
+from workbench.weights.lab.recipe import Lines, Recipe, Treatment, as_treatment, as_treatments
 
 
 class Study(Engine, display.Result):
@@ -151,8 +154,21 @@ class Study(Engine, display.Result):
         window = self.window if window is None else window
         windows = self.windows if isinstance(windows, EllipsisType) else windows
         self._check_unchanged()
-        pairs = [(recipe, assigned(self.source, recipe, select)) for recipe in recipes]
-        return self.costs.runner.measure(pairs, texts, window, windows)
+        plans = [Plan.of(self, recipe, select) for recipe in recipes]
+        return self.costs.runner.measure(plans, texts, window, windows)
+
+    def apply(self, recipe: Treatment, select: Patterns | None = None) -> Model:
+        """Return the model under a recipe, to look inside or to generate with.
+
+        Its matrices stay coded in the folder, and are decoded as they are needed.
+        """
+        self._check_unchanged()
+        plan, coder = Plan.of(self, treatment := as_treatment(recipe), select), MatrixCoder(self)
+        coder.encode([plan.weights])
+        used = {name: codec for name, codec in plan.weights.items() if name in self.model.matrices}
+        model = plan.rounding(self.model.with_lazy(coder.lazily(used)))
+        model.name = f"{model.name} with {treatment.label}"
+        return model
 
     def write(
         self, path: StrPath, size: Size | None = None, *, bits: float | None = None, **gguf: Any

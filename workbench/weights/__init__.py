@@ -3,7 +3,7 @@
 from workbench.weights import genesis, wbk
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats
-from workbench.weights.codecs.awq import Awq
+from workbench.weights.codecs.by_token import ByChannel, KeptFirst
 from workbench.weights.codecs.codec import Codec, RoundTrip, round_trip
 from workbench.weights.codecs.entropy_coded import EntropyCoded, rate_distortion
 from workbench.weights.codecs.fp8 import Fp8
@@ -11,11 +11,13 @@ from workbench.weights.codecs.ggml import Ggml, SearchedGgml
 from workbench.weights.codecs.gptq import Gptq
 from workbench.weights.codecs.hadamard import Hadamard
 from workbench.weights.codecs.low_rank import Corrected, LowRank
+from workbench.weights.codecs.min_max import MinMax
 from workbench.weights.codecs.nf4 import Nf4
 from workbench.weights.codecs.nvfp4 import Nvfp4
 from workbench.weights.codecs.outliers import KeptOutliers
 from workbench.weights.codecs.pruning import Pruned
 from workbench.weights.codecs.rounding import Rounding
+from workbench.weights.codecs.scaling import Awq, Smoothed
 from workbench.weights.engine import calibrate
 from workbench.weights.heal import Healed, heal
 from workbench.weights.lab.allocate import allocate

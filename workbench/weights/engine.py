@@ -269,7 +269,8 @@ def _beside_weights(source: Checkpoint | Model) -> object:
         return [(n, data) for n, data in files if matches(n, (*CONFIG_FILES, *TOKENIZER_FILES))]
     module, tokenizer = source.module, source.tokenizer
     hooks = [[*m._forward_pre_hooks.values(), *m._forward_hooks.values()] for m in module.modules()]
-    running = repr(module), [*module.buffers()], hooks, getattr(module, "edits", ())
+    edits = source.edits, source.backend.inputs, source.backend.settings
+    running = repr(module), [*module.buffers()], hooks, edits
     rules = getattr(tokenizer, "backend_tokenizer", None)
     words = rules.to_str() if rules else tokenizer.get_vocab()
     return repr(source.config), source.tensors, running, words, tokenizer.chat_template

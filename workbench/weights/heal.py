@@ -23,11 +23,11 @@ from workbench.core.progress import progress
 from workbench.models.comparable import check_comparable
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
+from workbench.models.products import Products
 from workbench.models.scorer import Scorer
 from workbench.models.texts import Texts, as_texts, default_texts
 from workbench.models.windows import TokenWindow, window_length
 from workbench.weights import genesis
-from workbench.weights.calibration.hooks import Products
 from workbench.weights.calibration.windows import draw
 from workbench.weights.quantize.steps import Rounder
 from workbench.weights.svd import factorize
@@ -175,7 +175,8 @@ def _train(
         shared = min(student.vocabulary, guide.vocabulary) if guide else None
         wanted = guide.logits(tokens)[:-1, :shared].softmax(-1) if guide else tokens[1:]
         with student.running(), torch.enable_grad():
-            with Products(student, student.names.live_matrices(names).values(), adapted):
+            live = student.names.live_matrices(names).values()
+            with Products(student.backend.parameters, live, adapted):
                 logits = student.backend.forward(tokens[None].to(device))[0, :-1, :shared]
             loss = functional.cross_entropy(logits, wanted.to(device))
         adam.zero_grad()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,9 +10,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from workbench.checkpoints.fused import fused, part_names, part_rows, select_parts, whole_of
 from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.open import open_checkpoint
-from workbench.checkpoints.tensors import TensorSource, check_finite
+from workbench.checkpoints.tensors import TensorSource, check_finite, several
 from workbench.core.errors import InputError
 from workbench.core.files import StrPath
 from workbench.models.load import load_model
@@ -71,6 +73,15 @@ class Matrix:
         if self.inputs is None:
             raise InputError(f"{self.name}: has no input statistics; pass a calibration")
         return self.inputs
+
+    def part(self, rows: Tensor, name: str) -> "Matrix":
+        """Return some rows as a matrix of their own, with the same inputs."""
+        inputs, held_out = (
+            s if s is None or s.sensitivity is None else replace(s, sensitivity=s.sensitivity[rows])
+            for s in (self.inputs, self.held_out)
+        )
+        nbytes = self.nbytes * len(rows) // self.shape[0]
+        return Matrix(self.weight[rows], name, inputs=inputs, held_out=held_out, nbytes=nbytes)
 
     def factored(self, key: Hashable, factor: Callable[[], T]) -> T:
         """Return a factoring of the weights or their inputs, computed once for all codecs."""
@@ -155,6 +166,13 @@ def open_source(source: Source) -> TensorSource:
 def load_matrix(source: Source, name: str, calibration: Calibration | None = None) -> Matrix:
     """Read one matrix of a checkpoint or live model, by name or by a pattern that fits only it."""
     source = open_source(source)
+    found = [] if isinstance(name, str) and name in source.matrices else select_parts(source, name)
+    if len(found) == 1 and found[0] not in source.matrices:
+        whole = load_matrix(source, whole_of(source, found[0]), calibration)
+        rows = part_rows(fused(source)[whole.name], whole.shape[0])
+        return whole.part(rows[part_names(whole.name).index(found[0])], found[0])
+    if len(found) > 1:
+        raise several(source.name, name, found)
     info = source.find(name)
     inputs = held_out = None
     if calibration:
@@ -174,4 +192,4 @@ def load_matrices(
 ) -> Iterator[Matrix]:
     """Read the selected matrices, one at a time."""
     opened = open_source(source)
-    return (load_matrix(opened, name, calibration) for name in opened.select(select))
+    return (load_matrix(opened, name, calibration) for name in select_parts(opened, select))

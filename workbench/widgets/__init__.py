@@ -1,5 +1,6 @@
 """Interactive explorers. They only wire computations to plots."""
 
+from workbench.widgets.activations import ActivationExplorer
 from workbench.widgets.budget import BudgetExplorer
 from workbench.widgets.calibrated import TypeExplorer
 from workbench.widgets.capsule import CapsuleExplorer
@@ -10,3 +11,4 @@ from workbench.widgets.matrix import MatrixExplorer
 from workbench.widgets.packets import PacketExplorer
 from workbench.widgets.recipes import RecipeExplorer
 from workbench.widgets.routes import RouteExplorer
+from workbench.widgets.tokens import TokenExplorer

@@ -104,6 +104,7 @@ class TypeExplorer(SizeExplorer):
             "Predicted KL (nats per token)", Axis("", [""]), sizes, [kl], scale, kind="bars"
         )
         labels = [f"{bits:g} bits" for bits in plans]
-        captions = [self._caption({"size": bits}) for bits in plans]
-        slider = Pick("size", [*plans], labels, captions=captions, slider=True)
-        return Scene([tensors, curve], [slider], layout=[[0, 0, 0, 1, 1]])
+        captions = {(bits,): self._caption({"size": bits}) for bits in plans}
+        slider = Pick("size", [*plans], labels, slider=True)
+        layout = [[0, 0, 0, 1, 1]]
+        return Scene([tensors, curve], [slider], layout=layout, by=["size"], captions=captions)

@@ -8,23 +8,24 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
-from workbench import step35
+from workbench import inside
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
+from workbench.inside import Drift
 from workbench.inside.changes import chosen_layers
+from workbench.inside.passages import open_paged
 from workbench.inside.routes import listed
-from workbench.models.load import ModelSource, as_graph
+from workbench.models.load import ModelSource
 from workbench.plots import style
 from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene, layer_rows, token_bars
-from workbench.step35 import Drift
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption
 from workbench.widgets.what_if import PASSAGE, PassageBox, token_table
 
 
 class DriftExplorer(Explorer):
-    """Shows which tokens changed expert. `drifts` maps names to results of `step35.drift`.
+    """Shows which tokens changed expert. `drifts` maps names to results of `inside.drift`.
 
     Given the original as `reference`, they are the compressed models themselves, and the reader
     types the `passage`.
@@ -41,7 +42,7 @@ class DriftExplorer(Explorer):
     ) -> None:
         given: dict[str, Any] = dict(drifts)
         if any(isinstance(each, Drift) != (reference is None) for each in given.values()):
-            raise InputError("need results of step35.drift, or models and their reference=")
+            raise InputError("need results of inside.drift, or models and their reference=")
         if not given or (reference is None and not all(each.flips for each in given.values())):
             raise InputError("need at least one drift, of a model with experts")
         self._box, controls, beside = None, {}, {}
@@ -49,13 +50,13 @@ class DriftExplorer(Explorer):
         if reference is None:
             layers = list(next(iter(given.values())).flips)
         else:
-            original = as_graph(reference)
-            layers = list(chosen_layers(None, original.config.moe_layers, "experts"))
-            graphs = {name: as_graph(model) for name, model in given.items()}
+            original, *opened = open_paged(reference, *given.values())
+            layers = list(chosen_layers(None, original.layout.moe_layers, "experts"))
+            models = dict(zip(given, opened, strict=True))
             self._drifts_on = lru_cache(1)(
                 lambda text: {
-                    name: step35.drift(graphs[name], original, passage=text)
-                    for name in progress(graphs, "comparing")
+                    name: inside.drift(models[name], original, passage=text)
+                    for name in progress(models, "comparing")
                 }
             )
             self._box = beside["passage"] = PassageBox(original, passage)
@@ -124,11 +125,13 @@ class DriftExplorer(Explorer):
             Field("with the original routes", replayed, 4, ticked=True),
             Field("with the original weights", each(lambda d: d.tokens["kl_routes_only"]), 4),
         ]
-        captions = [self._caption({**values, "model": name}) for name in drifts]
+        captions = {(name,): self._caption({**values, "model": name}) for name in drifts}
         return Scene(
             [routes, token_bars("KL from the original after each token (nats)", kls, ["model"])],
-            [Pick("model", [*drifts], captions=captions), Pick("layer", [*first.flips])],
+            [Pick("model", [*drifts]), Pick("layer", [*first.flips])],
             list(first.tokens["token"][:count]),
+            by=["model"],
+            captions=captions,
         )
 
 

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from workbench import step35
+from workbench import inside
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
-from workbench.models.load import ModelSource, as_graph
+from workbench.inside.changes import chosen_layers
+from workbench.inside.passages import open_model
+from workbench.models.load import ModelSource
 from workbench.plots.attention import attention_panel
 from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.explorer import Values
@@ -25,11 +27,11 @@ _MARKS = f"moved by {_MOVED} or more"
 _MOST_ATTENTION_VALUES = 2_000_000
 
 
-class GateExplorer(WhatIfExplorer[step35.Heads]):
+class GateExplorer(WhatIfExplorer[inside.Heads]):
     """Shows gates and attention, and the effect of forcing a gate or changing the window.
 
     `gate` is "as learnt", "shut" or "open". A forced gate stays `at` its head while others are
-    picked. A model with no gates shows its attention.
+    picked. A model with no gates shows its attention, and its heads can be shut all the same.
     """
 
     @checked
@@ -42,30 +44,31 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         head: int = 0,
         gate: str = "as learnt",
     ) -> None:
-        graph = as_graph(model)
-        config = graph.config
-        gated = [number for number, part in enumerate(config.layers) if part.gated]
-        self._heads = {n: config.layers[n].heads for n in gated or range(len(config.layers))}
+        layout = (opened := open_model(model)).layout
+        gated, attending = layout.gated_layers, layout.attention_layers
+        self._heads = {
+            n: layout.heads[n] for n in gated or chosen_layers(None, attending, "attention")
+        }
         layer = next(iter(self._heads)) if layer is None else layer
-        check_choice("a layer with gates" if gated else "layer", layer, self._heads)
+        check_choice(f"a layer with {'gates' if gated else 'attention'}", layer, self._heads)
         check_choice("head", head, range(self._heads[layer]))
-        check_choice("gate", gate, _GATE_SETTINGS)
+        settings = [name for name in _GATE_SETTINGS if gated or name != "open"]
+        check_choice("gate", gate, settings)
         controls = {
             "layer": ipywidgets.Dropdown(options=list(self._heads), value=layer),
             "head": ipywidgets.IntSlider(head, max=self._heads[layer] - 1),
+            "gate": ipywidgets.Dropdown(options=settings, value=gate),
         }
-        if gated:
-            controls["gate"] = ipywidgets.Dropdown(options=list(_GATE_SETTINGS), value=gate)
-            self._places = {
-                f"layer {n}, head {h}": {"layer": n, "head": h}
-                for n, most in self._heads.items()
-                for h in range(most)
-            }
-            add_place(controls, "gate", "as learnt", self._places)
-        if gated or any(part.sliding for part in config.layers):
-            widest = max(config.window, min(config.context, _MOST_WINDOW))
-            controls["window"] = ipywidgets.IntSlider(config.window, min=1, max=widest)
-        super().__init__(graph, passage, controls, ("layer", "head"))
+        self._places = {
+            f"layer {n}, head {h}": {"layer": n, "head": h}
+            for n, most in self._heads.items()
+            for h in range(most)
+        }
+        add_place(controls, "gate", "as learnt", self._places)
+        if layout.sliding:
+            widest = max(layout.window, min(opened.context or _MOST_WINDOW, _MOST_WINDOW))
+            controls["window"] = ipywidgets.IntSlider(layout.window, min=1, max=widest)
+        super().__init__(opened, passage, controls, ("layer", "head"))
 
     def table(self) -> pd.DataFrame:
         """A row per token: its loss, each `gate_LAYER_HEAD`, and the picked head's attention."""
@@ -80,30 +83,33 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         columns |= {f"attention_on_{token}": share for token, share in enumerate(attention.T)}
         return self._token_table(effect, heads.tokens).join(pd.DataFrame(columns))
 
-    def _read(self, model: step35.Step35, passage: str) -> step35.Heads:
-        return step35.read_heads(model, passage)
+    def _read(self, model: ModelSource, passage: str) -> inside.Heads:
+        return inside.read_heads(model, passage)
 
     def _fit_controls(self, values: Values) -> None:
         super()._fit_controls(values)
         self.controls["head"].max = self._heads[values["layer"]] - 1
 
-    def _changes(self, values: Values) -> dict[str, step35.Change]:
-        changes: dict[str, step35.Change] = {}
-        window = self._model.config.window
-        if (gate := _GATE_SETTINGS[values.get("gate", "as learnt")]) is not None:
+    def _changes(self, values: Values) -> dict[str, inside.Change]:
+        changes: dict[str, inside.Change] = {}
+        window = self._model.layout.window
+        if (gate := _GATE_SETTINGS[values["gate"]]) is not None:
             layer, head = self._places[values["at"]].values()
             words = f"holding head {head} of layer {layer} {values['gate']}"
-            changes[words] = step35.ForceGate(gate, layer=layer, head=head)
+            if self._model.layout.gated_layers:
+                changes[words] = inside.ForceGate(gate, layer=layer, head=head)
+            else:
+                changes[words] = inside.ShutHead(head, layer=layer)
         if values.get("window", window) != window:
-            changes[f"a window of {values['window']}"] = step35.Window(values["window"])
+            changes[f"a window of {values['window']}"] = inside.Window(values["window"])
         return changes
 
     def _maps_sent(self, values: Values) -> tuple[tuple[int, int], ...]:
-        config, count = self._model.config, self._box.count
+        sliding, count = self._model.layout.sliding, self._box.count
         heads = [(layer, head) for layer, most in self._heads.items() for head in range(most)]
         heads.sort(key=lambda at: (abs(at[0] - values["layer"]), abs(at[1] - values["head"])))
         window = min(values.get("window", count), count / 2)
-        reach = [window if config.layers[layer].sliding else count / 2 for layer, _ in heads]
+        reach = [window if layer in sliding else count / 2 for layer, _ in heads]
         fitting = int((count * np.cumsum(reach) <= _MOST_ATTENTION_VALUES).sum())
         return tuple(sorted(heads[: max(fitting, 1)]))
 
@@ -117,7 +123,7 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         picks, layout = [Pick("layer", [*self._heads]), heads], [[1, 0], [1, 2]]
         return Scene(panels, picks, run.after.tokens, self._notes(run), layout)
 
-    def _head_panel(self, run: Run[step35.Heads]) -> Panel:
+    def _head_panel(self, run: Run[inside.Heads]) -> Panel:
         gated = bool(run.after.gates)
         before, after = (
             np.vstack([h.gates[n].T if gated else h.attention[n][..., 0] for n in self._heads])
@@ -133,7 +139,7 @@ class GateExplorer(WhatIfExplorer[step35.Heads]):
         scale, hint = Scale.of("cividis", 0, 1), "Click a row to pick its head"
         return Panel(what, rows, Axis(), fields, scale, marks=_MARKS * changed, hint=hint)
 
-    def _attention_panel(self, run: Run[step35.Heads], values: Values) -> Panel:
+    def _attention_panel(self, run: Run[inside.Heads], values: Values) -> Panel:
         sent, heads = self._maps_sent(values), run.after
         hidden = {layer: heads.hidden(layer) for layer in {layer for layer, _ in sent}}
 

@@ -31,8 +31,9 @@ from workbench.weights.codecs.rounding import Rounding
 from workbench.weights.engine import Engine
 from workbench.weights.lab.allocate import Candidates, budget_of
 from workbench.weights.lab.costs import Costs
+from workbench.weights.lab.plan import Plan
 from workbench.weights.lab.predict import HARSH_KL, Prediction, prediction
-from workbench.weights.lab.recipe import ORIGINAL, Lines, Recipe, label_of
+from workbench.weights.lab.recipe import ORIGINAL, Lines, Recipe, label_of, weights_only
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.saving import SaveRow
 from workbench.widgets.view import Caption, View, static
@@ -80,6 +81,7 @@ class RecipeExplorer(Explorer):
         windows: int | None = 2,
     ) -> None:
         self._texts, self._windows = as_texts(text, "evaluation"), windows
+        weights_only(recipe, "this explorer predicts, and so covers the weights")
         if isinstance(model, Engine) and calibration:
             raise InputError("a study has its own calibration; give the codecs as `codecs=`")
         engine = model if isinstance(model, Engine) else Engine(model, calibration=calibration)
@@ -233,8 +235,8 @@ class RecipeExplorer(Explorer):
 
     def _score(self, trial: _Trial) -> None:
         if trial.scores is None:
-            recipes = [(trial.recipe, trial.codecs)]
-            (found,) = self._costs.runner.measure(recipes, self._texts, None, self._windows)
+            plans = [Plan(trial.recipe, trial.codecs)]
+            (found,) = self._costs.runner.measure(plans, self._texts, None, self._windows)
             tables = pd.concat({n: each.per_token for n, each in enumerate(found)}, names=["text"])
             windows = tables.groupby(["text", "window"]).ngroup()
             trial.scores = summarize(tables.assign(window=windows))

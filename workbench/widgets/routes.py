@@ -8,19 +8,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from workbench import step35
+from workbench import inside
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
 from workbench.inside.changes import chosen_layers
+from workbench.inside.passages import open_model
 from workbench.inside.routes import LayerRoutes, listed
-from workbench.models.load import ModelSource, as_graph
+from workbench.models.load import ModelSource
 from workbench.plots.routing import route_panel
 from workbench.plots.scene import Axis, Field, Panel, Pick, Scale, Scene
 from workbench.widgets.explorer import Values
 from workbench.widgets.what_if import PASSAGE, Run, WhatIfExplorer, add_place
 
 
-class RouteExplorer(WhatIfExplorer[step35.Routes]):
+class RouteExplorer(WhatIfExplorer[inside.Routes]):
     """Shows routes and router scores, and the effect of changing the experts, bias or top-k.
 
     A dropped expert stays `at` its layer while others are picked.
@@ -36,23 +37,22 @@ class RouteExplorer(WhatIfExplorer[step35.Routes]):
         token: int = 1,
         drop: int | None = None,
     ) -> None:
-        graph = as_graph(model)
-        config = graph.config
-        layer = chosen_layers(layer, config.moe_layers, "experts")[0]
+        layout = (opened := open_model(model)).layout
+        layer = chosen_layers(layer, layout.moe_layers, "experts")[0]
         if drop is not None:
-            check_choice("drop", drop, range(config.experts))
-        experts = [("no expert", -1), *((f"expert {n}", n) for n in range(config.experts))]
+            check_choice("drop", drop, range(layout.experts))
+        experts = [("no expert", -1), *((f"expert {n}", n) for n in range(layout.experts))]
         controls = {
-            "layer": ipywidgets.Dropdown(options=config.moe_layers, value=layer),
-            "token": ipywidgets.IntSlider(token, max=config.context),
+            "layer": ipywidgets.Dropdown(options=layout.moe_layers, value=layer),
+            "token": ipywidgets.IntSlider(token, max=opened.context or token),
             "drop": ipywidgets.Dropdown(options=experts, value=-1 if drop is None else drop),
         }
-        self._places = {f"layer {n}": {"layer": n} for n in config.moe_layers}
+        self._places = {f"layer {n}": {"layer": n} for n in layout.moe_layers}
         add_place(controls, "drop", -1, self._places)
-        controls["top_k"] = ipywidgets.IntSlider(config.top_k, min=1, max=config.experts)
-        if any(part.moe and part.router_bias for part in config.layers):
+        controls["top_k"] = ipywidgets.IntSlider(layout.top_k, min=1, max=layout.experts)
+        if layout.biased:
             controls["bias"] = ipywidgets.Dropdown(options=["as learnt", "zero"])
-        super().__init__(graph, passage, controls, ("layer", "token"))
+        super().__init__(opened, passage, controls, ("layer", "token"))
 
     def table(self) -> pd.DataFrame:
         """A row per token: its loss, its experts in each layer, and the picked layer's scores."""
@@ -66,23 +66,23 @@ class RouteExplorer(WhatIfExplorer[step35.Routes]):
         tokens = self._token_table(run.effect, list(run.after.tokens["token"]))
         return tokens.join(pd.DataFrame(columns))
 
-    def _read(self, model: step35.Step35, passage: str) -> step35.Routes:
-        return step35.read_routes(model, passage)
+    def _read(self, model: ModelSource, passage: str) -> inside.Routes:
+        return inside.read_routes(model, passage)
 
     def _fit_controls(self, values: Values) -> None:
         super()._fit_controls(values)
         self.controls["token"].max = max(self._box.count - 1, 1)
 
-    def _changes(self, values: Values) -> dict[str, step35.Change]:
-        changes: dict[str, step35.Change] = {}
+    def _changes(self, values: Values) -> dict[str, inside.Change]:
+        changes: dict[str, inside.Change] = {}
         if (drop := values["drop"]) >= 0:
             layer = self._places[values["at"]]["layer"]
             words = f"dropping expert {drop} of layer {layer}"
-            changes[words] = step35.DropExpert(drop, layer=layer)
-        if (top_k := values["top_k"]) != self._model.config.top_k:
-            changes[f"routing to the top {top_k}"] = step35.TopK(top_k)
+            changes[words] = inside.DropExpert(drop, layer=layer)
+        if (top_k := values["top_k"]) != self._model.layout.top_k:
+            changes[f"routing to the top {top_k}"] = inside.TopK(top_k)
         if values.get("bias") == "zero":
-            changes["routing with no bias"] = step35.ZeroRouterBias()
+            changes["routing with no bias"] = inside.ZeroRouterBias()
         return changes
 
     def _view(self, values: Values) -> Scene:
@@ -92,7 +92,7 @@ class RouteExplorer(WhatIfExplorer[step35.Routes]):
         return Scene(panels, [Pick("layer", [*run.after.stages])], tokens, self._notes(run))
 
 
-def _moved(run: Run[step35.Routes]) -> NDArray[Any]:
+def _moved(run: Run[inside.Routes]) -> NDArray[Any]:
     """Return [layers, tokens]: whether the token goes to another set of experts than it did."""
     pairs = zip(run.before.stages.values(), run.after.stages.values(), strict=True)
     return np.stack([(before.used != after.used).any(1) for before, after in pairs])
@@ -105,7 +105,7 @@ def _spread(stages: LayerRoutes, chosen: NDArray[Any]) -> NDArray[Any]:
     return grid.T
 
 
-def _route_panel(run: Run[step35.Routes]) -> Panel:
+def _route_panel(run: Run[inside.Routes]) -> Panel:
     before, after = (
         [s.choice for s in routes.stages.values()] for routes in (run.before, run.after)
     )
@@ -119,10 +119,10 @@ def _route_panel(run: Run[step35.Routes]) -> Panel:
     return replace(panel, fields=fields, marks=marks, hint="Click a row to pick its layer")
 
 
-def _score_panel(run: Run[step35.Routes]) -> Panel:
+def _score_panel(run: Run[inside.Routes]) -> Panel:
     layers = {(layer,): stages for layer, stages in run.after.stages.items()}
     scores = {key: stages.scores.T for key, stages in layers.items()}
-    ranks = np.arange(1, run.effect.model.config.top_k + 1)
+    ranks = np.arange(1, next(iter(layers.values())).choice.shape[1] + 1)
     gains = {k: (s.used * 1 - run.before.at(k[0]).used).T for k, s in layers.items()}
     moves = {
         key: np.array(["no longer chosen", "", "newly chosen"])[g + 1] for key, g in gains.items()

@@ -72,6 +72,7 @@ def saved_html(view: View, caption: Caption, png: str) -> str:
 def to_json(scene: Scene) -> str:
     notes = {name: display.in_order(text) for name, text in scene.notes.items()}
     whole = {**vars(scene), "labels": display.token_labels(scene.tokens), "notes": notes}
+    whole["captions"] = {_key(k): [*map(in_order, words)] for k, words in scene.captions.items()}
     return json.dumps(whole, default=_plain, separators=(",", ":"), allow_nan=False)
 
 

@@ -8,10 +8,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import ipywidgets
 import pandas as pd
 
-from workbench import step35
+from workbench import inside
 from workbench.core import display
-from workbench.graph.step35 import Step35
 from workbench.inside.passages import token_ids
+from workbench.models.load import ModelSource
+from workbench.models.model import Model
 from workbench.plots.scene import Field, Panel, token_bars
 from workbench.widgets.explorer import Explorer, Values
 from workbench.widgets.view import Caption
@@ -24,8 +25,11 @@ Inside = TypeVar("Inside")
 class PassageBox(ipywidgets.VBox):  # type: ignore[misc]
     """Counts the tokens in its `control`, and offers to trim a long passage."""
 
-    def __init__(self, model: Step35, passage: str) -> None:
-        self._model, self._most = model, min(model.config.context, _COMFORTABLE_TOKENS)
+    def __init__(self, model: Model, passage: str) -> None:
+        self._model, self._most = (
+            model,
+            min(model.context or _COMFORTABLE_TOKENS, _COMFORTABLE_TOKENS),
+        )
         layout = {"flex": "1 1 calc(100% - 170px)", "max_width": "840px"}
         self.control = ipywidgets.Textarea(passage, rows=3, layout=layout)
         self.count, self._label = 0, ipywidgets.Label()
@@ -34,8 +38,10 @@ class PassageBox(ipywidgets.VBox):  # type: ignore[misc]
         super().__init__([self._label, self.trim], layout={"width": "150px"})
 
     def recount(self) -> None:
-        self.count, context = self._count(self.control.value), self._model.config.context
-        self._label.value = f"{self.count:,} of {context:,} tokens"
+        self.count, context = self._count(self.control.value), self._model.context
+        self._label.value = (
+            f"{self.count:,} of {context:,} tokens" if context else f"{self.count:,} tokens"
+        )
         self.trim.layout.display = None if self.count > self._most else "none"
 
     def _count(self, text: str) -> int:
@@ -57,7 +63,7 @@ def token_table(tokens: Iterable[str]) -> pd.DataFrame:
 class Run(NamedTuple, Generic[Inside]):
     """The heads or routes `before` and `after` the changes; with none, the same object."""
 
-    effect: step35.Effect
+    effect: inside.Effect
     before: Inside
     after: Inside
 
@@ -86,7 +92,7 @@ def add_place(
 class WhatIfExplorer(Explorer, Generic[Inside]):
     def __init__(
         self,
-        model: step35.Step35,
+        model: Model,
         passage: str,
         controls: Mapping[str, Any],
         picks: Collection[str],
@@ -97,16 +103,16 @@ class WhatIfExplorer(Explorer, Generic[Inside]):
         controls = {"passage": self._box.control, **controls}
         super().__init__(controls, picks=picks, beside={"passage": self._box})
 
-    def _changes(self, values: Values) -> dict[str, step35.Change]:
+    def _changes(self, values: Values) -> dict[str, inside.Change]:
         """Return the changes that the controls ask for, keyed by their descriptions."""
         raise NotImplementedError
 
-    def _read(self, model: step35.Step35, passage: str) -> Inside:
+    def _read(self, model: ModelSource, passage: str) -> Inside:
         raise NotImplementedError
 
     @property
-    def changes(self) -> list[step35.Change]:
-        """The changes that the controls describe, ready for `step35.what_if`."""
+    def changes(self) -> list[inside.Change]:
+        """The changes that the controls describe, ready for `inside.what_if`."""
         return list(self._changes(self._values()).values())
 
     def _fit_controls(self, values: Values) -> None:
@@ -118,8 +124,8 @@ class WhatIfExplorer(Explorer, Generic[Inside]):
     def _run(self, values: Values) -> Run[Inside]:
         return self._cached_run(values["passage"], *self._changes(values).values())
 
-    def _new_run(self, passage: str, *changes: step35.Change) -> Run[Inside]:
-        effect, before = step35.what_if(self._model, passage, *changes), self._original(passage)
+    def _new_run(self, passage: str, *changes: inside.Change) -> Run[Inside]:
+        effect, before = inside.what_if(self._model, passage, *changes), self._original(passage)
         return Run(effect, before, self._read(effect.model, passage) if changes else before)
 
     def _caption(self, values: Values) -> Caption:
@@ -137,7 +143,7 @@ class WhatIfExplorer(Explorer, Generic[Inside]):
             f"{row['top1_agreement']:.0%} of the time.",
         )
 
-    def _token_table(self, effect: step35.Effect, tokens: list[str]) -> pd.DataFrame:
+    def _token_table(self, effect: inside.Effect, tokens: list[str]) -> pd.DataFrame:
         """Return each token's scores. The first is never predicted, so it has none."""
         scores = effect.tokens.drop(columns="token").astype({"agrees": "boolean"})
         return token_table(tokens).join(scores.set_axis(range(1, len(tokens))))

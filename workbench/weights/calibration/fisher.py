@@ -9,8 +9,8 @@ from torch import Tensor
 
 from workbench.checkpoints.names import without_expert
 from workbench.checkpoints.tensors import MatrixInfo, check_finite
+from workbench.models.products import Products
 from workbench.models.stages import Span, Stages, State
-from workbench.weights.calibration.hooks import Products
 from workbench.weights.calibration.stats import InputStats
 
 _STRIP = 256
@@ -94,7 +94,7 @@ class Recorder:
 
     def _run(self, span: Span, tokens: Tensor, state: State, where: str) -> State:
         self._where, self._has_begun, self._length = where, False, len(tokens)
-        with Products(self._stages.model, self._live.values(), self._hear):
+        with Products(self._stages.model.backend.parameters, self._live.values(), self._hear):
             return self._stages.run(span, tokens, state, self._begin)
 
     def _begin(self) -> None:

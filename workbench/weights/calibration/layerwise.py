@@ -24,7 +24,7 @@ from workbench.core.progress import progress
 from workbench.models import stages as staging
 from workbench.models.paging import fastest_float32, reading_bytes
 from workbench.models.probe import for_probing, peak_bytes
-from workbench.models.stages import Activations, Span, Stages, State
+from workbench.models.stages import Span, Stages, State, States
 from workbench.weights.calibration.fisher import Recorder, SensitivityRecorder, tied
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.calibration.storage import from_triangle, lower_triangle, symmetric
@@ -90,7 +90,7 @@ class Layerwise(ReadOnly[str, InputStats]):
         self.key = digest(key, sorted(self._live), [ids for _, ids in windows], weighting)
         self._tokens = sum(len(ids) for _, ids in windows)
         self._stride = 2 if self._tokens * routed_share(self._model) > _ENOUGH_TOKENS else 1
-        self._states = Activations(self._stages, cache, self.key)
+        self._states = States(self._stages, cache, self.key)
         self._last: tuple[str, Tensor] = ("", torch.zeros(0))  # neighbours share a covariance
 
     def __getitem__(self, name: str) -> InputStats:

@@ -33,12 +33,12 @@ class Groups:
         rows, columns, width = self._layout(shape)
         return rows, -(-columns // width)
 
-    def split(self, values: Tensor) -> Tensor:
-        """Reshape a matrix to [*grid, width], padding each row's last group with zeros."""
+    def split(self, values: Tensor, padding: str = "constant") -> Tensor:
+        """Reshape a matrix to [*grid, width], padding each row's last group, by default with 0."""
         rows, columns, width = self._layout(values.shape)
         values = values.reshape(rows, columns)
         if spare := -columns % width:
-            values = torch.nn.functional.pad(values, (0, spare))
+            values = torch.nn.functional.pad(values, (0, spare), padding)
         return values.reshape(rows, -1, width)
 
     def join(self, groups: Tensor, shape: Sequence[int]) -> Tensor:

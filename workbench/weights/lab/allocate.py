@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from workbench.checkpoints.fused import whole_of
 from workbench.checkpoints.names import Patterns, without_expert
 from workbench.checkpoints.tensors import TensorSource
 from workbench.checkpoints.wbk import weight_count
@@ -22,7 +23,7 @@ from workbench.weights.codecs.ggml import GgmlBlocks
 from workbench.weights.lab.costs import Cost, Costs
 from workbench.weights.lab.measure import model_bytes
 from workbench.weights.lab.predict import costs_of
-from workbench.weights.lab.recipe import Lines, Recipe, matching
+from workbench.weights.lab.recipe import Lines, Recipe, matching, weights_only
 from workbench.weights.lab.routing import Floats
 
 _MOST_CODECS = 250  # the knapsack notes each choice in a byte
@@ -92,6 +93,7 @@ class Candidates:
         budget: float = math.inf,
     ) -> "Candidates":
         """Cost every codec on every matrix that is free, unless the others exceed the `budget`."""
+        weights_only(fixed, "allocating covers the weights")
         listed = list(codecs) if isinstance(codecs, Iterable) else [codecs]
         listed = [codec for codec in listed if codec is not None]
         for codec in listed:
@@ -99,7 +101,9 @@ class Candidates:
         if not 0 < len(listed) <= _MOST_CODECS:
             raise InputError(f"need 1 to {_MOST_CODECS} codecs; got {len(listed)}")
         source, matrices = costs.source, costs.source.matrices
-        taken = fixed.resolve(lambda pattern: matching(source, pattern))
+        taken = {
+            whole_of(source, name) for each in fixed.patterns for name in matching(source, each)
+        }
         covered = costs.engine.planned_calibration.inputs
         usual = [name for name in matrices if name in covered and matrices[name].kind != "router"]
         free = [n for n in (usual if select is None else source.select(select)) if n not in taken]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.checkpoints.names import layer_and_role, without_expert
 from workbench.core.digest import digest, source_digest
+from workbench.models.paging import LazyMatrices
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.codec import Codec, decode_checked, run_codec
@@ -94,6 +95,9 @@ class MatrixCoder:
     def decoded(self, name: str, codec: Codec) -> Tensor:
         shape = self._engine.source.matrices[name].shape
         return decode_checked(codec, self.coded(name, codec).data, shape)
+
+    def lazily(self, assignment: Assignment) -> LazyMatrices:
+        return {name: partial(self.decoded, name, codec) for name, codec in assignment.items()}
 
     def _load(self, name: str, inputs: str) -> Matrix:
         source = self._engine.source

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
 from itertools import groupby
 from typing import Any
@@ -21,13 +21,14 @@ from workbench.core.digest import source_digest
 from workbench.core.progress import progress
 from workbench.models.paging import LazyMatrices, reading_bytes
 from workbench.models.scorer import Scorer, score_window, scoring_bytes, summarize
-from workbench.models.stages import Activations
+from workbench.models.stages import States
 from workbench.models.texts import DEFAULT_WINDOW, Text
 from workbench.models.windows import TokenWindow, window_length
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.engine import Engine
 from workbench.weights.lab.coded import Assignment, MatrixCoder
+from workbench.weights.lab.plan import Plan, Written
 from workbench.weights.lab.recipe import Recipe
 
 _CODE = source_digest("weights/lab/measure.py")
@@ -93,20 +94,30 @@ class Runner:
         )
         engine.allowance.require(engine.source.name, least)
 
-    def per_token(self, changed: LazyMatrices, windows: Sequence[TokenWindow]) -> pd.DataFrame:
-        """Return `score_window`'s rows for the model with these matrices."""
+    def per_token(
+        self,
+        changed: LazyMatrices,
+        windows: Sequence[TokenWindow],
+        plan: Plan | None = None,
+        written: Written | None = None,
+    ) -> pd.DataFrame:
+        """Return `score_window`'s rows with these matrices, and any rounding of activations."""
+        plan = plan or Plan(Recipe(), {})
         engine, names = self._engine, self._engine.model.names
         changed = {name: make for name, make in changed.items() if name in names.matrices}
-        places = [engine.stages.places(live)[0] for live in names.live_matrices(changed).values()]
-        start = min([*places, engine.stages.starts[-1]])
+        lives = names.live_matrices([*changed, *plan.inputs]).values()
+        places = [engine.stages.places(live)[0] for live in lives]
+        start = 0 if plan.cache else min([*places, engine.stages.starts[-1]])
         least = self.least_bytes(changed, max(len(window.tokens) for window in windows))
         engine.allowance.require(engine.model.name, least)
         room = engine.allowance.room(least, engine.model.device) // 2  # the other half for states
-        original = Activations(
+        original = States(
             engine.stages.on(engine.model.with_lazy({})), engine.cache, engine.key("activations")
         )
-        stages, parts = engine.stages.on(engine.model.with_lazy(changed)), list[pd.DataFrame]()
-        for batches in self._grouped(windows, room):
+        stages = engine.stages.on(plan.rounding(engine.model.with_lazy(changed), written))
+        parts = list[pd.DataFrame]()
+        # In a batch, windows would share their scales.
+        for batches in self._grouped(windows, room, alone=plan.rounds_activations):
             original.fill([*stages.starts, stages.end], batches, room)
             states = [original.at(start, tokens) for tokens in batches]
             for span in progress(stages.spans(start), "measuring"):
@@ -122,65 +133,64 @@ class Runner:
                             )
         return pd.concat(parts, ignore_index=True)
 
-    def _grouped(self, windows: Sequence[TokenWindow], room: int) -> list[list[Tensor]]:
+    def _grouped(
+        self, windows: Sequence[TokenWindow], room: int, alone: bool
+    ) -> list[list[Tensor]]:
         """Stack short windows into batches, and group those that share one reading of a stage."""
         batches: list[Tensor] = []
         for length, alike in groupby((window.tokens for window in windows), len):
-            batches += torch.stack([*alike]).split(_batch_size(length))
+            batches += torch.stack([*alike]).split(1 if alone else _batch_size(length))
         width = self._engine.model.size("hidden_size", "n_embd", "d_model") or 1
         count = max(1, min(_BATCHES_AT_ONCE, room // (4 * width * batches[0].numel())))
         return [batches[first : first + count] for first in range(0, len(batches), count)]
 
     def measure(
         self,
-        recipes: Sequence[tuple[Codec | Recipe, Assignment]],
+        plans: Sequence[Plan],
         texts: Sequence[Text],
         window: int | None,
         windows: int | None,
     ) -> list[list[Measurement]]:
-        """Return each recipe's measurement on each text: from the cache, or else made and kept."""
+        """Return each plan's measurement on each text: from the cache, or else made and kept."""
         engine, coder = self._engine, MatrixCoder(self._engine)
         protocols = [(text.name, text.sha256, text.answers_only, window, windows) for text in texts]
         keys = []
-        for _, assignment in recipes:
-            codecs = [(name, coder.digest(codec)) for name, codec in assignment.items()]
-            keys.append([engine.key("results", _CODE, codecs, each) for each in protocols])
+        for plan in plans:
+            codecs = [(name, coder.digest(codec)) for name, codec in plan.weights.items()]
+            keys.append([engine.key("results", _CODE, codecs, plan.digest, p) for p in protocols])
         stored = {key: engine.cache.read(key) for row in keys for key in row}
         missing = [n for n, row in enumerate(keys) if not all(stored[key] for key in row)]
         scorers = [Scorer.on(engine.model, [t], window, windows) for t in texts] if missing else []
         if missing:
-            pairs = [pair for number in missing for pair in recipes[number][1].items()]
+            pairs = [pair for number in missing for pair in plans[number].weights.items()]
             length = window_length(engine.model, window)
             self.require(pairs, length, any(codec.uses_inputs for _, codec in pairs))
-        coder.encode([recipes[number][1] for number in missing])
+        coder.encode([plans[number].weights for number in missing])
         for number in progress(missing, "comparing"):
             todo = {k: s for k, s in zip(keys[number], scorers, strict=True) if not stored[k]}
             for key, made in zip(
-                todo, self._made(coder, *recipes[number], [*todo.values()]), strict=False
+                todo, self._made(coder, plans[number], [*todo.values()]), strict=False
             ):
                 stored[key] = made.to_bytes()
                 engine.cache.write(key, stored[key] or b"")
         found = [[Measurement.from_bytes(stored[key] or b"") for key in row] for row in keys]
-        for (recipe, _), measurements in zip(recipes, found, strict=True):
+        for plan, measurements in zip(plans, found, strict=True):
             for each in measurements:  # the same codecs may have been measured under another name
-                each.row.update(method=recipe.method, setting=recipe.setting)
+                each.row.update(method=plan.recipe.method, setting=plan.recipe.setting)
         return found
 
-    def _made(
-        self,
-        coder: MatrixCoder,
-        recipe: Codec | Recipe,
-        assignment: Assignment,
-        scorers: list[Scorer],
-    ) -> Iterator[Measurement]:
-        changed = {name: partial(coder.decoded, name, codec) for name, codec in assignment.items()}
-        head = self._sizes(coder, recipe, assignment)
+    def _made(self, coder: MatrixCoder, plan: Plan, scorers: list[Scorer]) -> Iterator[Measurement]:
+        head, written = self._sizes(coder, plan.recipe, plan.weights), Written()
         windows = [window for scorer in scorers for window in scorer.windows]
-        table, first = self.per_token(changed, windows), 0
+        table, first = self.per_token(coder.lazily(plan.weights), windows, plan, written), 0
         origin = {"time": datetime.now(UTC).isoformat(), "seed": self._engine.seed, **versions()}
         for scorer in scorers:
             rows = table[table["window"].between(first, first + len(scorer.windows) - 1)]
             rows = rows.assign(window=rows["window"] - first).reset_index(drop=True)
+            if plan.cache:
+                own = slice(first, first + len(scorer.windows))
+                tokens = sum(len(window.tokens) for window in scorer.windows)
+                head["cache_bytes"] = sum(sum(each[own]) for each in written.values()) / tokens
             protocol, first = scorer.protocols[0], first + len(scorer.windows)
             chance = math.log(self._engine.model.vocabulary) - rows["reference_entropy"].mean()
             scores = {key: float(value) for key, value in summarize(rows).items()}

@@ -18,7 +18,7 @@ from workbench.weights.codecs.codec import Codec
 from workbench.weights.engine import Engine
 from workbench.weights.lab.costs import Cost, Costs
 from workbench.weights.lab.measure import model_bytes
-from workbench.weights.lab.recipe import Treatment, as_treatment, assigned, label_of
+from workbench.weights.lab.recipe import Treatment, as_treatment, assigned, label_of, weights_only
 
 GROUPINGS = ("role", "layer", "tensor", "matrix")
 HARSH_KL, HARSH_ERROR = 0.5, 0.3
@@ -98,6 +98,7 @@ def costs_of(model: ModelSource, calibration: Calibration) -> Costs:
 
 
 def checked_prediction(costs: Costs, recipe: Treatment, select: Patterns | None) -> Prediction:
+    weights_only(recipe, "a prediction covers the weights")
     codecs = assigned(costs.source, treatment := as_treatment(recipe), select)
     result = prediction(costs, codecs, f"{costs.source.name} with {treatment.label}")
     if result.too_harsh:

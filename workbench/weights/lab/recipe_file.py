@@ -1,8 +1,9 @@
-"""A recipe as JSON, version 1.
+"""A recipe as JSON, version 2. Version 1 has no "activations" and no "cache".
 
-    {"format": "workbench-recipe", "version": 1, "name": "", "lines": [
+    {"format": "workbench-recipe", "version": 2, "name": "", "lines": [
       {"select": "mlp", "codec": {"Rounding": {"bits": 3, "group": 32}}},
-      {"select": ["layers.0", "layers.1"], "codec": null}]}
+      {"select": ["layers.0", "layers.1"], "codec": null}
+    ], "activations": [], "cache": [{"select": "keys", "codec": {"Fp8": {}}}]}
 
 A codec is its class's name and arguments, which may be codecs too. The name is only ever looked up
 among our classes, or, with `own:` before it, among those that the caller hands over.
@@ -10,7 +11,7 @@ among our classes, or, with `own:` before it, among those that the caller hands 
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from inspect import signature
 from typing import Any
 
@@ -19,47 +20,58 @@ import numpy as np
 from workbench.core.arguments import checked
 from workbench.core.errors import InputError, first_line, naming, no_match
 from workbench.core.files import StrPath, atomic_file, read_json_object
-from workbench.weights.codecs.awq import Awq
+from workbench.weights.codecs.by_token import ByChannel, KeptFirst
 from workbench.weights.codecs.codec import Codec
 from workbench.weights.codecs.entropy_coded import EntropyCoded
 from workbench.weights.codecs.fp8 import Fp8
+from workbench.weights.codecs.fused import Fused
 from workbench.weights.codecs.ggml import Ggml, SearchedGgml
 from workbench.weights.codecs.gptq import Gptq
 from workbench.weights.codecs.hadamard import Hadamard
 from workbench.weights.codecs.low_rank import Corrected, LowRank
+from workbench.weights.codecs.min_max import MinMax
 from workbench.weights.codecs.nf4 import Nf4
 from workbench.weights.codecs.nvfp4 import Nvfp4
 from workbench.weights.codecs.outliers import KeptOutliers
 from workbench.weights.codecs.pruning import Pruned
 from workbench.weights.codecs.rounding import Rounding
+from workbench.weights.codecs.scaling import Awq, Smoothed
 from workbench.weights.settings import DEFAULTS, Settings
 
-FORMAT, VERSION = "workbench-recipe", 1
+FORMAT, VERSION = "workbench-recipe", 2
+CACHED = ("keys", "values")
+_SECTIONS = ("lines", "activations", "cache")
 _OWN, _DEEPEST = "own:", 16
-_CODECS = (EntropyCoded, Fp8, Ggml, Gptq, LowRank, Nf4, Nvfp4, Pruned, Rounding, SearchedGgml)
-_WRAPPERS = (Awq, Corrected, Hadamard, KeptOutliers)
-_BUILT_IN: dict[str, type] = {kind.__name__: kind for kind in (*_CODECS, *_WRAPPERS, Settings)}
+_CODECS = (Fp8, Ggml, Gptq, LowRank, MinMax, Nf4, Nvfp4, Pruned, Rounding, SearchedGgml)
+_WRAPPERS = (Awq, ByChannel, Corrected, Fused, Hadamard, KeptFirst, KeptOutliers, Smoothed)
+_BUILT_IN: dict[str, type] = {
+    kind.__name__: kind for kind in (*_CODECS, *_WRAPPERS, EntropyCoded, Settings)
+}
 
 Selection = str | tuple[str, ...]
 Line = tuple[Selection, Codec | None]
 
 
-def write(path: StrPath, name: str, lines: Sequence[Line]) -> None:
-    rows = []
-    with naming(path):
-        for selection, codec in lines:
-            met: dict[str, type] = {}
-            stored = _stored(codec, met)
-            if codec is not None and _stored(_built(stored, met), met) != stored:
-                raise _unsaveable(type(codec), "its arguments do not make the same codec again")
-            rows.append(json.dumps({"select": selection, "codec": stored}, ensure_ascii=False))
-    head = json.dumps({"format": FORMAT, "version": VERSION, "name": name}, ensure_ascii=False)
-    body = ",".join(f"\n  {row}" for row in rows)
+def write(path: StrPath, name: str, *sections: Mapping[Any, Codec | None]) -> None:
+    text = json.dumps({"format": FORMAT, "version": VERSION, "name": name}, ensure_ascii=False)[:-1]
+    for section, lines in zip(_SECTIONS, sections, strict=True):
+        with naming(path):
+            rows = ",".join(f"\n  {_row(*line)}" for line in lines.items())
+        text += f', "{section}": [{rows}' + "\n" * bool(rows) + "]"
     with atomic_file(path) as file:
-        file.write(f'{head[:-1]}, "lines": [{body}\n]}}\n'.encode())
+        file.write(f"{text}}}\n".encode())
 
 
-def read(path: StrPath, own: Iterable[type[Codec]]) -> tuple[str, list[Line]]:
+def _row(selection: Selection, codec: Codec | None) -> str:
+    met: dict[str, type] = {}
+    stored = _stored(codec, met)
+    if codec is not None and _stored(_built(stored, met), met) != stored:
+        raise _unsaveable(type(codec), "its arguments do not make the same codec again")
+    return json.dumps({"select": selection, "codec": stored}, ensure_ascii=False)
+
+
+def read(path: StrPath, own: Iterable[type[Codec]]) -> dict[str, Any]:
+    """Return the arguments of `Recipe`."""
     classes = dict(_BUILT_IN)
     for kind in own:
         if not (isinstance(kind, type) and issubclass(kind, Codec)):
@@ -69,16 +81,24 @@ def read(path: StrPath, own: Iterable[type[Codec]]) -> tuple[str, list[Line]]:
     with naming(path):
         if stored.get("format") != FORMAT:
             raise InputError("not a recipe; make one with weights.Recipe(...).save")
-        if (version := stored.get("version")) != VERSION:
-            raise InputError(f"recipe version {version!s:.20} is not supported, only {VERSION}")
-        name, lines = stored.get("name", ""), stored.get("lines")
-        if not isinstance(name, str) or not isinstance(lines, list):
-            raise InputError('its "name" must be text, and its "lines" a list')
-        return name, [_line(number, line, classes) for number, line in enumerate(lines, 1)]
+        if (version := stored.get("version")) not in (1, VERSION):
+            raise InputError(
+                f"recipe version {version!s:.20} is not supported, only 1 and {VERSION}"
+            )
+        if unknown := stored.keys() - {"format", "version", "name", *_SECTIONS}:
+            raise InputError(f"has no place for {min(unknown)!r:.60}, only {', '.join(_SECTIONS)}")
+        found: dict[str, Any] = {"name": "", "lines": None, "activations": [], "cache": []} | stored
+        for section in _SECTIONS:
+            if not isinstance(found["name"], str) or not isinstance(found[section], list):
+                raise InputError(f'its "name" must be text, and its "{section}" a list')
+            where = "the recipe" if section == "lines" else f"its {section}"
+            lines = enumerate(found[section], 1)
+            found[section] = [_line(f"line {n} of {where}", line, classes) for n, line in lines]
+        return {key: found[key] for key in ("name", *_SECTIONS)} | {"cache": dict(found["cache"])}
 
 
-def _line(number: int, line: Any, classes: Mapping[str, type]) -> Line:
-    with naming(f"line {number} of the recipe"):
+def _line(where: str, line: Any, classes: Mapping[str, type]) -> Line:
+    with naming(where):
         if not isinstance(line, dict) or line.keys() != {"select", "codec"}:
             raise InputError('must hold "select" and "codec", and nothing else')
         select, codec = line["select"], _built(line["codec"], classes)

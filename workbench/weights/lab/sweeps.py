@@ -23,7 +23,7 @@ from workbench.core.progress import progress
 from workbench.weights.codecs.codec import Codec, measure, run_codec
 from workbench.weights.codecs.low_rank import LowRank
 from workbench.weights.lab.coded import CODEC_CODE
-from workbench.weights.lab.recipe import Recipe, Treatment, as_treatments
+from workbench.weights.lab.recipe import Recipe, Treatment, as_treatments, weights_only
 from workbench.weights.matrix import Matrix, check_matrix
 
 Row = dict[str, Any]
@@ -43,6 +43,8 @@ def sweep(
     twice. An `executor` gets one job per matrix, or with a journal one per row.
     """
     listed = as_treatments(codecs)
+    for treatment in listed:
+        weights_only(treatment, "a sweep covers the weights")
     each = matrices if isinstance(matrices, Iterable) else [matrices]
     if any(isinstance(treatment, Recipe) for treatment in listed):
         each, chosen = _resolved(each, listed)

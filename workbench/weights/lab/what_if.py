@@ -14,6 +14,7 @@ from workbench.checkpoints.names import Patterns
 from workbench.core import display
 from workbench.core.errors import InputError, check_choice
 from workbench.core.progress import progress
+from workbench.graph.step35 import Step35
 from workbench.models.comparable import check_comparable
 from workbench.models.load import ModelSource, load_model
 from workbench.models.model import Model
@@ -24,11 +25,12 @@ from workbench.weights.calibration.calibrate import Calibration, check_calibrati
 from workbench.weights.calibration.stats import warn_if_idle
 from workbench.weights.codecs.codec import Codec, RoundTrip, decode_checked, warn_if_no_saving
 from workbench.weights.engine import Engine
-from workbench.weights.lab.coded import Assignment, MatrixCoder
+from workbench.weights.lab.coded import MatrixCoder
 from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.measure import Runner
+from workbench.weights.lab.plan import Plan
 from workbench.weights.lab.predict import GROUPINGS, costs_of, group_of
-from workbench.weights.lab.recipe import Recipe, Treatment, as_treatment, as_treatments, assigned
+from workbench.weights.lab.recipe import Recipe, Treatment, as_treatment, as_treatments
 from workbench.weights.matrix import load_matrix
 
 _NEXT_TOKENS = 5
@@ -82,8 +84,8 @@ def what_if(
     """
     treatment, model = as_treatment(codec), load_model(model)
     engine = _engine(model, calibration)
-    codecs, coder = _assignment(engine, treatment, select), MatrixCoder(engine)
-    coder.encode([codecs])
+    plan, coder = _plan(engine, treatment, select), MatrixCoder(engine)
+    coder.encode([codecs := plan.weights])
     decoded, rows, idle, fitted = {}, [], [], 0
     for name, each in progress(codecs.items(), "decoding"):
         coded, matrix = coder.coded(name, each), load_matrix(model, name, calibration)
@@ -93,7 +95,7 @@ def what_if(
         idle += [name] * coded.idle
     warn_if_idle(idle)
     result = WhatIf(
-        model.with_matrices(decoded, f"{model.name} with {treatment.label}"),
+        plan.rounding(model.with_matrices(decoded, f"{model.name} with {treatment.label}")),
         pd.DataFrame(rows, columns=None if rows else _COLUMNS),
         sum(matrix.numel() for matrix in decoded.values()),
         fitted,
@@ -109,14 +111,14 @@ def _engine(model: ModelSource, calibration: Calibration | None) -> Engine:
     return Engine(model, calibration=calibration)
 
 
-def _assignment(engine: Engine, treatment: Codec | Recipe, select: Patterns | None) -> Assignment:
-    """Return each matrix's codec, once the calibration that was given is known to serve them."""
-    codecs = assigned(engine.source, treatment, select)
+def _plan(engine: Engine, treatment: Codec | Recipe, select: Patterns | None) -> Plan:
+    """Return the plan, once the calibration that was given is known to serve its codecs."""
+    codecs = (plan := Plan.of(engine, treatment, select)).weights
     if engine.given:
         engine.given.check_covers(codecs)
     elif fitted := [name for name, codec in codecs.items() if codec.uses_inputs]:
         raise InputError(f"{fitted[0]}: has no input statistics; pass a calibration")
-    return codecs
+    return plan
 
 
 def compare(
@@ -138,8 +140,8 @@ def compare(
     engine = _engine(model, calibration)
     if calibration:
         check_unseen(calibration.hashes, texts)
-    recipes = [(treatment, _assignment(engine, treatment, select)) for treatment in listed]
-    found = Runner(engine).measure(recipes, texts, window, windows)
+    plans = [_plan(engine, treatment, select) for treatment in listed]
+    found = Runner(engine).measure(plans, texts, window, windows)
     return pd.DataFrame(each.row for by_text in found for each in by_text)
 
 
@@ -182,6 +184,8 @@ def error_budget(
     """
     check_choice("by", by, GROUPINGS)
     texts, model, reference = as_texts(text, "evaluation"), load_model(model), load_model(reference)
+    if model.backend.inputs or (model.edits and not isinstance(model.module, Step35)):
+        raise InputError(f"{model.name}: has edits or rounded activations, which no matrix holds")
     if model.backend.parameters.keys() == reference.backend.parameters.keys():
         # The two may come from checkpoints that name or fuse their tensors differently.
         model = Model(model.module, model.tokenizer, model.name, conversion=reference.conversion)

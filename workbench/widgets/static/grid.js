@@ -36,8 +36,9 @@ async function unpack({ base, unit, count, data, texts }) {
 }
 
 // As [red, green, blue, alpha], each from 0 to 255.
-function colorOf({ colors, low, high, power, names, cycle }, value) {
+function colorOf({ colors, low, high, power, names, cycle, log }, value) {
   if (cycle || names.length) return colors[value % colors.length].map((part) => 255 * part);
+  if (log) [value, low, high] = [Math.max(value, low), low, high].map(Math.log);
   const place = clamp((value - low) / (high - low || 1), 0, 1) ** power * (colors.length - 1);
   const below = Math.min(Math.floor(place), colors.length - 2);
   return colors[below].map((part, n) => 255 * (part + (colors[below + 1][n] - part) * (place - below)));
@@ -110,7 +111,7 @@ class Grid {
   }
 
   async load() {
-    const key = this.by.map((name) => this.view.picks[name]).join("/");
+    const key = this.by.map((name) => this.view.shown[name]).join("/");
     if (key === this.key) return;
     const slices = await Promise.all(this.fields.map(({ values }) => values[key] && unpack(values[key])));
     Object.assign(this, { key, slices });
@@ -143,7 +144,7 @@ class Grid {
   reading(row, column) {
     const place = (axis, index) =>
       `${axis.name} ${axis.labels?.[index] ?? `${index} “${this.view.scene.labels[index]}”`}`.trim();
-    const picks = this.by.map((name) => `${name} ${this.view.picks[name]}`).join(", ");
+    const picks = this.by.map((name) => `${name} ${this.view.shown[name]}`).join(", ");
     const fields = this.fields.map(({ name }, n) => [name, this.text(row, column, n)]);
     return [
       [picks, place(this.rows, row), place(this.columns, column)].filter(Boolean).join(" · "),
@@ -161,11 +162,11 @@ class Grid {
     };
     scale.names.forEach((name, n) => swatch(css(colorOf(scale, n)), name));
     if (this.kind === "cells" && !scale.names.length && !scale.cycle) {
-      const steps = Array.from({ length: 17 }, (_, n) => scale.low + ((scale.high - scale.low) * n) / 16);
+      const steps = Array.from({ length: 17 }, (_, n) => n / 16);
       const ramp = element("span", "wb-ramp", legend, `${+scale.low.toPrecision(3)}`);
-      const colors = steps.map((value) => css(colorOf(scale, value)));
+      const colors = steps.map((value) => css(colorOf({ ...scale, low: 0, high: 1, log: false }, value)));
       element("i", "", ramp).style.background = `linear-gradient(to right,${colors})`;
-      ramp.append(`${+scale.high.toPrecision(3)}`);
+      ramp.append(`${+scale.high.toPrecision(3)}${scale.log ? ", on a log scale" : ""}`);
     }
     if (this.marks) swatch(`linear-gradient(135deg,${MARK} 50%,transparent 50%)`, this.marks);
   }
@@ -185,8 +186,8 @@ class Grid {
 
   draw(width) {
     const { rows, columns, view } = this;
-    const title = this.title.replace(/\{(\w+)\}/g, (all, name) => view.picks[name] ?? all);
-    this.heading.textContent = title + (this.hint && `. ${this.hint}`) + (this.slices[0] ? "" : " (this one needs a running kernel)");
+    const title = this.title.replace(/\{(\w+)\}/g, (all, name) => view.shown[name] ?? all);
+    this.heading.textContent = title + (this.hint && `. ${this.hint}`) + (this.slices[0] ? "" : ` (${view.scene.by.length ? "there is none" : "this one needs a running kernel"})`);
     this.canvas.setAttribute("aria-label", `${title}. Arrow keys read the cells, and Enter picks one.`);
     const [rowCount, columnCount] = [rows, columns].map((axis) => this.range(axis)[1]);
     const strip = columns.edges.length > 0;
@@ -264,7 +265,7 @@ class Grid {
   }
 
   drawBars(context) {
-    const values = this.slices[0].numbers.filter(Number.isFinite);
+    const values = this.slices[0]?.numbers.filter(Number.isFinite) ?? [];
     const [low, high] = [Math.min(0, ...values), Math.max(1e-4, ...values)];
     const level = (value) => ((high - value) / (high - low)) * this.height;
     const [first, count] = this.range(this.columns);
@@ -373,6 +374,7 @@ class Grid {
 
   point(cell, pointerX) {
     this.cursor = cell;
+    if (this.previews) this.view.preview(cell && { ...this.rows.picks[cell.row], ...this.columns.picks[cell.column] });
     if (!cell) return this.view.point();
     const { row, column } = cell;
     const box = this.canvas.getBoundingClientRect();

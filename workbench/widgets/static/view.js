@@ -52,14 +52,28 @@ class SceneView {
     this.later(() => this.load());
   }
 
+  // Show other picks for as long as the pointer is on them. The kernel hears nothing.
+  preview(picks) {
+    if (JSON.stringify(picks) === JSON.stringify(this.previewed)) return;
+    this.previewed = picks;
+    this.later(() => this.load());
+  }
+
+  get shown() {
+    return { ...this.picks, ...this.previewed };
+  }
+
+  // The grid that tints the text: the first that runs along the tokens.
+  get lead() {
+    return this.grids.find(({ columns }) => !columns.labels);
+  }
+
   async load() {
     await Promise.all(this.grids.map((grid) => grid.load()));
     this.menus.forEach((update) => update());
     const caption = this.node.closest(".wb-explorer, .wb-saved")?.querySelector(".wb-caption");
-    for (const { name, values, captions } of this.scene.picks) {
-      const [figure, words] = captions[values.indexOf(this.picks[name])] ?? [];
-      if (figure) caption?.replaceChildren(element("strong", "", null, figure), ` ${words}`);
-    }
+    const [figure, words] = this.scene.captions[this.scene.by.map((name) => this.shown[name]).join("/")] ?? [];
+    if (figure) caption?.replaceChildren(element("strong", "", null, figure), ` ${words}`);
     this.draw();
   }
 
@@ -203,7 +217,7 @@ class SceneView {
   }
 
   drawText(long) {
-    const [[first, count], total, [grid]] = [this.window, this.spans.length, this.grids];
+    const [[first, count], total, grid] = [this.window, this.spans.length, this.lead];
     this.zoom.hidden = !long;
     this.zoom.textContent = this.whole ? "Zoom in" : `Show all ${total} tokens`;
     this.place.textContent = `${count < total ? `Tokens ${first} to ${first + count - 1}, under a line in the text. ` : ""}Point at a token or a cell.`;
@@ -220,12 +234,12 @@ class SceneView {
     context.strokeRect(LEFT + first * scale, 1, count * scale, 28);
   }
 
-  // By where the token `looking` looks, if a grid knows; otherwise by the first grid's picked row.
+  // By where the token `looking` looks, if a grid knows; otherwise by the lead's picked row.
   tint(looking) {
     const square = looking !== null && this.grids.find(({ rows }) => !rows.labels);
     if (this.tinted === (square ? looking : null)) return;
     this.tinted = square ? looking : null;
-    const grid = square || this.grids[0];
+    const grid = square || this.lead;
     const row = square ? looking : Math.max(grid.picked(grid.rows), 0);
     this.spans.forEach((span, column) => {
       const value = grid.value(row, column);
@@ -246,7 +260,7 @@ class SceneView {
 
   pointAtToken(token) {
     this.reveal(token);
-    const [grid] = this.grids;
+    const grid = this.lead;
     const box = this.spans[token].getBoundingClientRect();
     const lines = grid.reading(Math.max(grid.picked(grid.rows), 0), token);
     this.point({ token, looking: token, lines, at: [box.right, box.bottom], inText: true });

@@ -1,0 +1,168 @@
+"""Find a transformers module's trace points, by watching a short run. Nothing here knows a family.
+
+Attention is the softmax over tokens, its gate the sigmoid after that, and a router the top-k.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.graph.trace import Tap
+from workbench.models import tracing
+from workbench.models.layout import ATTENTION, CHOICE, GATE, KEYS, VALUES, Layout
+from workbench.models.tracing import Calls, Function, Handler, Site, replaced, tapped
+
+ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
+_TOKENS = 11  # of the short run: a prime, so that no other axis is likely to be as long
+
+
+@dataclass(eq=False)
+class _Event:
+    """A `module` ran, or made its `call` of a `function`. `shapes` are of inputs, and an output."""
+
+    module: str
+    shapes: list[tuple[int, ...]]
+    function: str = ""
+    call: int = 0
+
+
+@dataclass
+class _Record:
+    """What one layer did in the short run."""
+
+    layer: int
+    events: list[_Event] = field(default_factory=list)
+    running: list[tuple[str, list[str]]] = field(default_factory=list)  # with their calls so far
+
+    def module(self, name: str, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self.running.append((name, []))
+        if name:
+            output = forward(*args, **kwargs)
+        else:
+            with Calls(self.function):
+                output = forward(*args, **kwargs)
+        self.events.append(_Event(self.running.pop()[0], _shapes(*args, output)))
+        return output
+
+    def function(self, name: str, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        output, (module, earlier) = func(*args, **kwargs), self.running[-1]
+        shapes = _shapes(args[0], output[0] if name == "topk" else output)
+        self.events.append(_Event(module, shapes, name, earlier.count(name)))
+        for _, calls in self.running:
+            calls.append(name)
+        return output
+
+    def site(self, event: _Event, handler: Handler, *points: str) -> Site:
+        return Site(self.layer, event.module, points, handler, event.function, event.call)
+
+    def output(self, event: _Event, *points: str) -> Site:
+        return self.site(event, partial(tracing.tap_output, points), *points)
+
+
+def _shapes(*values: Any) -> list[tuple[int, ...]]:
+    return [tuple(value.shape) for value in values if isinstance(value, Tensor)]
+
+
+def _within(event: _Event, module: str) -> bool:
+    return f"{event.module}.".startswith(f"{module}.")
+
+
+def _attention_sites(record: _Record, layer: nn.Module) -> tuple[list[Site], _Event | None]:
+    """Return a layer's sites in attention, and its softmax."""
+    square = [(_TOKENS, _TOKENS), (_TOKENS, _TOKENS + 1)]
+    found = (e for e in record.events if e.function == "softmax" and e.shapes[0][2:] in square)
+    if not (softmax := next(found, None)):
+        return [], None
+    heads, sites = softmax.shapes[0][1], [record.site(softmax, tracing.tap_attention, ATTENTION)]
+    sites.append(Site(record.layer, softmax.module, (KEYS, VALUES), tracing.tap_cached))
+    later = [e for e in record.events[record.events.index(softmax) :] if _within(e, softmax.module)]
+    gates = [e for e in later if e.function == "sigmoid" and e.shapes[0][:2] == (1, _TOKENS)]
+    sites += [
+        record.site(e, partial(tracing.tap_gate, heads), "attn_gate", GATE) for e in gates[:1]
+    ]
+    mixing = [
+        e for e in later if not e.function and hasattr(layer.get_submodule(e.module), "weight")
+    ]
+    point = "attn_gated" if gates else "attn_out"
+    return sites + [
+        record.site(e, partial(tracing.tap_input, point), point) for e in mixing[-1:]
+    ], softmax
+
+
+def _routing_sites(record: _Record, softmax: _Event | None) -> tuple[list[Site], _Event | None]:
+    """Return a layer's sites in routing, and its top-k: the last, since groups are chosen first."""
+    events = [e for e in record.events if not (softmax and _within(e, softmax.module))]
+    if not (topk := next((e for e in reversed(events) if e.function == "topk"), None)):
+        return [], None
+    at, (scores, picks) = events.index(topk), topk.shapes
+    sites = [record.site(topk, tracing.tap_choice, "ffn_moe_probs_biased", CHOICE)]
+    points = ["ffn_moe_logits", "ffn_moe_probs"]  # one value, if the softmax follows the choice
+    for event in (e for e in reversed(events[:at]) if e.function):
+        if event.function == "linear" and event.shapes[1][-1] == scores[-1]:
+            sites.append(record.output(event, *points))
+            break
+        if event.function != "topk" and event.shapes[1][-1] == scores[-1] and len(points) > 1:
+            sites.append(record.output(event, points.pop()))
+    for event in (e for e in events if not e.function):
+        if event.shapes[1:-1] == [picks, picks]:  # transformers' interface for experts
+            sites.append(
+                record.site(event, tracing.tap_experts, "ffn_moe_weights_scaled", "ffn_moe_down")
+            )
+        elif re.search(r"shared_(experts?|mlp)$", event.module):
+            sites.append(record.output(event, "ffn_shared_out"))
+    return sites, topk
+
+
+def find_sites(
+    config: Any, layers: Sequence[nn.Module], run: Callable[[int], object]
+) -> tuple[Layout, list[Site]]:
+    """Find where the trace points are. `run(count)` runs that many tokens eagerly, with a cache."""
+    records = [_Record(number) for number in range(len(layers))]
+    with ExitStack() as stack:
+        for record, layer in zip(records, layers, strict=True):
+            for name, module in layer.named_modules():
+                watched = partial(record.module, name, module.forward)
+                stack.enter_context(replaced(module, "forward", watched))
+        run(_TOKENS)
+    sites, softmaxes, choices = list[Site](), dict[int, Any](), dict[int, Any]()
+    for record, layer in zip(records, layers, strict=True):
+        attending, softmax = _attention_sites(record, layer)
+        routing, topk = _routing_sites(record, softmax)
+        sites += [*attending, *routing, record.output(_Event("", []), "l_out")]
+        softmaxes |= {record.layer: softmax.shapes[0]} if softmax else {}
+        choices |= {record.layer: [shape[-1] for shape in topk.shapes]} if topk else {}
+    # Some layers read another's keys, and so store none.
+    caching, kept = [site for site in sites if KEYS in site.points], dict[str, Tensor]()
+    wanted = frozenset(f"{point}-{site.layer}" for site in caching for point in site.points)
+    with tapped(layers, caching, Tap({}, wanted, kept), torch.Size([1, 1])):
+        run(1)
+    sites = [site for site in sites if site not in caching or f"{KEYS}-{site.layer}" in kept]
+    numbers, (experts, top_k) = range(len(layers)), next(iter(choices.values()), (0, 0))
+    # The second names are GPT-Neo's.
+    window = getattr(config, "sliding_window", None) or getattr(config, "window_size", 0)
+    kinds = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)
+    slides = [n for n in softmaxes if not kinds or re.search("sliding|local", kinds[n])]
+    return Layout(
+        width=config.hidden_size,
+        points=tuple(f"{point}-{site.layer}" for site in sites for point in site.points),
+        heads=tuple(softmaxes[n][1] if n in softmaxes else 0 for n in numbers),
+        kv_heads=tuple(
+            kept[f"{KEYS}-{n}"].shape[2] if f"{KEYS}-{n}" in kept else 0 for n in numbers
+        ),
+        cache_bytes=2 * sum(value.numel() for value in kept.values()),
+        window=window,
+        sliding=tuple(slides if window else ()),
+        sinks=tuple(n for n, shape in softmaxes.items() if shape[-1] > _TOKENS),
+        experts=experts,
+        top_k=top_k,
+        shared=tuple(site.layer for site in sites if "ffn_shared_out" in site.points),
+        biased=tuple(
+            n for n in choices if any(k.endswith(ROUTER_BIASES) for k in layers[n].state_dict())
+        ),
+    ), sites
