@@ -1,7 +1,7 @@
 """What flows into each matrix: its outlier channels, and the tokens that carry them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -16,13 +16,11 @@ from workbench.checkpoints.tensors import Catalog
 from workbench.core import display
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
-from workbench.graph.trace import Editor, Trace
+from workbench.graph.trace import Trace
 from workbench.inside.heads import head_points, heads_in
 from workbench.inside.passages import TextOrTokens, open_paged, runs_of, token_rows
-from workbench.models.layout import CHOICE
 from workbench.models.load import ModelSource
 from workbench.models.model import Model
-from workbench.models.products import Products
 from workbench.models.scorer import quick_length
 from workbench.models.texts import Texts
 
@@ -105,7 +103,7 @@ class Activations(display.Result):
         return [
             f"Inputs of {len(table):,} matrices of {self.catalog.name}, on {len(self.tokens):,} "
             "tokens. These have the strongest outlier channels:",
-            worst.drop(columns=["matrix", "tokens"]).assign(token=worst["token"].map(repr)),
+            worst.drop(columns=["layer", "role", "rms"]).assign(token=worst["token"].map(repr)),
             f"Massive activations in {massive['layer'].nunique()} layers, on the tokens {carriers}"
             if len(massive)
             else f"No massive activation: at most {self.stream['over_median'].max():,.0f} times "
@@ -150,32 +148,6 @@ class _Sums:
         return Inputs(rms, self._peak.numpy(), by_token[0], kurtosis, strongest, by_token[1:])
 
 
-def _run(
-    model: Model, ids: Tensor, hear: Callable[[str, Tensor, Tensor], None], *keep: str
-) -> Trace:
-    """Run a window, and tell `hear` each matrix's name, its input rows, and their positions."""
-    choices, layout, live = list[Tensor](), model.layout, model.names.live
-
-    def chosen(choice: Tensor) -> Tensor:
-        choices.append(choice[0].cpu())
-        return choice
-
-    def before(name: str, x: Tensor) -> Tensor:
-        rows, positions = x.reshape(-1, x.shape[-1]).float().cpu(), torch.arange(len(ids))
-        if (expert := live[name].expert) is not None and choices:
-            positions = positions[(choices[-1] == expert).any(1)]
-        if len(rows) == len(positions) > 0:  # else its rows are not tokens
-            hear(name, rows, positions)
-        return x
-
-    # While the second is tapped, each expert takes its tokens in their order.
-    taps: dict[str, Editor] = {CHOICE: chosen, "ffn_moe_down": lambda x: x}
-    edits = {point: tap for point, tap in taps.items() if layout.having(point)}
-    with Products(model.backend.parameters, live.values(), before=before):
-        model.logits(ids, trace=(trace := Trace(*keep)), edits=edits)
-    return trace
-
-
 def _stream(trace: Trace, first: int) -> Iterator[pd.DataFrame]:
     """Yield each layer's largest output on each token."""
     for layer, output in trace.layers("l_out").items():
@@ -202,25 +174,31 @@ def read_activations(
     points = head_points(layout, max(len(ids) for _, ids in runs))
     sums, heads, streams = dict[str, _Sums](), [], list[pd.DataFrame]()
 
-    def add(name: str, rows: Tensor, _: Tensor) -> None:
-        if name not in sums:
-            sums[name] = _Sums(rows.shape[1], len(tokens))
-        sums[name].add(rows)
+    def hear(name: str, first: int | None, rows: Tensor, positions: Tensor) -> Tensor:
+        if len(rows) == len(positions):  # else its rows are not tokens
+            if name not in sums:
+                sums[name] = _Sums(rows.shape[1], len(tokens))
+            if first is None:
+                sums[name].add(rows.float().cpu())
+            else:
+                sums[name].follow(rows.float().cpu(), first + positions)
+        return rows
 
-    def follow(first: int, name: str, rows: Tensor, positions: Tensor) -> None:
-        if name in sums:
-            sums[name].follow(rows, first + positions)
+    # Matrices that run as one product are heard once.
+    holders = {name: opened.names.parts[name][0].live.name for name in opened.matrices}
+
+    def listening(first: int | None) -> Model:
+        return opened.replace(inputs={n: partial(hear, live, first) for n, live in holders.items()})
 
     for _, ids in progress(runs, "measuring channels"):
-        _run(opened, ids, add)
+        listening(None).trace(ids)
     firsts = tokens.index[tokens["position"] == 0]
     for first, (_, ids) in zip(firsts, progress(runs, "following tokens"), strict=True):
-        trace = _run(opened, ids, partial(follow, first), "l_out", *points)
+        listening(first).logits(ids, trace=(trace := Trace("l_out", *points)))
         heads += [heads_in(trace, layout, spell(ids)).table()] if points else []
         streams += _stream(trace, first)
     found = {name: each.inputs() for name, each in sums.items()}
-    holders = {name: parts[0].live.name for name, parts in opened.names.parts.items()}
-    inputs = {name: found[holders[name]] for name in opened.matrices if holders[name] in found}
+    inputs = {name: found[live] for name, live in holders.items() if live in found}
     stream = pd.concat(streams).join(tokens)
     shares = ["layer", "head", "first_token", "first_token_chance"]
     by_head = pd.concat(heads)[shares] if heads else pd.DataFrame(columns=shares)

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from functools import cached_property
@@ -15,11 +15,14 @@ from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Edits, Tap, Trace, points_matching
-from workbench.models.layout import ATTENTION, GATE, KEYS, Layout
+from workbench.models.layout import ATTENTION, CHOICE, GATE, KEYS, Layout
 from workbench.models.name_map import Conversion, LiveRows, RowNumbers
 from workbench.models.products import Products
 from workbench.models.sites import find_sites
 from workbench.models.tracing import Site, eager, tapped
+
+# Of a matrix's input as [rows, inputs] and each row's position in its window; gives the new rows.
+InputEditor = Callable[[Tensor, Tensor], Tensor]
 
 
 class Backend(ABC):
@@ -28,16 +31,38 @@ class Backend(ABC):
     def __init__(self, module: Any) -> None:
         self.module = module
         self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
-        self.inputs: Mapping[MatrixInfo, Editor] = {}
+        self.inputs: Mapping[MatrixInfo, tuple[InputEditor, ...]] = {}
 
     def forward(
         self, tokens: Tensor, trace: Trace | None = None, edits: Mapping[str, Editor] | None = None
     ) -> Tensor:
         """Return the logits of [batch, time] ids. `trace` and `edits` are as for the graph."""
-        editors = {live.name: editor for live, editor in self.inputs.items()}
-        editing = Products(self.parameters, self.inputs, before=lambda name, x: editors[name](x))
-        with editing if editors else nullcontext():
+        if not self.inputs:
             return self._forward(tokens, trace, edits or {})
+        lives, choices = {live.name: live for live in self.inputs}, list[Tensor]()
+
+        def chosen(choice: Tensor) -> Tensor:
+            choices[:] = [choice.flatten(0, 1).cpu()]
+            return choice
+
+        def edited(name: str, x: Tensor) -> Tensor:
+            rows, positions = x.flatten(0, -2), torch.arange(tokens.shape[1]).repeat(len(tokens))
+            if (expert := lives[name].expert) is not None and choices:
+                positions = positions[(choices[0] == expert).any(1)]
+            for editor in self.inputs[lives[name]] if len(rows) else ():
+                rows = editor(rows, positions)
+            return rows.view(x.shape)
+
+        # While their outputs are tapped, experts take their tokens in order.
+        taps: dict[str, Editor] = {CHOICE: chosen, "ffn_moe_down": lambda outputs: outputs}
+        own = {f"{point}-*": tap for point, tap in taps.items() if self.layout.having(point)}
+        with Products(self.parameters, self.inputs, before=edited):
+            return self._forward(tokens, trace, {**(edits or {}), **own})
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout:
+        pass
 
     @abstractmethod
     def _forward(self, tokens: Tensor, trace: Trace | None, edits: Mapping[str, Editor]) -> Tensor:

@@ -14,7 +14,6 @@ from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.shards import check_dtype, pending_tensors, split_by_size, write_folder
 from workbench.checkpoints.tensors import (
     Catalog,
-    MatrixInfo,
     TensorSource,
     check_device,
     check_finite,
@@ -25,7 +24,7 @@ from workbench.core.files import StrPath, as_path, atomic_folder
 from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Edits, Trace
-from workbench.models.backend import GraphBackend, TransformersBackend
+from workbench.models.backend import GraphBackend, InputEditor, TransformersBackend
 from workbench.models.layout import Layout
 from workbench.models.messages import apply_template, as_chat
 from workbench.models.name_map import Conversion, NameMap
@@ -150,15 +149,14 @@ class Model(TensorSource):
         self,
         *,
         edits: Mapping[str, Editor] | None = None,
-        inputs: Mapping[str, Editor] | None = None,
+        inputs: Mapping[str, InputEditor] | None = None,
     ) -> Self:
         """Return a copy with lasting `edits` of trace points, and of the `inputs` of matrices."""
-        backend, new = self.backend.edited(edits or {}), dict[MatrixInfo, Editor]()
-        for name, editor in (inputs or {}).items():
-            new |= dict.fromkeys(self.names.live_matrices([name]).values(), editor)
-        for live in new.keys() & backend.inputs.keys():
-            raise InputError(f"{self.name}: the inputs of {live.name} are rounded already")
-        backend.inputs = {**backend.inputs, **new}
+        backend, editors = self.backend.edited(edits or {}), inputs or {}
+        new = {part.live: editors[name] for name in editors for part in self.names.parts[name]}
+        backend.inputs = {**backend.inputs} | {
+            live: (*backend.inputs.get(live, ()), editor) for live, editor in new.items()
+        }
         return self.with_backend(backend)
 
     def checked(self, logits: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _BY = ("role", "layer")
 class ActivationExplorer(Explorer):
     """Shows the result of `inside.read_activations`. It opens on `matrix`, or on the worst one.
 
-    Of a layer's experts it shows the one with the most tokens, or the one that `matrix` names.
+    Of a layer's experts it shows the one with the largest input, or the one that `matrix` names.
     """
 
     @checked
@@ -33,7 +33,7 @@ class ActivationExplorer(Explorer):
         if table.empty or (matrix and not asked.any()):
             raise InputError(f"{matrix or 'each matrix'} is in no layer, or no token reached it")
         table = table.astype({"layer": int})
-        order = table.assign(asked=asked).sort_values(["asked", "tokens"], kind="stable")
+        order = table.assign(asked=asked).sort_values(["asked", "peak"], kind="stable")
         self._cells = table.loc[sorted(order.drop_duplicates(list(_BY), keep="last").index)]
         self._rows = {(row["role"], row["layer"]): row for row in self._cells.to_dict("records")}
         first = (table[asked] if matrix else self._cells.nlargest(1, "channel_ratio")).iloc[0]

@@ -1,6 +1,6 @@
 """A recipe on one model: the codec of each matrix, of its inputs, and of the cache."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.fused import select_parts
-from workbench.checkpoints.names import Patterns, without_expert
+from workbench.checkpoints.names import Patterns
 from workbench.core.digest import digest, source_digest
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.models.layout import KEYS, VALUES
 from workbench.models.model import Model
-from workbench.models.products import Products
 from workbench.weights.calibration.windows import draw_unseen
 from workbench.weights.codecs.by_token import KeptFirst
 from workbench.weights.codecs.codec import Codec, Wrapper, run_codec
@@ -82,11 +81,21 @@ class Plan:
         return model.replace(edits=edits, inputs=inputs)
 
 
-def _round_inputs(codec: Codec, name: str, x: Tensor) -> Tensor:
-    if not x.numel():
-        return x
-    rows = Matrix(x.reshape(-1, x.shape[-1]), f"the input of {name}")
-    return run_codec(rows, codec).decoded.to(x).view(x.shape)
+def _round_inputs(codec: Codec, name: str, rows: Tensor, positions: Tensor) -> Tensor:
+    matrix = Matrix(rows, f"the input of {name}")
+    return run_codec(matrix, _for_rows(codec, positions)).decoded.to(rows)
+
+
+def _for_rows(codec: Codec, positions: Tensor) -> Codec:
+    """Keep exact only those of the window's first tokens that came to this matrix, if an expert."""
+    if not any(isinstance(step, KeptFirst) for step in steps_in(codec)):
+        return codec
+    assert isinstance(codec, Wrapper)
+    base = _for_rows(codec.base, positions)
+    if not isinstance(codec, KeptFirst):
+        return replace(codec, base=base)
+    count = int((positions < codec.tokens).sum())
+    return KeptFirst(base, count) if count else base
 
 
 def _round_heads(
@@ -112,10 +121,6 @@ def _checked_inputs(engine: Engine, lines: Recipe, select: Patterns | None) -> d
     codecs = {n: c for n, c in lines.codecs(source).items() if chosen is None or n in chosen}
     codecs = {name: codec for name, codec in codecs.items() if name in names.parts}  # else unused
     for name, codec in codecs.items():
-        if without_expert(name) != name and any(type(s) is KeptFirst for s in steps_in(codec)):
-            raise InputError(
-                f"{name}: an expert sees only some tokens, so it cannot keep the first"
-            )
         for other in (
             p.matrix for live in names.live_matrices([name]) for p in names.parts_in[live]
         ):
@@ -168,15 +173,15 @@ def _input_peaks(engine: Engine) -> dict[str, Tensor]:
         return stored
     model, peaks = engine.model, dict[str, Tensor]()
 
-    def hear(name: str, x: Tensor) -> Tensor:
-        if x.numel():
-            peak = x.reshape(-1, x.shape[-1]).abs().amax(0).float().cpu()
-            peaks[name] = peak.maximum(peaks.get(name, peak))
-        return x
+    def hear(live: str, rows: Tensor, _: Tensor) -> Tensor:
+        peak = rows.abs().amax(0).float().cpu()
+        peaks[live] = peak.maximum(peaks.get(live, peak))
+        return rows
 
-    windows: Iterable[tuple[str, Tensor]] = engine.planned_calibration.unseen
-    for _, tokens in progress(windows or draw_unseen(model, (), ()), "reading peaks"):
-        with Products(model.backend.parameters, model.names.live.values(), before=hear):
-            model.logits(tokens)
+    parts = model.names.parts.items()
+    listening = model.replace(inputs={name: partial(hear, own[0].live.name) for name, own in parts})
+    windows = engine.planned_calibration.unseen or draw_unseen(model, (), ())
+    for _, tokens in progress(windows, "reading peaks"):
+        listening.trace(tokens)
     engine.cache.write_tensors(key, peaks)
     return peaks
