@@ -19,7 +19,7 @@ from workbench.plots.files import (
 )
 from workbench.plots.link import airtime, recovery
 from workbench.plots.matrices import frontier, heatmap, layer_map, rank_error, spectrum
-from workbench.plots.recipes import prediction_check, recipe_map
+from workbench.plots.recipes import prediction_check, recipe_map, recipe_scores
 from workbench.plots.routing import (
     by_layer,
     coactivation,

@@ -77,3 +77,24 @@ def draw_tried(
     ax.xaxis.set_minor_formatter(NullFormatter())
     style.log_axis(ax)
     style.legend(ax, loc="lower left")
+
+
+@checked
+def recipe_scores(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Draw a table of `Study.measure`: a row for each recipe, and a mark for each text."""
+    style.check_columns(table, ["setting", "text"], "kl")
+    names = list(table["setting"].unique())
+    ax, texts = style.axes(ax, (8.0, 1.2 + 0.42 * len(names))), table.groupby("text", sort=False)
+    for number, (text, rows) in enumerate(texts):
+        places = rows["setting"].map(names.index) + 0.6 * ((number + 0.5) / len(texts) - 0.5)
+        ax.plot(rows["kl"], places, **style.series(number), ls="", label=text)
+        color = style.series(number)["color"]
+        ax.errorbar(rows["kl"], places, xerr=rows.get("kl_se"), fmt="none", ecolor=color, lw=1)
+    if "uniform_kl" in table:
+        ax.axvline(table["uniform_kl"].mean(), **style.BOUND, label="even guessing")
+    ax.set(xscale="log", xlabel=f"{style.label('kl')}, ± 1 SE", ylim=(len(names) - 0.5, -0.5))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_yticks(range(len(names)), map(style.literal, names))
+    ax.grid(axis="x", color="0.9")
+    style.legend(ax, **style.BESIDE)
+    return ax
