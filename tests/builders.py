@@ -27,10 +27,10 @@ def program(name):
     return shutil.which(name) or pytest.fail(f"{name} is not on PATH; .ci/run installs it")
 
 
-def llama_logits(path, prompt, *options):
-    """llama.cpp's logits at the last token, with nothing rounded to 16 bits."""
+def llama_logits(path, prompt, *options, cache=("-fa", "off", "-ctk", "f32", "-ctv", "f32")):
+    """llama.cpp's logits at the last token, by default with nothing rounded to 16 bits."""
     command = [program("llama-debug"), "-m", path, "-p", prompt, "--save-logits", *options]
-    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--logits-output-dir", path.parent]
+    exact = [*cache, "--logits-output-dir", path.parent]
     subprocess.run([*command, *exact], check=True, capture_output=True)
     return torch.tensor(np.fromfile(path.parent / f"llamacpp-{path.stem}.bin", "f4"))
 

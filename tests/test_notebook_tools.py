@@ -15,9 +15,10 @@ def test_a_missing_part_is_named_and_a_wrong_name_is_an_error(shown, gpt2_folder
     assert all(notebook.has(models.sample_model(), part) for part in parts) and not shown
     assert [notebook.has(TINY_LLAMA, part) for part in parts] == [True, False, False, False]
     assert [line.text for line in shown] == [
-        f"Skipped: {TINY_LLAMA} has no {p}." for p in parts[1:]
+        f"Skipped: {TINY_LLAMA} has no {p}." for p in (*parts[1:3], "clamps of Step35's kind")
     ]
-    assert not notebook.has(gpt2_folder, "graph") and "'gpt2' is not implemented" in shown[-1].text
+    assert notebook.has(gpt2_folder, "attention") and not notebook.has(gpt2_folder, "experts")
+    assert not notebook.has(gpt2_folder, "graph") and "not on the Step35 graph" in shown[-1].text
     with pytest.raises(InputError, match="no such file"):
         notebook.has(tmp_path / "misspelt", "experts")
 

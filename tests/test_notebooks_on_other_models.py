@@ -13,7 +13,8 @@ from workbench.reports import find_notebooks
 from workbench.reports.running import point_at, read_notebook
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.core.errors.WorkbenchWarning")
-GRAPH, GATES, EXPERTS, CLAMPS = "'gpt2' is not", "no attention gates", "no experts", "no clamps"
+GATES, EXPERTS, CLAMPS = "no attention gates", "no experts", "no clamps"
+STUDY = {"study.json"}
 
 
 @pytest.fixture
@@ -41,27 +42,40 @@ def run(tmp_path, monkeypatch):
     ("number", "family", "skipped", "made"),
     [
         (0, "granitemoe", set(), {"small.wbk", "rebuilt.gguf", "study.json"}),
-        (3, "gpt2", {GRAPH}, set()),
+        (3, "gpt2", {GATES}, set()),
+        (3, "qwen3_next", set(), set()),
+        (3, "gpt_oss", {GATES}, set()),
+        (3, "mamba", {"no attention"}, set()),
         (3, "llama3", {GATES}, set()),
         (3, "granitemoe", {GATES}, set()),
-        (4, "gpt2", {GRAPH}, set()),
+        (4, "gpt2", {EXPERTS, CLAMPS}, set()),
+        (4, "qwen3_moe", {CLAMPS}, set()),
+        (4, "deepseek_v3", {CLAMPS}, set()),
+        (4, "llama4_text", {CLAMPS, "no largest_norm"}, set()),
         (4, "llama3", {EXPERTS, CLAMPS}, set()),
         (4, "granitemoe", {CLAMPS}, set()),
         (6, "llama2", {"has no merges", "tokenizer.json"}, {"tokenizer.capsule"}),
         (6, "mixtral", set(), {"tokenizer.capsule"}),
         (8, "gpt2", set(), {"model.gguf", "toy.gguf", "mended-toy.gguf"}),
-        (9, "gpt2", {GRAPH}, set()),
-        (9, "llama3", {EXPERTS}, set()),
-        (9, "granitemoe", set(), set()),
+        (9, "gpt2", {EXPERTS}, STUDY),
+        (9, "mamba", {EXPERTS, "no attention"}, STUDY),
+        (9, "granitemoe", set(), STUDY),
         (10, "granitemoe", set(), {"fixed.gguf", "chosen.gguf", "my-model.gguf", "study.json"}),
+        (12, "gpt2", set(), {"w8a8.json", *STUDY}),
+        (12, "qwen3_next", set(), {"w8a8.json", *STUDY}),
+        (12, "mamba", {"no cache"}, {"w8a8.json", *STUDY}),
     ],
     ids=lambda value: "" if isinstance(value, set) else None,
 )
 def test_it_reaches_its_end_and_skips_only_what_the_model_lacks(
     run, tmp_path, tmp_path_factory, number, family, skipped, made
 ):
-    model_type, _, write_tokenizer, config = MINIATURES[family]
-    miniature(folder := tmp_path_factory.mktemp(family), model_type, write_tokenizer, config)
+    folder = tmp_path_factory.mktemp(family)
+    if family in MINIATURES:
+        model_type, _, write_tokenizer, config = MINIATURES[family]
+        miniature(folder, model_type, write_tokenizer, config)
+    else:
+        miniatures.miniature(family, folder, max_position_embeddings=512)
     _, said = run(number, folder)
     reasons = [line for line in said if line.startswith("Skipped")]
     assert all(any(reason in line for line in reasons) for reason in skipped), reasons

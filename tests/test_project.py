@@ -54,6 +54,7 @@ def test_importing_the_package_and_its_command_loads_nothing_heavy():
         "reports",
         "notebook",
         "step35",
+        "inside",
         "link",
         "ggufio",
         "convert",

@@ -142,6 +142,24 @@ def test_names_stay_text_in_html():
     assert "<b>" not in page and "<i>" not in page and "&lt;b&gt;" in page
 
 
+WITH_ACTIVATIONS = Recipe(
+    {"mlp": Rounding(8, "row"), "query": weights.MinMax(6, 64)},
+    "W8A8",
+    activations={
+        "mlp": weights.Smoothed(weights.KeptFirst(Rounding(8, "tensor"), 4), 0.8),
+        ("layers.0", "layers.1"): None,
+    },
+    cache={"keys": weights.ByChannel(weights.MinMax(4)), "values": Hadamard(weights.Fp8())},
+)
+
+
+def test_the_golden_file_with_activations_opens_and_is_what_we_write(tmp_path):
+    loaded = Recipe.load(path := FIXTURES / "recipe-v2.json")
+    assert loaded == WITH_ACTIVATIONS and loaded.name == "W8A8"
+    WITH_ACTIVATIONS.save(tmp_path / "r.json")
+    assert (tmp_path / "r.json").read_bytes() == path.read_bytes()
+
+
 def test_the_golden_file_opens():
     path = FIXTURES / "recipe-v1.json"
     loaded = Recipe.load(path)
@@ -149,8 +167,8 @@ def test_the_golden_file_opens():
 
 
 def test_every_built_in_codec_is_saved_and_read_back(tmp_path):
-    GOLDEN.save(path := tmp_path / "r.json")
-    assert Recipe.load(path) == GOLDEN
+    (recipe := GOLDEN | WITH_ACTIVATIONS).save(path := tmp_path / "r.json")
+    assert Recipe.load(path) == recipe
     for name, kind in inspect.getmembers(weights, inspect.isclass):
         if issubclass(kind, weights.Codec) and kind is not weights.Codec:
             assert f'"{name}"' in path.read_text(), f"add {name} to this test"
@@ -183,7 +201,10 @@ def test_an_own_codec_never_passes_for_the_built_in_one_of_its_name(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2 is not supported"),
+        ({"version": 3}, "version 3 is not supported"),
+        ({"activation": []}, "no place for 'activation'"),
+        ({"cache": {}}, '"cache" a list'),
+        ({"cache": [{"select": "key", "codec": None}]}, "one of keys, values"),
         ({"format": None}, "not a recipe"),
         ({"lines": {}}, "a list"),
         ({"lines": [{"select": "mlp"}]}, 'line 1 .*"select" and "codec"'),

@@ -15,6 +15,7 @@ from workbench import (
     InputError,
     convert,
     ggufio,
+    inside,
     link,
     models,
     plots,
@@ -42,6 +43,9 @@ def things(model, bundled, tmp_path_factory):
         "heads": step35.read_heads(bundled, text),
         "effect": step35.what_if(bundled, text, step35.TopK(1)),
         "routes": routes,
+        "activations": (activations := inside.read_activations(model, passage=text)),
+        "stream": activations.stream,
+        "scores": weights.compare(model, weights.Rounding(4), window=16, windows=1),
         "drift": drift,
         "spectrum": weights.spectrum(matrix),
         "times": {"one": link.airtime(1000)},
@@ -94,6 +98,7 @@ def attempt(function, arguments, faults):
 def test_a_plot_draws_or_refuses(name, things):
     first, *rest = parameters = inspect.signature(plot := getattr(plots, name)).parameters
     usual = {"layer": 5, "head": 0, "value": "layer", "spectrum": things["spectrum"]}
+    usual["matrix"] = "layers.0.mlp.up_proj"
     needed = {key: usual[key] for key in rest if parameters[key].default is inspect.Parameter.empty}
 
     def draw(**arguments):
@@ -112,6 +117,8 @@ def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, *rest = inspect.signature(explorer := getattr(widgets, name)).parameters
     good = {
+        "ActivationExplorer": things["activations"],
+        "TokenExplorer": {"one": things["model"]},
         "BudgetExplorer": things["wbk encoder"],
         "CapsuleExplorer": TINY_LLAMA,
         "DriftExplorer": {"one": things["drift"]},
@@ -122,6 +129,8 @@ def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
         "TypeExplorer": things["encoder"],
     }.get(name, things["graph"])
     usual = {first: good}
+    if name == "TokenExplorer":
+        usual["reference"] = things["model"]
     if name == "RecipeExplorer":
         usual |= {"calibration": things["calibration"], "codecs": weights.Rounding(4)}
     faults = []
@@ -141,7 +150,7 @@ def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
 def test_a_result_stands_for_its_table_and_a_refusal_names_what_is_needed(things):
     file = things["wbk"]
     assert np.ma.allequal(*(plots.bits_map(t).images[0].get_array() for t in (file, file.table())))
-    with pytest.raises(InputError, match=r"heads must be the result of step35\.read_heads"):
+    with pytest.raises(InputError, match=r"heads must be the result of inside\.read_heads"):
         plots.gate_map(things["graph"])
 
 

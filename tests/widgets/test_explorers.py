@@ -77,7 +77,8 @@ def test_a_model_with_no_gates_and_too_many_heads_sends_those_near_the_pick(monk
     def sent():
         return json.loads(explorer._live.scene)["panels"][1]["fields"][0]["values"]
 
-    assert "gate" not in explorer.controls and "0/0" in sent() and "3/1" not in sent()
+    assert explorer.controls["gate"].options == ("as learnt", "shut")
+    assert "0/0" in sent() and "3/1" not in sent()
     pick(explorer, layer=3, head=1)
     assert "3/1" in sent() and "0/0" not in sent()
 
