@@ -17,6 +17,8 @@ MORE = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 5},
     "gpt_oss": {"sliding_window": 5},
     "mistral": {"sliding_window": 5},
+    "xglm": {"ffn_dim": 48, "init_std": 0.2},
+    "phimoe": EXPERTS | {"num_local_experts": 4},
     "olmoe": EXPERTS | {"num_experts": 4},
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
     "glm4_moe": HEAD | EXPERTS | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1},
@@ -24,7 +26,7 @@ MORE = {
 KINDS = [*dict.fromkeys([*FAMILIES, *MORE])]
 ATTENDING = [kind for kind in KINDS if not kind.startswith("mamba")]
 ROUTED = ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3", "jamba", "qwen3_next"]
-ROUTED += ["llama4", "olmoe", "qwen2_moe", "glm4_moe"]
+ROUTED += ["llama4", "olmoe", "qwen2_moe", "glm4_moe", "phimoe"]
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +120,9 @@ def test_an_expert_is_dropped_and_the_replay_brings_it_back(family, kind):
     drift = inside.drift(dropped, model, passage=IDS)
     assert np.array_equal(drift.flips[1], before.used[:, busy])
     row = drift.row()
+    if kind == "phimoe":  # its weights come with its choice, so they are not the replayed experts'
+        assert row["kl_weights_only"] < row["kl"] / 2
+        return
     assert row["kl_weights_only"] < 1e-6 < row["kl"] == pytest.approx(row["kl_routes_only"], 1e-2)
 
 

@@ -17,7 +17,7 @@ import pytest
 from builders import ROOT, STEP35, TINY_LLAMA, program
 from playwright.sync_api import expect, sync_playwright
 
-from workbench import convert, ggufio, models, reports, step35, weights, widgets
+from workbench import convert, ggufio, inside, models, reports, step35, weights, widgets
 
 pytestmark = pytest.mark.peer
 expect.set_options(timeout=60_000)
@@ -644,6 +644,42 @@ def test_a_report_of_drift_says_where_a_token_went_in_each_model(alone, bundled)
     assert read_token(view, token)["moved"] == f"1→{new.choice[token, 1]}"
     kl = step35.what_if(bundled, UNUSUAL, changes["other"]).tokens.kl[token]
     assert float(read_cell(view, 1, 0, token)["KL"]) == near(kl, 4)
+
+
+def test_pointing_at_a_matrix_shows_its_channels_and_a_click_stays_on_it(alone, model):
+    found = inside.read_activations(model, passage=UNUSUAL)
+    view = alone(widgets.ActivationExplorer(found, "layers.3.self_attn.o_proj"))
+    caption, grid = view.page.locator(".wb-caption"), view.locator(".wb-panel canvas").first
+    title, first = view.locator(".wb-title").nth(1), found.table().iloc[1]
+    assert first.matrix == "model.layers.0.mlp.down_proj.weight"
+    corner = {"position": {"x": 160, "y": 8}}
+    grid.hover(**corner)
+    expect(title).to_contain_text("mlp.down_proj in layer 0")
+    expect(caption).to_contain_text(f"input {first.channel} of {first.matrix}")
+    assert float(reading(view)["strongest channel"]) == near(first.channel_ratio, 1)
+    view.page.mouse.move(0, 0)
+    expect(title).to_contain_text("self_attn.o_proj in layer 3")
+    grid.click(**corner)
+    view.page.mouse.move(0, 0)
+    expect(title).to_contain_text("mlp.down_proj in layer 0")
+    seen, read = found.of(first.matrix), read_token(view, 5)
+    assert int(read["channel"]) == first.channel == int(read_cell(view, 1, 0, 0)["channel"])
+    assert float(read["size"]) == near(abs(seen.values[0, 5]) / seen.peak.max(), 2)
+
+
+def test_a_token_is_tinted_by_its_kl_with_both_models_guesses_under_the_pointer(alone, model):
+    rounded = {f"{n} bits": weights.what_if(model, weights.Rounding(n)).model for n in (6, 2)}
+    view = alone(widgets.TokenExplorer(rounded, model, UNUSUAL))
+    choose(view.locator("[name=model]"), "2 bits")
+    expect(view.page.locator(".wb-caption")).to_contain_text("at 2 bits")
+    tokens = inside.token_kl(rounded["2 bits"], model, UNUSUAL).tokens
+    worst, best = tokens.kl.idxmax(), tokens.kl.idxmin()
+    read = read_token(view, worst)
+    assert float(read["KL"]) == near(tokens.kl[worst], 4)
+    assert read["this model"] == tokens.guesses[worst]
+    assert read["the reference"] == tokens.reference_guesses[worst]
+    tints = [view.locator(".wb-token").nth(n).get_attribute("style") for n in (worst, best)]
+    assert "rgb(35, 131, 226)" in tints[0] and "rgba(35, 131, 226, 0." in tints[1]
 
 
 def test_a_report_of_a_gguf_is_searched_and_pointed_at(alone):

@@ -11,7 +11,7 @@ from workbench.checkpoints.tensors import Catalog
 
 PARTS = ("query", "key", "value")
 # No name or shape shows the order of the rows, so the families must be listed.
-_ONE_AFTER_ANOTHER = ("dbrx", "gpt2", "mpt", "openai-gpt", "phi3")
+_ONE_AFTER_ANOTHER = ("gpt2", "mpt", "phi3")
 _BY_HEAD = ("bloom", "falcon", "gpt_neox", "persimmon")
 
 Split = tuple[int, ...]  # the rows of each part in one run of them; the runs repeat

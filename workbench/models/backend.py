@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.tensors import Catalog, MatrixInfo
+from workbench.checkpoints.tokenizers import transformers_errors
+from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Edits, Tap, Trace, points_matching
@@ -113,7 +115,11 @@ class TransformersBackend(Backend):
             tokens = torch.arange(1, count + 1, device=self.module.device) % self.vocabulary
             self._run(tokens[None], eagerly=True, cached=True)
 
-        return find_sites(self.module.config.get_text_config(), self.layers()[1], run)
+        config, what = self.module.config, f"{self.module.config.model_type} cannot be traced"
+        if not (layers := self.layers()[1]):
+            raise InputError(f"{what}: it has no list of layers")
+        with transformers_errors(what):
+            return find_sites(config.get_text_config(), layers, run)
 
     @property
     def layout(self) -> Layout:

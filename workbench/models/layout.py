@@ -9,7 +9,7 @@ from workbench.graph.config import Config
 
 # The trace points that both backends have, under llama.cpp's names. docs/inside.md lists them all.
 ATTENTION, GATE, CHOICE = "kq_soft_max", "attn_gate_sigmoid", "ffn_moe_topk"
-KEYS, VALUES = "Kcur_pos", "Vcur"
+KEYS, VALUES, BIASED = "Kcur_pos", "Vcur", "ffn_moe_probs_biased"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

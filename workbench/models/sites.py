@@ -3,6 +3,7 @@
 Attention is the softmax over tokens, its gate the sigmoid after that, and a router the top-k.
 """
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from workbench.graph.trace import Tap
 from workbench.models import tracing
-from workbench.models.layout import ATTENTION, CHOICE, GATE, KEYS, VALUES, Layout
+from workbench.models.layout import ATTENTION, BIASED, CHOICE, GATE, KEYS, VALUES, Layout
 from workbench.models.tracing import Calls, Function, Handler, Site, replaced, tapped
 
 ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
@@ -76,10 +77,13 @@ def _within(event: _Event, module: str) -> bool:
 def _attention_sites(record: _Record, layer: nn.Module) -> tuple[list[Site], _Event | None]:
     """Return a layer's sites in attention, and its softmax."""
     square = [(_TOKENS, _TOKENS), (_TOKENS, _TOKENS + 1)]
-    found = (e for e in record.events if e.function == "softmax" and e.shapes[0][2:] in square)
+    found = (e for e in record.events if e.function == "softmax" and e.shapes[0][-2:] in square)
     if not (softmax := next(found, None)):
         return [], None
-    heads, sites = softmax.shapes[0][1], [record.site(softmax, tracing.tap_attention, ATTENTION)]
+    heads, sites = (
+        math.prod(softmax.shapes[0][:-2]),
+        [record.site(softmax, tracing.tap_attention, ATTENTION)],
+    )
     sites.append(Site(record.layer, softmax.module, (KEYS, VALUES), tracing.tap_cached))
     later = [e for e in record.events[record.events.index(softmax) :] if _within(e, softmax.module)]
     gates = [e for e in later if e.function == "sigmoid" and e.shapes[0][:2] == (1, _TOKENS)]
@@ -95,28 +99,36 @@ def _attention_sites(record: _Record, layer: nn.Module) -> tuple[list[Site], _Ev
     ], softmax
 
 
-def _routing_sites(record: _Record, softmax: _Event | None) -> tuple[list[Site], _Event | None]:
-    """Return a layer's sites in routing, and its top-k: the last, since groups are chosen first."""
+def _routing_sites(
+    record: _Record, layer: nn.Module, softmax: _Event | None
+) -> tuple[list[Site], tuple[int, int] | None]:
+    """Return a layer's sites in routing, with its number of experts and of picks."""
     events = [e for e in record.events if not (softmax and _within(e, softmax.module))]
-    if not (topk := next((e for e in reversed(events) if e.function == "topk"), None)):
+    points, sites = ["ffn_moe_logits", "ffn_moe_probs"], list[Site]()
+    # transformers' interface for experts takes the inputs, the picks and their weights.
+    experts = next((e for e in events if len(e.shapes) == 4 and e.module.endswith("experts")), None)
+    weighing = ["ffn_moe_weights_scaled", "ffn_moe_down"]
+    if picking := next((e for e in reversed(events) if e.function == "topk"), None):
+        count = picking.shapes[0][-1]  # of the last top-k, since groups of experts are chosen first
+        sites.append(record.site(picking, tracing.tap_choice, BIASED, CHOICE))
+    elif picking := experts:  # it picks in some other way, as PhiMoE does
+        count = len(next(layer.get_submodule(experts.module).parameters()))
+        points, weighing = [*points, BIASED], [CHOICE, *weighing]
+    else:
         return [], None
-    at, (scores, picks) = events.index(topk), topk.shapes
-    sites = [record.site(topk, tracing.tap_choice, "ffn_moe_probs_biased", CHOICE)]
-    points = ["ffn_moe_logits", "ffn_moe_probs"]  # one value, if the softmax follows the choice
-    for event in (e for e in reversed(events[:at]) if e.function):
-        if event.function == "linear" and event.shapes[1][-1] == scores[-1]:
-            sites.append(record.output(event, *points))
+    for event in reversed(events[: events.index(picking)]):
+        if event.function == "linear" and event.shapes[1][-1] == count:
+            sites.append(record.output(event, *points))  # one value, unless scores were found
             break
-        if event.function != "topk" and event.shapes[1][-1] == scores[-1] and len(points) > 1:
+        is_score = event.function in ("softmax", "sigmoid") and event.shapes[1][-1] == count
+        if is_score and len(points) == 2:
             sites.append(record.output(event, points.pop()))
-    for event in (e for e in events if not e.function):
-        if event.shapes[1:-1] == [picks, picks]:  # transformers' interface for experts
-            sites.append(
-                record.site(event, tracing.tap_experts, "ffn_moe_weights_scaled", "ffn_moe_down")
-            )
-        elif re.search(r"shared_(experts?|mlp)$", event.module):
-            sites.append(record.output(event, "ffn_shared_out"))
-    return sites, topk
+    if experts:
+        handler = partial(tracing.tap_experts, CHOICE in weighing)
+        sites.append(record.site(experts, handler, *weighing))
+    shared = [e for e in events if not e.function and re.search("shared_(experts?|mlp)$", e.module)]
+    sites += [record.output(event, "ffn_shared_out") for event in shared]
+    return sites, (count, picking.shapes[1][-1])
 
 
 def find_sites(
@@ -133,10 +145,10 @@ def find_sites(
     sites, softmaxes, choices = list[Site](), dict[int, Any](), dict[int, Any]()
     for record, layer in zip(records, layers, strict=True):
         attending, softmax = _attention_sites(record, layer)
-        routing, topk = _routing_sites(record, softmax)
+        routing, counts = _routing_sites(record, layer, softmax)
         sites += [*attending, *routing, record.output(_Event("", []), "l_out")]
         softmaxes |= {record.layer: softmax.shapes[0]} if softmax else {}
-        choices |= {record.layer: [shape[-1] for shape in topk.shapes]} if topk else {}
+        choices |= {record.layer: counts} if counts else {}
     # Some layers read another's keys, and so store none.
     caching, kept = [site for site in sites if KEYS in site.points], dict[str, Tensor]()
     wanted = frozenset(f"{point}-{site.layer}" for site in caching for point in site.points)
@@ -151,7 +163,7 @@ def find_sites(
     return Layout(
         width=config.hidden_size,
         points=tuple(f"{point}-{site.layer}" for site in sites for point in site.points),
-        heads=tuple(softmaxes[n][1] if n in softmaxes else 0 for n in numbers),
+        heads=tuple(math.prod(softmaxes[n][:-2]) if n in softmaxes else 0 for n in numbers),
         kv_heads=tuple(
             kept[f"{KEYS}-{n}"].shape[2] if f"{KEYS}-{n}" in kept else 0 for n in numbers
         ),

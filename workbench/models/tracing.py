@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from workbench.graph.trace import Tap
-from workbench.models.layout import ATTENTION, CHOICE, GATE, KEYS, VALUES
+from workbench.models.layout import ATTENTION, BIASED, CHOICE, GATE, KEYS, VALUES
 
 _WATCHED = ("linear", "softmax", "sigmoid", "topk")
 
@@ -119,10 +119,10 @@ def tap_input(point: str, tap: Tap, shape: Any, run: Function, x: Tensor, *a: An
 
 
 def tap_attention(tap: Tap, shape: Any, softmax: Function, *args: Any, **kwargs: Any) -> Tensor:
-    shares = softmax(*args, **kwargs)  # [B, H, T, T], and one more column for a learnt sink
-    tokens, sink = shares[..., : shape[1]], shares[..., shape[1] :]
-    tokens = tap(ATTENTION, tokens)
-    return torch.cat([tokens, sink], -1) if sink.numel() else tokens
+    shares = softmax(*args, **kwargs)
+    by_head = shares.view(shape[0], -1, *shares.shape[-2:])  # [B, H, T, T], or T + 1 with a sink
+    tokens, sink = tap(ATTENTION, by_head[..., : shape[1]]), by_head[..., shape[1] :]
+    return (torch.cat([tokens, sink], -1) if sink.numel() else tokens).view(shares.shape)
 
 
 def tap_gate(heads: int, tap: Tap, shape: Any, sigmoid: Function, x: Tensor) -> Tensor:
@@ -131,14 +131,15 @@ def tap_gate(heads: int, tap: Tap, shape: Any, sigmoid: Function, x: Tensor) -> 
 
 
 def tap_choice(tap: Tap, shape: Any, _: Function, scores: Tensor, k: int, *a: Any, **o: Any) -> Any:
-    biased = tap("ffn_moe_probs_biased", scores.reshape(*shape, -1))
+    biased = tap(BIASED, scores.reshape(*shape, -1))
     choice = tap(CHOICE, biased.topk(k).indices).reshape(*scores.shape[:-1], k)
     return torch.return_types.topk((scores.gather(-1, choice), choice))
 
 
 def tap_experts(
-    tap: Tap, shape: Any, run: Function, x: Tensor, ids: Tensor, weights: Tensor
+    with_choice: bool, tap: Tap, shape: Any, run: Function, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Any:
+    ids = _by_token(tap, CHOICE, shape, ids) if with_choice else ids
     weights = _by_token(tap, "ffn_moe_weights_scaled", shape, weights)
     if not tap.wants("ffn_moe_down"):
         return run(x, ids, weights)
