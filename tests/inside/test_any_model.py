@@ -278,6 +278,19 @@ def test_a_studys_model_stays_on_disk_and_drifts_as_the_loaded_one(
     )
 
 
+def test_a_studys_model_keeps_its_changes_when_it_is_changed_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.models.stages.STAGE_WEIGHTS", 0)
+    study, first = Study(TINY_LLAMA, tmp_path), weights.Rounding(2)
+    options = {"text": models.default_texts()[0], "window": 32, "windows": 1}
+    loaded, *paged = (weights.what_if(x, first, "mlp").model for x in (TINY_LLAMA, study.model))
+    expected = weights.compare(loaded, weights.Rounding(4), "q_proj", **options)
+    for model in (*paged, study.apply(first, "mlp")):
+        found = weights.compare(model, weights.Rounding(4), "q_proj", **options)
+        assert found.perplexity[0] == pytest.approx(expected.perplexity[0], rel=1e-3)
+        name, rows = model.select("mlp")[0], torch.arange(3)
+        assert torch.equal(model.rows(name, rows), loaded.rows(name, rows))
+
+
 def test_the_explorers_change_a_model_of_any_family(family):
     model, text = family("qwen3_next")[0], "Return the sum of 東京"
     ungated = family("gpt_oss")[0]

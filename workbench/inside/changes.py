@@ -14,7 +14,7 @@ from workbench.core.errors import InputError, check_choice, check_count
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor
 from workbench.models.backend import TransformersBackend
-from workbench.models.layout import GATE, Layout
+from workbench.models.layout import BIASED, GATE, Layout
 from workbench.models.model import Model
 from workbench.models.sites import ROUTER_BIASES
 
@@ -123,7 +123,7 @@ class DropExpert(Change):
         layout = layout_of(model)
         chosen = chosen_layers(self.layer, layout.moe_layers, "experts")
         check_choice("expert", self.expert, range(layout.experts))
-        model = model.replace(edits={f"ffn_moe_probs_biased-{n}": self._hide for n in chosen})
+        model = model.replace(edits={f"{BIASED}-{n}": self._hide for n in chosen})
         _check_enough_experts(model, layout.top_k)
         return model
 

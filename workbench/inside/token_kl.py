@@ -40,7 +40,7 @@ class TokenKl(display.Result):
         if kl.sum() < 1e-6 * len(kl):
             return f"{words} tokens"
         half = int((kl.cumsum() < kl.sum() / 2).sum()) + 1
-        return f"{words} tokens, and half of the KL comes from {half}"
+        return f"{words} tokens, and half of the KL comes from {half} of them"
 
     def _parts(self) -> list[display.Part]:
         kl = f"KL {self.tokens['kl'].mean():.3g} nats per token"

@@ -284,19 +284,21 @@ class Model(TensorSource):
 
     def with_lazy(self, changed: LazyMatrices, *, rough: bool = False) -> Self:
         """Return a copy with changed matrices, which a paged model makes only as it needs them."""
-        parameters, parts = self.backend.parameters, self.names.parts
-        held = [n for n in changed if not isinstance(parameters[parts[n][0].live.tensor], Paged)]
+        held = [name for name in changed if not self._is_paged(name)]
         model = self
         if held or not self._pager:
             model = self.with_matrices({name: changed[name]() for name in held}, self.name)
         if not self._pager:
             return model
+        changed = {**self._pager.changed, **changed}
         return model.paged(replace(self._pager, changed=changed, rough=rough))
 
     def paged(self, pager: Pager) -> Self:
         """Return a copy on the pager's device, which reads its matrices as it needs them."""
         parameters, device = self.backend.parameters, pager.device
         stand_ins = pager.stand_ins(parameters)
+        if self._pager:  # a matrix that it holds by now has been changed
+            stand_ins = {n: s for n, s in stand_ins.items() if isinstance(parameters[n], Paged)}
         taken = {id(parameters[name]) for name in stand_ins}
         rest = {
             n: p.detach().to(device)
@@ -317,9 +319,12 @@ class Model(TensorSource):
             self._pager.keep(room)
 
     def rows(self, name: str, wanted: Tensor) -> Tensor:
-        if self._pager and name in self._pager.checkpoint.matrices:
+        if self._pager and name in self.matrices and self._is_paged(name):
             return self._pager.stored_rows(name, wanted)
         return super().rows(name, wanted)
+
+    def _is_paged(self, matrix: str) -> bool:
+        return isinstance(self.backend.parameters[self.names.parts[matrix][0].live.tensor], Paged)
 
     def with_backend(self, backend: GraphBackend | TransformersBackend) -> Self:
         other = copy.copy(self)

@@ -1,4 +1,4 @@
-"""Find a transformers module's trace points, by watching a short run. Nothing here knows a family.
+"""Find a transformers module's trace points, by watching a short run of its own code.
 
 Attention is the softmax over tokens, its gate the sigmoid after that, and a router the top-k.
 """
@@ -80,23 +80,18 @@ def _attention_sites(record: _Record, layer: nn.Module) -> tuple[list[Site], _Ev
     found = (e for e in record.events if e.function == "softmax" and e.shapes[0][-2:] in square)
     if not (softmax := next(found, None)):
         return [], None
-    heads, sites = (
-        math.prod(softmax.shapes[0][:-2]),
-        [record.site(softmax, tracing.tap_attention, ATTENTION)],
-    )
-    sites.append(Site(record.layer, softmax.module, (KEYS, VALUES), tracing.tap_cached))
     later = [e for e in record.events[record.events.index(softmax) :] if _within(e, softmax.module)]
     gates = [e for e in later if e.function == "sigmoid" and e.shapes[0][:2] == (1, _TOKENS)]
-    sites += [
-        record.site(e, partial(tracing.tap_gate, heads), "attn_gate", GATE) for e in gates[:1]
-    ]
-    mixing = [
-        e for e in later if not e.function and hasattr(layer.get_submodule(e.module), "weight")
-    ]
-    point = "attn_gated" if gates else "attn_out"
-    return sites + [
-        record.site(e, partial(tracing.tap_input, point), point) for e in mixing[-1:]
-    ], softmax
+    weighted = [e for e in later if hasattr(layer.get_submodule(e.module), "weight")]
+    sites = [Site(record.layer, softmax.module, (KEYS, VALUES), tracing.tap_cached)]
+    sites.append(record.site(softmax, tracing.tap_attention, ATTENTION))
+    if gates:
+        gating = partial(tracing.tap_gate, math.prod(softmax.shapes[0][:-2]))
+        sites.append(record.site(gates[0], gating, "attn_gate", GATE))
+    if weighted:  # the last is the heads' projection
+        point = "attn_gated" if gates else "attn_out"
+        sites.append(record.site(weighted[-1], partial(tracing.tap_input, point), point))
+    return sites, softmax
 
 
 def _routing_sites(
@@ -155,6 +150,8 @@ def find_sites(
     with tapped(layers, caching, Tap({}, wanted, kept), torch.Size([1, 1])):
         run(1)
     sites = [site for site in sites if site not in caching or f"{KEYS}-{site.layer}" in kept]
+    keys = [kept.get(f"{KEYS}-{n}") for n in range(len(layers))]
+    biased = [n for n in choices if any(k.endswith(ROUTER_BIASES) for k in layers[n].state_dict())]
     numbers, (experts, top_k) = range(len(layers)), next(iter(choices.values()), (0, 0))
     # The second names are GPT-Neo's.
     window = getattr(config, "sliding_window", None) or getattr(config, "window_size", 0)
@@ -164,9 +161,7 @@ def find_sites(
         width=config.hidden_size,
         points=tuple(f"{point}-{site.layer}" for site in sites for point in site.points),
         heads=tuple(math.prod(softmaxes[n][:-2]) if n in softmaxes else 0 for n in numbers),
-        kv_heads=tuple(
-            kept[f"{KEYS}-{n}"].shape[2] if f"{KEYS}-{n}" in kept else 0 for n in numbers
-        ),
+        kv_heads=tuple(0 if each is None else each.shape[2] for each in keys),
         cache_bytes=2 * sum(value.numel() for value in kept.values()),
         window=window,
         sliding=tuple(slides if window else ()),
@@ -174,7 +169,5 @@ def find_sites(
         experts=experts,
         top_k=top_k,
         shared=tuple(site.layer for site in sites if "ffn_shared_out" in site.points),
-        biased=tuple(
-            n for n in choices if any(k.endswith(ROUTER_BIASES) for k in layers[n].state_dict())
-        ),
+        biased=tuple(biased),
     ), sites

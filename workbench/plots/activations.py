@@ -33,5 +33,5 @@ def massive(stream: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         ax.plot(rows.groupby("layer")["over_median"].max(), **style.series(number), label=label)
     ax.axhline(MASSIVE_OVER_MEDIAN, **style.BOUND, label="massive, if also over 100")
     style.log_axis(ax)
-    style.legend(ax)
+    style.legend(ax, **style.BESIDE)
     return ax

@@ -17,7 +17,32 @@ from workbench.weights.matrix import Matrix
 
 
 @dataclass(frozen=True)
-class Rounding(Codec):
+class _EvenGrid(Codec):
+    """Levels of `bits` bits, and some 16-bit numbers for each `group`."""
+
+    bits: int = 4
+    group: int | str = 32
+    _numbers = 1
+
+    def __post_init__(self) -> None:
+        check_count("bits", self.bits)
+        check_choice("bits", self.bits, range(2, 9))
+        Groups(self.group)
+
+    @property
+    def setting(self) -> str:
+        return f"{self.bits} bits"
+
+    def size(self, shape: Shape) -> int:
+        groups = math.prod(Groups(self.group).grid(shape))
+        return 2 * self._numbers * groups + planes_size(self.bits, math.prod(shape))
+
+    def _size_by_rows(self, shape: Shape) -> int | None:
+        return None if self.group == "tensor" else self.size(shape)
+
+
+@dataclass(frozen=True)
+class Rounding(_EvenGrid):
     """Round to 2**bits even steps, with one 16-bit step size per `group`.
 
     `group` is a number of neighbours in a row, "row" or "tensor". The grid has one more level
@@ -29,21 +54,9 @@ class Rounding(Codec):
     [[-2.0, -1.0, 0.0, 1.0]]
     """
 
-    bits: int = 4
-    group: int | str = 32
-
-    def __post_init__(self) -> None:
-        check_count("bits", self.bits)
-        check_choice("bits", self.bits, range(2, 9))
-        Groups(self.group)
-
     @property
     def method(self) -> str:
         return f"rounding {Groups(self.group)}"
-
-    @property
-    def setting(self) -> str:
-        return f"{self.bits} bits"
 
     def encode(self, matrix: Matrix) -> bytes:
         return self.pack(matrix.weight)
@@ -63,12 +76,38 @@ class Rounding(Codec):
         levels = fields.bit_planes(self.bits, *shape).sub_(2 ** (self.bits - 1)).view(torch.int8)
         return groups.multiply(levels, steps)
 
-    def size(self, shape: Shape) -> int:
-        steps = math.prod(Groups(self.group).grid(shape))
-        return 2 * steps + planes_size(self.bits, math.prod(shape))
 
-    def _size_by_rows(self, shape: Shape) -> int | None:
-        return None if self.group == "tensor" else self.size(shape)
+@dataclass(frozen=True)
+class MinMax(_EvenGrid):
+    """Round asymmetrically: 2**bits even steps from each `group`'s least value to its largest.
+
+    The least value and the step are float16, as in llama.cpp's Q4_1.
+
+    >>> codec = MinMax(2, group="row")
+    >>> codec.decode(codec.encode(Matrix([[50.0, 51.2, 51.9, 53.0]])), (1, 4)).tolist()
+    [[50.0, 51.0, 52.0, 53.0]]
+    """
+
+    _numbers = 2
+
+    @property
+    def method(self) -> str:
+        return f"min-max {Groups(self.group)}"
+
+    def encode(self, matrix: Matrix) -> bytes:
+        groups, top = Groups(self.group), 2**self.bits - 1
+        split = groups.split(matrix.weight, "replicate")
+        least = split.amin(-1, keepdim=True).half()
+        steps = ((split.amax(-1, keepdim=True) - least) / top).half()
+        levels = ((split - least) / steps).nan_to_num_(0).round_().clamp_(0, top)
+        return raw(least) + raw(steps) + bit_planes(groups.join(levels, matrix.shape), self.bits)
+
+    def decode(self, data: bytes, shape: Shape) -> Tensor:
+        check_length(self, data, self.size(shape))
+        groups, fields = Groups(self.group), Unpacker(data)
+        least, steps = fields.raw(torch.float16, 2, *groups.grid(shape), 1).float()
+        levels = groups.split(fields.bit_planes(self.bits, *shape))
+        return groups.join(least + steps * levels, shape)
 
 
 def signed_steps(values: Tensor, bits: int, groups: Groups) -> Tensor:

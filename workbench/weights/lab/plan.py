@@ -121,13 +121,9 @@ def _checked_inputs(engine: Engine, lines: Recipe, select: Patterns | None) -> d
     codecs = {n: c for n, c in lines.codecs(source).items() if chosen is None or n in chosen}
     codecs = {name: codec for name, codec in codecs.items() if name in names.parts}  # else unused
     for name, codec in codecs.items():
-        for other in (
-            p.matrix for live in names.live_matrices([name]) for p in names.parts_in[live]
-        ):
-            if codecs.get(other) != codec:
-                raise InputError(
-                    f"{name} and {other} run as one product, so round both inputs alike"
-                )
+        product = names.parts_in[names.parts[name][0].live.name]
+        for other in (part.matrix for part in product if codecs.get(part.matrix) != codec):
+            raise InputError(f"{name} and {other} run as one product, so round both inputs alike")
     return codecs
 
 

@@ -29,12 +29,11 @@ from workbench.weights.codecs.ggml import Ggml, SearchedGgml
 from workbench.weights.codecs.gptq import Gptq
 from workbench.weights.codecs.hadamard import Hadamard
 from workbench.weights.codecs.low_rank import Corrected, LowRank
-from workbench.weights.codecs.min_max import MinMax
 from workbench.weights.codecs.nf4 import Nf4
 from workbench.weights.codecs.nvfp4 import Nvfp4
 from workbench.weights.codecs.outliers import KeptOutliers
 from workbench.weights.codecs.pruning import Pruned
-from workbench.weights.codecs.rounding import Rounding
+from workbench.weights.codecs.rounding import MinMax, Rounding
 from workbench.weights.codecs.scaling import Awq, Smoothed
 from workbench.weights.settings import DEFAULTS, Settings
 
