@@ -56,7 +56,14 @@ class SceneView {
   preview(picks) {
     if (JSON.stringify(picks) === JSON.stringify(this.previewed)) return;
     this.previewed = picks;
+    // A caption that grew would move the grid from under the pointer.
+    const { caption } = this;
+    if (caption) caption.style.height = picks ? getComputedStyle(caption).height : "";
     this.later(() => this.load());
+  }
+
+  get caption() {
+    return this.node.closest(".wb-explorer, .wb-saved")?.querySelector(".wb-caption");
   }
 
   get shown() {
@@ -71,9 +78,8 @@ class SceneView {
   async load() {
     await Promise.all(this.grids.map((grid) => grid.load()));
     this.menus.forEach((update) => update());
-    const caption = this.node.closest(".wb-explorer, .wb-saved")?.querySelector(".wb-caption");
     const [figure, words] = this.scene.captions[this.scene.by.map((name) => this.shown[name]).join("/")] ?? [];
-    if (figure) caption?.replaceChildren(element("strong", "", null, figure), ` ${words}`);
+    if (figure) this.caption?.replaceChildren(element("strong", "", null, figure), ` ${words}`);
     this.draw();
   }
 
