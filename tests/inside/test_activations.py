@@ -120,3 +120,19 @@ def test_the_token_explorer_follows_its_passage_and_its_pick(model):
     explorer.controls["passage"].value, explorer.controls["model"].value = NASTY, "6 bits"
     expected = inside.token_kl(rounded["6 bits"], model, NASTY).tokens
     assert explorer.table().kl[1:].tolist() == expected.kl[1:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: inside.token_kl(m, m, None), "need one passage"),
+        (lambda m: inside.token_kl(m, m, NASTY).worst("2"), "count must be"),
+        (lambda m: inside.token_kl(weights.Recipe(), m, NASTY), r"study\.apply"),
+        (lambda m: inside.what_if(m, NASTY, inside.Edit("Vcur-0", 0.5)), "must be a function"),
+        (lambda m: inside.read_activations(m, "The cat sat."), "give it as passage="),
+        (lambda m: inside.read_activations(m, passage=NASTY, window=8), "read whole"),
+    ],
+)
+def test_a_newcomers_mistake_is_named(model, call, message):
+    with pytest.raises(InputError, match=message):
+        call(model)

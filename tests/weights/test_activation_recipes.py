@@ -254,6 +254,16 @@ def test_a_study_measures_them_as_evaluate_does_and_counts_the_caches_bytes(tmp_
     assert "cached keys: rounding per row, 4 bits" in table.setting.iloc[-1]
 
 
+@pytest.mark.parametrize(("kind", "select"), [("gpt2", "mlp"), ("mixtral", "experts")])
+def test_a_fresh_study_measures_activations_alone_in_stages(tmp_path, monkeypatch, kind, select):
+    monkeypatch.setattr("workbench.models.stages.STAGE_WEIGHTS", 0)
+    miniature(kind, folder := tmp_path / "model")
+    recipe = Recipe(activations={select: Rounding(4)})
+    measured = Study(folder, tmp_path / "study", **TEXT).measure(recipe)
+    whole = models.evaluate(weights.what_if(folder, recipe).model, folder, prompts=(), **TEXT)
+    np.testing.assert_allclose(measured.kl, whole.scores.kl, rtol=0.02)
+
+
 def test_generating_gives_the_tokens_that_scoring_does(model):
     rounded = weights.what_if(model, Recipe(cache=KeptFirst(Rounding(2)))).model
     ids = start = torch.cat([model.start_tokens, model.tokenize("Return the")])
@@ -267,6 +277,7 @@ def test_joining_copying_and_comparing_keep_all_three_parts():
     first = Recipe({"mlp": Rounding(4)}, activations={"mlp": Rounding(8)}, cache=Rounding(4))
     joined = first | Recipe(activations={"layers.0": None}, cache={"keys": Fp8()})
     assert list(joined.activations) == ["mlp", "layers.0"]
+    assert (first | Recipe(cache={"keys": None})).cache == {"values": Rounding(4)}
     assert joined.cache == {"keys": Fp8(), "values": Rounding(4)}
     assert (
         Recipe(first, "named")
@@ -306,7 +317,8 @@ def test_what_covers_only_weights_says_so_before_any_work(bundled, tmp_path, mon
     ("kind", "recipe", "message"),
     [
         ("llama", lambda: Recipe(activations={"mlp": Gptq(4)}), "only weights take it"),
-        ("llama", lambda: Recipe(activations=Rounding(8)), "made from lines"),
+        ("llama", lambda: Recipe(activations=Rounding(8)), r"as in activations=\{"),
+        ("gpt2", lambda: Recipe(activations={"wpe": Fp8()}), "no inputs to round"),
         ("llama", lambda: Recipe(cache={"key": Rounding(4)}), "one of keys, values"),
         ("llama", lambda: Recipe(cache=4), "need an instance of a Codec"),
         ("llama", lambda: Recipe(cache=Smoothed(Rounding(4))), "use ByChannel"),

@@ -671,7 +671,7 @@ def test_a_token_is_tinted_by_its_kl_with_both_models_guesses_under_the_pointer(
     rounded = {f"{n} bits": weights.what_if(model, weights.Rounding(n)).model for n in (6, 2)}
     view = alone(widgets.TokenExplorer(rounded, model, UNUSUAL))
     choose(view.locator("[name=model]"), "2 bits")
-    expect(view.page.locator(".wb-caption")).to_contain_text("with 2 bits")
+    expect(view.page.locator(".wb-caption")).to_contain_text("“2 bits”")
     tokens = inside.token_kl(rounded["2 bits"], model, UNUSUAL).tokens
     worst, best = tokens.kl.idxmax(), tokens.kl.idxmin()
     read = read_token(view, worst)

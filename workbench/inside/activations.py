@@ -168,7 +168,7 @@ def read_activations(
 ) -> Activations:
     """Measure what flows into every matrix: on 128 tokens of each text, or on one `passage`."""
     (opened,) = open_paged(model)
-    length = quick_length(opened) if window is None else window
+    length = quick_length(opened) if window is None and passage is None else window
     runs, spell = runs_of(opened, text, length, windows, passage)
     layout, tokens = opened.layout, token_rows(runs, spell)
     points = head_points(layout, max(len(ids) for _, ids in runs))

@@ -64,6 +64,8 @@ class Edit(Change):
     function: Editor = field(repr=False)
 
     def apply(self, model: M) -> M:
+        if not callable(self.function):
+            raise InputError(f"an edit must be a function of the value; got {self.function!r:.40}")
         return model.replace(edits={self.point: self.function})
 
 

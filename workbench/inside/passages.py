@@ -1,11 +1,13 @@
 """What a view is given, as a `Model` and token ids."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.core.errors import InputError
 from workbench.graph.config import Config
 from workbench.graph.step35 import Step35
@@ -19,6 +21,9 @@ from workbench.models.windows import cut_windows, text_tokens, window_length
 # Here a plain string is the text itself.
 TextOrTokens = str | Text | Tensor
 Runs = Sequence[tuple[str, Tensor]]  # each window, with its text's name
+
+
+_SOURCES = (str, os.PathLike, Checkpoint, Model, torch.nn.Module)
 
 
 def graph_config(source: GraphSource) -> Config | None:
@@ -45,6 +50,11 @@ def open_model(source: ModelSource) -> Model:
 
 def open_paged(*sources: ModelSource) -> list[Model]:
     """Open models to run side by side. Together they keep no more weights than one of them has."""
+    for each in (each for each in sources if not isinstance(each, _SOURCES)):
+        raise InputError(
+            f"need a model or its name, such as study.apply(recipe) or the .model of a what-if; "
+            f"got a {type(each).__name__}"
+        )
     given = [open_model(each) if isinstance(each, Step35) else each for each in sources]
     return load_within(given, None, torch.device("cpu"), share=1 / len(sources))
 
@@ -65,7 +75,7 @@ def encode(model: Model, passage: TextOrTokens, least: int = 1) -> tuple[Tensor,
     """Return a passage as [time] token ids, and the speller of its tokens."""
     if isinstance(passage, str | Text):
         ids, speller = token_ids(model, passage), Speller(model.tokenizer)
-    elif isinstance(passage, list | tuple) and any(isinstance(n, str | dict) for n in passage):
+    elif not isinstance(passage, Iterable) or any(isinstance(n, str | dict) for n in passage):
         raise InputError(f"need one passage, as a string or as token ids; got {passage!r:.60}")
     else:
         ids, speller = torch.atleast_1d(torch.as_tensor(passage).squeeze(0)).cpu(), Speller()
@@ -84,6 +94,10 @@ def runs_of(
     passage: TextOrTokens | None = None,
 ) -> tuple[Runs, Speller]:
     """Return evenly spaced windows of each text, or else all of one `passage`."""
+    if isinstance(text, str) and " " in text and not os.path.lexists(text):
+        raise InputError(
+            f"{text!r:.60}: no such file; if it is the text itself, give it as passage="
+        )
     if passage is None:
         spell, length = Speller(_tokenizer(model)), window_length(model, window)
         texts = as_texts(text, "evaluation")
@@ -91,6 +105,8 @@ def runs_of(
         return [(name, part.tokens) for name, parts in cuts for part in parts], spell
     if text is not None:
         raise InputError("give one of text and passage, not both")
+    if window is not None:
+        raise InputError("a passage is read whole, so it takes no window")
     ids, spell = encode(model, passage)
     return [(passage.name if isinstance(passage, Text) else "passage", ids)], spell
 

@@ -6,6 +6,7 @@ import pandas as pd
 from torch import Tensor
 
 from workbench.core import display
+from workbench.core.errors import check_count
 from workbench.inside.passages import TextOrTokens, encode, open_paged
 from workbench.models.comparable import check_comparable
 from workbench.models.load import ModelSource
@@ -29,9 +30,11 @@ class TokenKl(display.Result):
 
     def worst(self, count: int = 5) -> pd.DataFrame:
         """Return the tokens with the highest KL, each after the words that lead up to it."""
+        check_count("count", count)
         rows, pieces = self.tokens.nlargest(count, "kl"), self.tokens["token"]
         before = [repr("".join(pieces[max(at - 6, 0) : at])) for at in rows.index]
-        rows = rows.assign(after=before, token=rows["token"].map(repr))
+        names = display.whole_tokens(pieces)
+        rows = rows.assign(after=before, token=[repr(names[at]) for at in rows.index])
         return rows[["after", "token", "kl", "reference_guesses", "guesses"]]
 
     def summary(self) -> str:

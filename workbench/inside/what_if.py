@@ -61,7 +61,10 @@ def what_if(model: ModelSource, passage: TextOrTokens, *changes: Change) -> Effe
     original = changed = open_model(model)
     for change in changes:
         if not isinstance(change, Change):
-            raise InputError(f"need a Change, such as TopK(1); got {change!r}")
+            raise InputError(
+                f"need a Change, such as TopK(1); got a {type(change).__name__}. "
+                "A codec or recipe goes to weights.what_if"
+            )
         if isinstance(changed.module, Step35):
             changed = changed.with_backend(changed.backend.of(change.apply(changed.module)))
         else:

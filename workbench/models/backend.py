@@ -34,6 +34,19 @@ class Backend(ABC):
         self.module = module
         self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
         self.inputs: Mapping[MatrixInfo, tuple[InputEditor, ...]] = {}
+        self._for_experts: list[str] = []
+
+    def with_inputs(self, editors: Mapping[MatrixInfo, InputEditor]) -> Self:
+        """Return a copy in which these editors act after any that the matrices have."""
+        other = copy.copy(self)
+        if editors:
+            # The layout takes a run to find, which no editor may hear.
+            layout = other.layout
+            # Picks say which tokens an expert gets: in order, while its outputs are tapped.
+            other._for_experts = [p for p in (CHOICE, "ffn_moe_down") if layout.having(p)]
+        added = {live: (*self.inputs.get(live, ()), editor) for live, editor in editors.items()}
+        other.inputs = {**self.inputs, **added}
+        return other
 
     def forward(
         self, tokens: Tensor, trace: Trace | None = None, edits: Mapping[str, Editor] | None = None
@@ -55,9 +68,8 @@ class Backend(ABC):
                 rows = editor(rows, positions)
             return rows.view(x.shape)
 
-        # While their outputs are tapped, experts take their tokens in order.
         taps: dict[str, Editor] = {CHOICE: chosen, "ffn_moe_down": lambda outputs: outputs}
-        own = {f"{point}-*": tap for point, tap in taps.items() if self.layout.having(point)}
+        own = {f"{point}-*": taps[point] for point in self._for_experts}
         with Products(self.parameters, self.inputs, before=edited):
             return self._forward(tokens, trace, {**(edits or {}), **own})
 

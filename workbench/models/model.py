@@ -152,12 +152,9 @@ class Model(TensorSource):
         inputs: Mapping[str, InputEditor] | None = None,
     ) -> Self:
         """Return a copy with lasting `edits` of trace points, and of the `inputs` of matrices."""
-        backend, editors = self.backend.edited(edits or {}), inputs or {}
+        editors = inputs or {}
         new = {part.live: editors[name] for name in editors for part in self.names.parts[name]}
-        backend.inputs = {**backend.inputs} | {
-            live: (*backend.inputs.get(live, ()), editor) for live, editor in new.items()
-        }
-        return self.with_backend(backend)
+        return self.with_backend(self.backend.edited(edits or {}).with_inputs(new))
 
     def checked(self, logits: Tensor) -> Tensor:
         """Return its logits as float32 on the CPU, once they are known to be finite."""

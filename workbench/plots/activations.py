@@ -24,8 +24,9 @@ def channels(activations: Activations, matrix: str, *, ax: Axes | None = None) -
 
 
 @checked
-def massive(stream: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+def massive(stream: pd.DataFrame | Activations, *, ax: Axes | None = None) -> Axes:
     """Draw `Activations.stream`: each layer's largest output, on first tokens and on the others."""
+    stream = stream.stream if isinstance(stream, Activations) else stream
     style.check_columns(stream, ["layer", "position"], "over_median")
     ax = style.layer_axes(ax, (6.4, 3.8), "largest output (times the layer's median)")
     for number, (later, rows) in enumerate(stream.groupby(stream["position"] > 0)):

@@ -92,7 +92,11 @@ def recipe_scores(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         ax.errorbar(rows["kl"], places, xerr=rows.get("kl_se"), fmt="none", ecolor=color, lw=1)
     if "uniform_kl" in table:
         ax.axvline(table["uniform_kl"].mean(), **style.BOUND, label="even guessing")
-    ax.set(xscale="log", xlabel=f"{style.label('kl')}, ± 1 SE", ylim=(len(names) - 0.5, -0.5))
+    ax.set(
+        xscale="log",
+        xlabel=f"{style.label('kl')}, ± 1 standard error",
+        ylim=(len(names) - 0.5, -0.5),
+    )
     ax.xaxis.set_major_formatter("{x:g}")
     ax.set_yticks(range(len(names)), map(style.literal, names))
     ax.grid(axis="x", color="0.9")

@@ -63,7 +63,7 @@ class ActivationExplorer(Explorer):
             return Caption("No such matrix", f"in layer {values['layer']}.")
         return Caption(
             f"{row['channel_ratio']:,.1f} times the median channel",
-            f"is the RMS of input {row['channel']} of {row['matrix']}. The largest input, "
+            f"is how strong input {row['channel']} of {row['matrix']} is. The largest input, "
             f"{row['peak']:,.4g}, comes with {row['token']!r} at position {row['position']}, and "
             f"is {row['token_ratio']:,.1f} times the median token's.",
         )
@@ -79,7 +79,7 @@ class ActivationExplorer(Explorer):
         channels = Panel(
             "The strongest input channels of {role} in layer {layer}",
             Axis("", [""]),
-            Axis("rank", [str(rank + 1) for rank in range(count)]),
+            Axis("channel, strongest first", [str(rank + 1) for rank in range(count)]),
             [
                 Field("RMS", ratios, 1, unit="median channel = 1"),
                 Field("channel", each(lambda seen: np.argsort(-seen.rms)[:count].astype(str))),
@@ -94,7 +94,7 @@ class ActivationExplorer(Explorer):
         )
         tokens = Panel(
             "The tokens that light them",
-            Axis("rank", [str(rank + 1) for rank in range(lit)]),
+            Axis("channel, strongest first", [str(rank + 1) for rank in range(lit)]),
             Axis(),
             [Field("size", shares, 2, unit="largest input = 1"), Field("channel", names, 0)],
             Scale.ink(1),

@@ -53,7 +53,7 @@ class TokenExplorer(Explorer):
     def _caption(self, values: Values) -> Caption:
         found = self._on(values["passage"])[values["model"]]
         kl = f"{found.tokens['kl'].mean():.3g} nats per token"
-        return Caption(kl, f"is the KL with {values['model']}: {found.summary()}.")
+        return Caption(kl, f"is the mean KL of “{values['model']}”: {found.summary()}.")
 
     def _view(self, values: Values) -> Scene:
         tables = {name: found.tokens for name, found in self._on(values["passage"]).items()}
@@ -82,7 +82,7 @@ class TokenExplorer(Explorer):
         )
         captions = {(name,): self._caption({**values, "model": name}) for name in tables}
         return Scene(
-            [grid, token_bars("KL with {model} (nats)", [each], ["model"])],
+            [grid, token_bars("KL of “{model}” (nats)", [each], ["model"])],
             [Pick("model", [*tables])],
             list(tables[values["model"]]["token"]),
             by=["model"],

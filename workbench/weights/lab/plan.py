@@ -117,9 +117,12 @@ def _checked_inputs(engine: Engine, lines: Recipe, select: Patterns | None) -> d
     source, names = engine.source, engine.model.names
     for part in (p for p in select_parts(source, lines.patterns) if p not in source.matrices):
         raise InputError(f"{part} shares its inputs with its whole matrix; name that instead")
-    chosen = None if select is None else set(source.select(select))
-    codecs = {n: c for n, c in lines.codecs(source).items() if chosen is None or n in chosen}
-    codecs = {name: codec for name, codec in codecs.items() if name in names.parts}  # else unused
+    tied = names.aliases.values()
+    tables = {n for n, info in names.matrices.items() if info.kind == "embedding" and n not in tied}
+    chosen = {*source.select("*" if select is None else select)} & names.parts.keys() - tables
+    codecs = {name: codec for name, codec in lines.codecs(source).items() if name in chosen}
+    if not codecs and any(lines.values()):
+        raise InputError(f"{lines.label}: selects no inputs to round; an embedding has none")
     for name, codec in codecs.items():
         product = names.parts_in[names.parts[name][0].live.name]
         for other in (part.matrix for part in product if codecs.get(part.matrix) != codec):

@@ -51,17 +51,19 @@ class Recipe(ReadOnly[Selection, Codec | None]):
         activations: Lines = (),
         cache: Codec | Mapping[str, Codec | None] | None = None,
     ) -> None:
+        if isinstance(activations, Codec):
+            raise InputError('name the matrices too, as in activations={"mlp": Rounding(8)}')
         self.name = name
         self._entries: dict[Selection, Codec | None] = _entries(lines)
-        inherited = (lines._activations, lines.cache) if isinstance(lines, Recipe) else ({}, {})
+        inherited = (lines._activations, lines._cache) if isinstance(lines, Recipe) else ({}, {})
         self._activations: dict[Selection, Codec | None]
         self._activations = _entries([*inherited[0].items(), *_entries(activations).items()])
-        parts = (
-            cache if isinstance(cache, Mapping) else dict.fromkeys(CACHED if cache else (), cache)
-        )
-        for part in parts:
+        if not isinstance(cache, Mapping):
+            cache = dict.fromkeys(() if cache is None else CACHED, cache)
+        for part in cache:
             check_choice("a part of the cache", part, CACHED)
-        merged = {**inherited[1], **parts}
+        merged = {**inherited[1], **cache}
+        self._cache: dict[str, Codec | None] = merged  # None undoes an earlier recipe's codec
         self.cache: dict[str, Codec] = {p: c for p in CACHED if (c := merged.get(p)) is not None}
         for codec in filter(None, [*self._activations.values(), *self.cache.values()]):
             check_codec(codec)
@@ -107,7 +109,7 @@ class Recipe(ReadOnly[Selection, Codec | None]):
     def __or__(self, later: Lines) -> "Recipe":
         later = Recipe(later)
         activations = [*self._activations.items(), *later._activations.items()]
-        lines, cache = [*self.items(), *later.items()], self.cache | later.cache
+        lines, cache = [*self.items(), *later.items()], self._cache | later._cache
         return Recipe(lines, activations=activations, cache=cache)
 
     @classmethod
