@@ -179,3 +179,7 @@ def test_explorers_show_the_what_if_that_their_controls_describe(bundled):
     expected = step35.what_if(bundled, "A short one", step35.DropExpert(3, layer=2)).tokens
     assert routes.table().loss_after[1:].tolist() == expected.loss_after.tolist()
     assert routes.status.value == ""
+
+
+def test_a_lone_id_is_a_passage_of_one_token(flash):
+    assert step35.read_heads(flash, IDS[0]).tokens == [f"<{IDS[0]}>"]

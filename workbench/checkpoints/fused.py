@@ -66,3 +66,9 @@ def select_parts(catalog: Catalog, patterns: Patterns | None) -> list[str]:
         return catalog.select(patterns)
     rest = [pattern for pattern in listed if pattern and pattern not in named]
     return [*(catalog.select(rest) if rest else ()), *match(parts, named, catalog.name)]
+
+
+def matching(catalog: Catalog, pattern: str) -> list[str]:
+    """Return the matrices or parts that a pattern selects. A whole name needs no search."""
+    is_whole = isinstance(pattern, str) and pattern in catalog.matrices
+    return [pattern] if is_whole else select_parts(catalog, pattern)

@@ -190,8 +190,9 @@ def read_activations(
     def listening(first: int | None) -> Model:
         return opened.replace(inputs={n: partial(hear, live, first) for n, live in holders.items()})
 
+    summing = listening(None)
     for _, ids in progress(runs, "measuring channels"):
-        listening(None).trace(ids)
+        summing.trace(ids)
     firsts = tokens.index[tokens["position"] == 0]
     for first, (_, ids) in zip(firsts, progress(runs, "following tokens"), strict=True):
         listening(first).logits(ids, trace=(trace := Trace("l_out", *points)))

@@ -1,5 +1,6 @@
 """Changes for `what_if`. Each gives a new model, which shares the weights it leaves alone."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from workbench.core.errors import InputError, check_choice, check_count
@@ -156,12 +156,14 @@ class ZeroRouterBias(Change):
         if isinstance(model, Step35):
             names = [f"blk.{n}.exp_probs_b.bias" for n in chosen]
             return model.replace(tensors={n: model.get_parameter(n).detach() * 0 for n in names})
-        model = _with_settings(model, **{f"no bias in layer {n}": None for n in chosen})
-        for module in (each for n in chosen for each in model.backend.layers()[1][n].modules()):
-            for name in ROUTER_BIASES:
-                if isinstance(bias := getattr(module, name, None), Tensor):
-                    setattr(module, name, torch.nn.Parameter(bias * 0, requires_grad=False))
-        return model
+        prefix, layers = model.backend.layers()
+        zeros = {
+            f"{prefix}.{n}.{name}": copy.deepcopy(bias).requires_grad_(False).zero_()
+            for n in chosen
+            for name, bias in layers[n].state_dict(keep_vars=True).items()
+            if name.endswith(ROUTER_BIASES)
+        }
+        return _with_settings(model, **zeros)
 
 
 @dataclass(frozen=True)

@@ -71,11 +71,15 @@ def token_ids(model: Model, passage: str | Text) -> Tensor:
     return torch.cat([model.start_tokens, text_tokens(model, text)])
 
 
+def _is_of_numbers(given: object) -> bool:
+    return isinstance(given, Iterable) and not any(isinstance(n, str | dict) for n in given)
+
+
 def encode(model: Model, passage: TextOrTokens, least: int = 1) -> tuple[Tensor, Speller]:
     """Return a passage as [time] token ids, and the speller of its tokens."""
     if isinstance(passage, str | Text):
         ids, speller = token_ids(model, passage), Speller(model.tokenizer)
-    elif not isinstance(passage, Iterable) or any(isinstance(n, str | dict) for n in passage):
+    elif not isinstance(passage, Tensor) and not _is_of_numbers(passage):
         raise InputError(f"need one passage, as a string or as token ids; got {passage!r:.60}")
     else:
         ids, speller = torch.atleast_1d(torch.as_tensor(passage).squeeze(0)).cpu(), Speller()

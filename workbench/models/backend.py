@@ -34,16 +34,12 @@ class Backend(ABC):
         self.module = module
         self.parameters: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
         self.inputs: Mapping[MatrixInfo, tuple[InputEditor, ...]] = {}
-        self._for_experts: list[str] = []
 
     def with_inputs(self, editors: Mapping[MatrixInfo, InputEditor]) -> Self:
         """Return a copy in which these editors act after any that the matrices have."""
-        other = copy.copy(self)
         if editors:
-            # The layout takes a run to find, which no editor may hear.
-            layout = other.layout
-            # Picks say which tokens an expert gets: in order, while its outputs are tapped.
-            other._for_experts = [p for p in (CHOICE, "ffn_moe_down") if layout.having(p)]
+            _ = self.layout  # finding it takes a run, which must come before any edited one
+        other = copy.copy(self)
         added = {live: (*self.inputs.get(live, ()), editor) for live, editor in editors.items()}
         other.inputs = {**self.inputs, **added}
         return other
@@ -68,8 +64,9 @@ class Backend(ABC):
                 rows = editor(rows, positions)
             return rows.view(x.shape)
 
+        # Picks say which tokens an expert gets: in order, while its outputs are tapped.
         taps: dict[str, Editor] = {CHOICE: chosen, "ffn_moe_down": lambda outputs: outputs}
-        own = {f"{point}-*": taps[point] for point in self._for_experts}
+        own = {f"{point}-*": tap for point, tap in taps.items() if self.layout.having(point)}
         with Products(self.parameters, self.inputs, before=edited):
             return self._forward(tokens, trace, {**(edits or {}), **own})
 
@@ -121,8 +118,11 @@ class TransformersBackend(Backend):
         return logits
 
     @cached_property
-    @torch.no_grad()
     def _found(self) -> tuple[Layout, list[Site]]:
+        return self._find()
+
+    @torch.no_grad()
+    def _find(self) -> tuple[Layout, list[Site]]:
         def run(count: int) -> None:
             tokens = torch.arange(1, count + 1, device=self.module.device) % self.vocabulary
             self._run(tokens[None], eagerly=True, cached=True)
@@ -145,14 +145,17 @@ class TransformersBackend(Backend):
         return other
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
-        """Return a copy in which each module and config that has one of these has its new value."""
-        other = self.of(self.module_with({}))
-        other.settings = {**self.settings, **settings}
-        vars(other).pop("_found", None)
-        for owner in (other.module.config.get_text_config(), *other.module.modules()):
-            for name, value in settings.items():
+        """Return a copy with new attributes, each by its path or else wherever it is found."""
+        module = self.module_with({})
+        everywhere = [module.config.get_text_config(), *module.modules()]
+        for setting, value in settings.items():
+            path, _, name = setting.rpartition(".")
+            for owner in [module.get_submodule(path)] if path else everywhere:
                 if getattr(owner, name, None) is not None:
                     setattr(owner, name, value)
+        other = self.of(module)
+        other.settings = {**self.settings, **settings}
+        other._found = other._find()
         return other
 
     def layers(self) -> tuple[str, list[torch.nn.Module]]:

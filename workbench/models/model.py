@@ -12,12 +12,7 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.shards import check_dtype, pending_tensors, split_by_size, write_folder
-from workbench.checkpoints.tensors import (
-    Catalog,
-    TensorSource,
-    check_device,
-    check_finite,
-)
+from workbench.checkpoints.tensors import Catalog, TensorSource, check_device, check_finite
 from workbench.checkpoints.tokenizers import transformers_errors
 from workbench.core.errors import InputError, check_count, naming
 from workbench.core.files import StrPath, as_path, atomic_folder
@@ -117,11 +112,6 @@ class Model(TensorSource):
     @property
     def edits(self) -> Edits:
         return self.backend.edits
-
-    @property
-    def is_edited(self) -> bool:
-        """Whether it runs otherwise than its weights and its stored config say."""
-        return bool(self.edits or self.backend.inputs or self.backend.settings)
 
     def logits(
         self,
@@ -236,19 +226,16 @@ class Model(TensorSource):
             stored, name = graph.origin.checkpoint, self.name
             if stored is None or stored.keys:
                 raise InputError(f"{name}: a graph saves only if it came from a checkpoint folder")
-        self.check_unedited()
+        if self.edits or self.backend.inputs or self.backend.settings:
+            raise InputError(
+                f"{self.name}: only its weights can be saved, not its edits or config, nor the "
+                "rounding of its activations or cache"
+            )
         if isinstance(stored, Checkpoint) and not stored.keys:
             self._save_like(stored, folder, dtype)
         else:
             self._save_module(folder, dtype)
         return as_path(folder)
-
-    def check_unedited(self) -> None:
-        if self.is_edited:
-            raise InputError(
-                f"{self.name}: only its weights can be saved, not its edits or config, nor the "
-                "rounding of its activations or cache"
-            )
 
     def _save_like(self, checkpoint: Checkpoint, folder: StrPath, dtype: str) -> None:
         """Save in a checkpoint's layout, and copy what the model lacks, such as a vision tower."""

@@ -30,7 +30,7 @@ from workbench.models.model import Model
 from workbench.models.stages import Stages, is_small
 from workbench.models.texts import Text, Texts, default_texts
 from workbench.weights.calibration.calibrate import Calibration
-from workbench.weights.calibration.layerwise import Layerwise, Weighting
+from workbench.weights.calibration.layerwise import Layerwise, Weighting, Windows
 from workbench.weights.calibration.storage import fingerprints
 from workbench.weights.calibration.windows import BLEND, Reading, draw_unseen
 from workbench.weights.settings import DEFAULTS
@@ -150,6 +150,11 @@ class Engine:
     def calibration(self) -> Calibration:
         """The statistics of every matrix, with sensitivities. The first use runs the model."""
         return self.given or self._measured(self.planned_calibration)
+
+    @cached_property
+    def unseen(self) -> Windows:
+        """Windows that no codec was fitted to. A saved calibration has no text, and gets ours."""
+        return self.planned_calibration.unseen or draw_unseen(self.model, (), ())
 
     @property
     def calibrating_bytes(self) -> int:

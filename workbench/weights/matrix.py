@@ -10,7 +10,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from workbench.checkpoints.fused import fused, part_names, part_rows, select_parts, whole_of
+from workbench.checkpoints.fused import (
+    fused,
+    matching,
+    part_names,
+    part_rows,
+    select_parts,
+    whole_of,
+)
 from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.tensors import TensorSource, check_finite, several
@@ -166,14 +173,12 @@ def open_source(source: Source) -> TensorSource:
 def load_matrix(source: Source, name: str, calibration: Calibration | None = None) -> Matrix:
     """Read one matrix of a checkpoint or live model, by name or by a pattern that fits only it."""
     source = open_source(source)
-    found = [] if isinstance(name, str) and name in source.matrices else select_parts(source, name)
-    if len(found) == 1 and found[0] not in source.matrices:
+    if len(found := matching(source, name)) > 1:
+        raise several(source.name, name, found)
+    if (info := source.matrices.get(found[0])) is None:
         whole = load_matrix(source, whole_of(source, found[0]), calibration)
         rows = part_rows(fused(source)[whole.name], whole.shape[0])
         return whole.part(rows[part_names(whole.name).index(found[0])], found[0])
-    if len(found) > 1:
-        raise several(source.name, name, found)
-    info = source.find(name)
     inputs = held_out = None
     if calibration:
         check_calibration(calibration)

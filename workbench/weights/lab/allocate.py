@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from workbench.checkpoints.fused import whole_of
+from workbench.checkpoints.fused import matching, whole_of
 from workbench.checkpoints.names import Patterns, without_expert
 from workbench.checkpoints.tensors import TensorSource
 from workbench.checkpoints.wbk import weight_count
@@ -23,7 +23,7 @@ from workbench.weights.codecs.ggml import GgmlBlocks
 from workbench.weights.lab.costs import Cost, Costs
 from workbench.weights.lab.measure import model_bytes
 from workbench.weights.lab.predict import costs_of
-from workbench.weights.lab.recipe import Lines, Recipe, matching, weights_only
+from workbench.weights.lab.recipe import Lines, Recipe, weights_only
 from workbench.weights.lab.routing import Floats
 
 _MOST_CODECS = 250  # the knapsack notes each choice in a byte

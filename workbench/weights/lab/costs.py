@@ -23,7 +23,6 @@ from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.models.windows import TokenWindow, evenly_spaced, window_length
 from workbench.weights.calibration.stats import InputStats, importance_sample
-from workbench.weights.calibration.windows import draw_unseen
 from workbench.weights.codecs.codec import Codec, run_codec
 from workbench.weights.codecs.gptq import Gptq
 from workbench.weights.codecs.rounding import Rounding
@@ -187,9 +186,7 @@ class Costs:
 
     @cached_property
     def _unseen(self) -> list[TokenWindow]:
-        """Windows that no codec was fitted to. A saved calibration has no text, and gets ours."""
-        windows = self.engine.calibration.unseen or draw_unseen(self.engine.model, (), ())
-        return [TokenWindow(tokens, 1) for _, tokens in windows if len(tokens) > 1]
+        return [TokenWindow(tokens, 1) for _, tokens in self.engine.unseen if len(tokens) > 1]
 
     def of_change(self, name: str, changed: Tensor) -> float:
         """Return the KL that these weights would add in the matrix's place."""

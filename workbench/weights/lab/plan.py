@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.models.layout import KEYS, VALUES
 from workbench.models.model import Model
-from workbench.weights.calibration.windows import draw_unseen
 from workbench.weights.codecs.by_token import KeptFirst
 from workbench.weights.codecs.codec import Codec, Wrapper, run_codec
 from workbench.weights.codecs.hadamard import Hadamard
@@ -62,7 +61,7 @@ class Plan:
     def rounds_activations(self) -> bool:
         return bool(self.inputs or self.cache)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Hash all but the weights' codecs."""
         return digest(self.inputs, self.cache, _CODE, CODEC_CODE) * self.rounds_activations
@@ -179,8 +178,7 @@ def _input_peaks(engine: Engine) -> dict[str, Tensor]:
 
     parts = model.names.parts.items()
     listening = model.replace(inputs={name: partial(hear, own[0].live.name) for name, own in parts})
-    windows = engine.planned_calibration.unseen or draw_unseen(model, (), ())
-    for _, tokens in progress(windows, "reading peaks"):
+    for _, tokens in progress(engine.unseen, "reading peaks"):
         listening.trace(tokens)
     engine.cache.write_tensors(key, peaks)
     return peaks

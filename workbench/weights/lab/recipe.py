@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.checkpoints.fused import fused, part_names, select_parts
+from workbench.checkpoints.fused import fused, matching, part_names, select_parts
 from workbench.checkpoints.names import Patterns
 from workbench.checkpoints.tensors import Catalog
 from workbench.core import display
@@ -242,11 +242,6 @@ def steps_in(codec: Codec) -> Iterator[Codec]:
 
 def label_of(codec: Codec | None) -> str:
     return ORIGINAL if codec is None else codec.label
-
-
-def matching(catalog: Catalog, pattern: str) -> Sequence[str]:
-    """Return the matrices or parts that a pattern selects. A whole name needs no search."""
-    return [pattern] if pattern in catalog.matrices else select_parts(catalog, pattern)
 
 
 def _entries(lines: Lines) -> dict[Selection, Codec | None]:
