@@ -9,7 +9,7 @@ import torch
 from builders import TINY_LLAMA, edit_tensors
 from miniatures import EXPERTS, FAMILIES, HEAD, miniature
 
-from workbench import InputError, Study, convert, inside, models, step35, weights, widgets
+from workbench import InputError, Study, convert, inside, models, notebook, step35, weights, widgets
 from workbench.models.paging import Paged
 
 IDS = torch.randint(1, 1000, (23,), generator=torch.Generator().manual_seed(0))
@@ -22,6 +22,18 @@ MORE = {
     "olmoe": EXPERTS | {"num_experts": 4},
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
     "glm4_moe": HEAD | EXPERTS | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1},
+}
+UNUSUAL = {
+    "bitnet": {"num_key_value_heads": 4},  # a norm lies between its heads and their projection
+    "bert": {"is_decoder": True},  # the projection is outside its attention module
+    "modernbert-decoder": {"num_key_value_heads": 4},  # its head is named "decoder"
+    "jetmoe": {"kv_channels": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "hrm_text": HEAD | {"num_key_value_heads": 4},
+    "deepseek_v4": HEAD
+    | EXPERTS
+    | {"n_routed_experts": 4, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16}
+    | {"index_n_heads": 2, "index_head_dim": 8, "index_topk": 8},
+    "inkling_text": HEAD | EXPERTS | {"n_routed_experts": 4},
 }
 KINDS = [*dict.fromkeys([*FAMILIES, *MORE])]
 ATTENDING = [kind for kind in KINDS if not kind.startswith("mamba")]
@@ -36,7 +48,8 @@ def family(tmp_path_factory):
 
     def family(kind):
         if kind not in made:
-            theirs = miniature(kind, folder := tmp_path_factory.mktemp(kind), **MORE.get(kind, {}))
+            config = (MORE | UNUSUAL).get(kind, {})
+            theirs = miniature(kind, folder := tmp_path_factory.mktemp(kind), **config)
             theirs.config._attn_implementation = "eager"
             made[kind] = models.load_model(folder), theirs.requires_grad_(False), folder
         return made[kind]
@@ -108,6 +121,43 @@ def test_shutting_a_head_equals_zeroing_its_output_columns(family, kind):
     expected = model.with_matrices({name: weight}).logits(IDS)
     torch.testing.assert_close(effect.model.logits(IDS), expected)
     assert effect.row()["kl"] > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "role"), [("bitnet", "v_proj"), ("bert", "value"), ("modernbert-decoder", "v_proj")]
+)
+def test_shutting_a_head_equals_zeroing_its_values_whatever_follows_it(family, kind, role):
+    model, theirs, _ = family(kind)
+    theirs = copy.deepcopy(theirs)
+    values = [module for name, module in theirs.named_modules() if name.endswith(role)][1]
+    for parameter in values.parameters():
+        parameter.view(4, -1)[2] = 0
+    shut, expected = inside.ShutHead(2, layer=1).apply(model), theirs(IDS[None]).logits[0]
+    torch.testing.assert_close(shut.logits(IDS), expected, atol=1e-4, rtol=0)
+    assert (model.logits(IDS) - expected).abs().max() > 0.01
+
+
+def test_a_projection_whose_rows_are_not_tokens_is_no_trace_point(family):
+    assert not family("jetmoe")[0].layout.having("attn_out")
+    assert family("bitnet")[0].layout.having("attn_out") == [0, 1]
+
+
+@pytest.mark.parametrize("experts", [11, 12])
+def test_a_router_as_wide_as_the_short_run_is_not_taken_for_attention(tmp_path, experts):
+    miniature("qwen3_next", tmp_path, num_experts=experts)
+    layout = models.load_model(tmp_path).layout
+    assert (layout.heads, layout.moe_layers, layout.experts) == ((0, 4), [0, 1], experts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("hrm_text", r"attends \d+ times"), ("deepseek_v4", "more than tokens")]
+)
+def test_attention_that_one_map_cannot_show_is_refused(family, capsys, kind, reason):
+    model, _, _ = family(kind)
+    with pytest.raises(InputError, match=f"{kind} cannot be traced: layer 0 .*{reason}"):
+        inside.read_heads(model, IDS)
+    assert not notebook.has(model, "attention")
+    assert f"Skipped: {kind} cannot be traced" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ROUTED)
@@ -204,6 +254,7 @@ def test_a_learnt_sink_takes_what_the_closed_form_says(family):
         ("gpt_neo", lambda m: inside.what_if(m, IDS, inside.Window(3)), "no sliding window"),
         ("gpt2", lambda m: inside.what_if(m, IDS, inside.Clamp(1)), "on the Step35 graph"),
         ("gpt2", lambda m: m.trace(IDS, "Qcur"), "trace points"),
+        ("inkling_text", lambda m: inside.read_routes(m, IDS), "logits were not found"),
         ("mixtral", lambda m: inside.what_if(m, IDS, inside.TopK(5)), "4 experts are left"),
     ],
 )

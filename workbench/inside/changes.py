@@ -5,7 +5,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
@@ -14,7 +13,7 @@ from workbench.core.errors import InputError, check_choice, check_count
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor
 from workbench.models.backend import TransformersBackend
-from workbench.models.layout import BIASED, GATE, Layout
+from workbench.models.layout import ATTENTION, BIASED, GATE, Layout
 from workbench.models.model import Model
 from workbench.models.sites import ROUTER_BIASES
 
@@ -94,23 +93,22 @@ class ForceGate(Change):
 
 @dataclass(frozen=True)
 class ShutHead(Change):
-    """Set one head's output to zero, with or without a gate. None means in every layer."""
+    """Let one head read no token, so that its output is zero. None means in every layer."""
 
     head: int
     _: KW_ONLY
     layer: int | None = None
 
     def apply(self, model: M) -> M:
-        layout, edits = layout_of(model), {}
-        for n in chosen_layers(self.layer, layout.attention_layers, "attention"):
-            check_choice("head", self.head, range(layout.heads[n]))
-            point = "attn_gated" if n in layout.gated_layers else "attn_out"
-            edits[f"{point}-{n}"] = partial(self._shut, layout.heads[n])
-        return model.replace(edits=edits)
+        layout = layout_of(model)
+        chosen = chosen_layers(self.layer, layout.attention_layers, "attention")
+        check_choice("head", self.head, range(min(layout.heads[number] for number in chosen)))
+        # Some families mix or normalise their heads before the projection, so its input won't do.
+        return model.replace(edits={f"{ATTENTION}-{n}": self._shut for n in chosen})
 
-    def _shut(self, heads: int, outputs: Tensor) -> Tensor:
-        outputs.unflatten(-1, (heads, -1))[:, :, self.head] = 0
-        return outputs
+    def _shut(self, attention: Tensor) -> Tensor:
+        attention[:, self.head] = 0
+        return attention
 
 
 @dataclass(frozen=True)

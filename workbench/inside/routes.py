@@ -211,6 +211,8 @@ def survey_routes(
 
 def _record(model: Model, runs: Runs, spell: Speller) -> Routes:
     layers = chosen_layers(None, model.layout.moe_layers, "experts")
+    if model.layout.having(_STAGES["logits"]) != layers:
+        raise InputError(f"{model.name}: its routers' logits were not found")
     points = [point for point in _STAGES.values() if model.layout.having(point)]
     blocks = model.module.config.layers if isinstance(model.module, Step35) else ()
     clamped = {

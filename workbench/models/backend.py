@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.checkpoints.tokenizers import transformers_errors
-from workbench.core.errors import InputError
+from workbench.core.errors import InputError, naming
 from workbench.core.progress import progress
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Edits, Tap, Trace, points_matching
@@ -128,9 +128,9 @@ class TransformersBackend(Backend):
             self._run(tokens[None], eagerly=True, cached=True)
 
         config, what = self.module.config, f"{self.module.config.model_type} cannot be traced"
-        if not (layers := self.layers()[1]):
-            raise InputError(f"{what}: it has no list of layers")
-        with transformers_errors(what):
+        with transformers_errors(what), naming(what):
+            if not (layers := self.layers()[1]):
+                raise InputError("it has no list of layers")
             return find_sites(config.get_text_config(), layers, run)
 
     @property
@@ -160,9 +160,10 @@ class TransformersBackend(Backend):
 
     def layers(self) -> tuple[str, list[torch.nn.Module]]:
         """Return the name of its list of layers, and the layers; none if they are not found."""
-        lists = (
-            m for m in self.module.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)
-        )
+        decoder = self.module.get_decoder()
+        if decoder is self.module.get_output_embeddings():  # ModernBERT names its head so
+            decoder = self.module.base_model
+        lists = (m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList))
         found = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=None)
         name = next((name for name, each in self.module.named_modules() if each is found), "")
         return name, list(found or [])

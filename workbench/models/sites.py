@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench.core.errors import InputError
 from workbench.graph.trace import Tap
 from workbench.models import tracing
 from workbench.models.layout import ATTENTION, BIASED, CHOICE, GATE, KEYS, VALUES, Layout
@@ -74,12 +75,21 @@ def _within(event: _Event, module: str) -> bool:
     return f"{event.module}.".startswith(f"{module}.")
 
 
+def _attends(event: _Event) -> bool:
+    """Return whether this is a softmax over tokens for each head. A router's has no heads."""
+    if event.function != "softmax" or len(shape := event.shapes[0]) < 3:
+        return False
+    return shape[:-2] != (1,) and shape[-2] == _TOKENS <= shape[-1]
+
+
 def _attention_sites(record: _Record, layer: nn.Module) -> tuple[list[Site], _Event | None]:
     """Return a layer's sites in attention, and its softmax."""
-    square = [(_TOKENS, _TOKENS), (_TOKENS, _TOKENS + 1)]
-    found = (e for e in record.events if e.function == "softmax" and e.shapes[0][-2:] in square)
-    if not (softmax := next(found, None)):
+    if not (found := [*filter(_attends, record.events)]):
         return [], None
+    if len(found) > 1:
+        raise InputError(f"layer {record.layer} attends {len(found)} times in one pass")
+    if (softmax := found[0]).shapes[0][-1] > _TOKENS + 1:  # one more is a learnt sink
+        raise InputError(f"layer {record.layer} attends to more than tokens")
     later = [e for e in record.events[record.events.index(softmax) :] if _within(e, softmax.module)]
     gates = [e for e in later if e.function == "sigmoid" and e.shapes[0][:2] == (1, _TOKENS)]
     weighted = [e for e in later if hasattr(layer.get_submodule(e.module), "weight")]
@@ -88,7 +98,7 @@ def _attention_sites(record: _Record, layer: nn.Module) -> tuple[list[Site], _Ev
     if gates:
         gating = partial(tracing.tap_gate, math.prod(softmax.shapes[0][:-2]))
         sites.append(record.site(gates[0], gating, "attn_gate", GATE))
-    if weighted:  # the last is the heads' projection
+    if weighted and weighted[-1].shapes[0][:2] == (1, _TOKENS):  # the heads' projection
         point = "attn_gated" if gates else "attn_out"
         sites.append(record.site(weighted[-1], partial(tracing.tap_input, point), point))
     return sites, softmax
