@@ -43,16 +43,13 @@ def has(model: ModelSource, part: str) -> bool:
     if isinstance(model, str | os.PathLike) and (config := graph_config(model)):
         name, layout = hub.display_name(model), Layout.of(config)
     else:
-        (opened,) = open_paged(model)
-        try:
-            name, layout = opened.name, opened.layout
-        except InputError as error:
-            say(f"{SKIPPED}{error}.")
-            return False
-    if not (found := bool(_PARTS[part](layout))):
+        name, layout = (opened := open_paged(model)[0]).name, None
+    with skipping():  # also a model that cannot be traced
+        if _PARTS[part](layout or opened.layout):
+            return True
         lack = {"graph": "is not on the Step35 graph", "clamps": "has no clamps of Step35's kind"}
-        say(f"{SKIPPED}{name} {lack.get(part, f'has no {part}')}.")
-    return found
+        raise InputError(f"{name} {lack.get(part, f'has no {part}')}")
+    return False
 
 
 @contextmanager
