@@ -5,9 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from workbench.core.errors import InputError
+from workbench.core.sizes import parse_size
 
 MODEL = "a hub id, a checkpoint folder, or a .safetensors, .gguf or .wbk file"
 COLUMN = "the column or field to read from a JSONL, CSV or Parquet text; repeat it to join several"
+TEXT = "plain text, JSONL, CSV, Parquet or a folder; repeatable; default: our own four texts"
+MEMORY = "the most that the process may hold, such as 8GB; default: most of what is free"
+DEVICE = "where the model runs, such as cuda; default: cpu"
 
 Commands = Any  # argparse keeps this type private
 
@@ -29,6 +33,13 @@ def group(commands: Commands, name: str, purpose: str) -> Commands:
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text, "it")
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def texts(paths: list[str] | None, column: list[str] | None) -> Any:

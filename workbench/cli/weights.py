@@ -1,24 +1,31 @@
-"""compress, calibrate, restore, heal and evaluate."""
+"""compress, calibrate, restore and heal."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
-from workbench.cli.common import COLUMN, MODEL, Commands, command, given, texts
+from workbench.cli import evaluate
+from workbench.cli.common import (
+    COLUMN,
+    DEVICE,
+    MEMORY,
+    MODEL,
+    TEXT,
+    Commands,
+    command,
+    given,
+    size,
+    texts,
+)
 from workbench.core.errors import InputError, check_choice
 from workbench.core.files import check_output
-from workbench.core.sizes import parse_size
 
 _METHODS = {
     ".gguf": ("blocks",),
     ".wbk": ("entropy", "data-free"),
     ".genesis": ("svd", "fast-svd", "whitened"),
 }
-_TEXT = "plain text, JSONL, CSV, Parquet or a folder; repeatable; default: our own four texts"
-_MEMORY = "the most that the process may hold, such as 8GB; default: most of what is free"
 _SAVED = (".safetensors", ".calibration")
-_DEVICE = "where the model runs, such as cuda; default: cpu"
 _RANKS = ("rank", "energy", "residual_rank", "select")
 _ONLY_FOR = {
     **dict.fromkeys(_RANKS, (".genesis",)),
@@ -36,7 +43,7 @@ def add_commands(commands: Commands) -> None:
         metavar="OUT",
         help="OUT.gguf: runs in llama.cpp; OUT.wbk: smaller; OUT.genesis: factors",
     )
-    add("--size", type=_size, help="the most that OUT may take, such as 60MB, 4G or 3.5GiB")
+    add("--size", type=size, help="the most that OUT may take, such as 60MB, 4G or 3.5GiB")
     add("--bits", type=float, metavar="B", help="the same, per weight; default for .wbk: 4")
     add(
         "--method",
@@ -79,30 +86,14 @@ def add_commands(commands: Commands) -> None:
     add("file", metavar="FILE", help="a .wbk or .genesis file")
     add("out", metavar="OUT", help="the same kind of file, larger by the adapter")
     add("--teacher", metavar="MODEL", help="the original to imitate; without it, learn --text")
-    add("--text", action="append", metavar="FILE", help=_TEXT)
+    add("--text", action="append", metavar="FILE", help=TEXT)
     add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--base", metavar="MODEL", help="what a .genesis file lacks; default: the teacher")
     add("--rank", type=int, metavar="R", help="default: 2")
     add("--steps", type=int, metavar="N", help="one window each; default: 100")
-    add("--device", help=_DEVICE)
+    add("--device", help=DEVICE)
 
-    add = command(
-        commands, "evaluate", _evaluate, "score a model, alone or against a reference"
-    ).add_argument
-    add("model", metavar="MODEL", help=MODEL)
-    add("--reference", metavar="MODEL", help="adds KL and top-1 agreement")
-    add("--versus", metavar="MODEL", help="score this one too, and give the paired differences")
-    add("--answers-only", action="store_true", help="of chats, score only what the assistant says")
-    add("--text", action="append", metavar="FILE", help=_TEXT)
-    add("--column", action="append", metavar="NAME", help=COLUMN)
-    add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
-    add(
-        "--windows", type=_window_count, default=4, metavar="N", help="per text, or all; default: 4"
-    )
-    add("--stride", type=int, metavar="TOKENS", help="between windows; default: no overlap")
-    add("--memory", type=_size, help=_MEMORY)
-    add("--device", help=_DEVICE)
-    add("--json", action="store_true", help="print the result as JSON")
+    evaluate.add_command(commands)
 
 
 def _add_calibration_flags(parser: argparse.ArgumentParser, or_else: str) -> None:
@@ -111,22 +102,9 @@ def _add_calibration_flags(parser: argparse.ArgumentParser, or_else: str) -> Non
     add("--tokens", type=int, metavar="N", help="to calibrate on; default: 16,384 to 32,768")
     add("--blend", type=float, metavar="SHARE", help="of default text beside yours; default: 0.25")
     add("--column", action="append", metavar="NAME", help=COLUMN)
-    add("--memory", type=_size, help=_MEMORY)
+    add("--memory", type=size, help=MEMORY)
     add("--seed", type=int, metavar="N", help="chooses the windows; default: 0")
-    add("--device", help=_DEVICE)
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text, "it")
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _window_count(text: str) -> int | None:
-    if text != "all" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor all")
-    return None if text == "all" else int(text)
+    add("--device", help=DEVICE)
 
 
 def _compress(arguments: argparse.Namespace) -> None:
@@ -234,30 +212,3 @@ def _heal(arguments: argparse.Namespace) -> None:
     options = given(arguments, "teacher", "base", "rank", "steps", "device")
     options["text"] = texts(arguments.text, arguments.column)
     print(weights.heal(arguments.file, arguments.out, **options))
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    from workbench import models
-
-    options = {
-        name: getattr(arguments, name) for name in ("window", "windows", "stride", "answers_only")
-    }
-    options |= given(arguments, "memory", "device") | {
-        "text": texts(arguments.text, arguments.column)
-    }
-    if arguments.versus is not None:
-        models.open_checkpoint(arguments.versus)  # a wrong name should not wait for the first score
-    result = models.evaluate(arguments.model, arguments.reference, **options)
-    if arguments.versus is None:
-        print(result.to_json() if arguments.json else result)
-        return
-    other = models.evaluate(arguments.versus, arguments.reference, **options)
-    table = result.minus(other)
-    if arguments.json:
-        record = json.loads(result.to_json()) | {"versus": json.loads(other.to_json())}
-        record["differences"] = json.loads(table.to_json(orient="records", double_precision=15))
-        print(json.dumps(record, indent=2))
-    else:
-        title = f"{result.model} (first) minus {other.model} (second), on the same tokens"
-        differences = table.to_string(index=False, float_format="{:.4g}".format)
-        print(result, other, title, differences, sep="\n\n")

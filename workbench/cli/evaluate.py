@@ -1,0 +1,70 @@
+"""The evaluate command."""
+
+import argparse
+import json
+
+from workbench.cli.common import (
+    COLUMN,
+    DEVICE,
+    MEMORY,
+    MODEL,
+    TEXT,
+    Commands,
+    command,
+    given,
+    size,
+    texts,
+)
+
+
+def add_command(commands: Commands) -> None:
+    add = command(
+        commands, "evaluate", _evaluate, "score a model, alone or against a reference"
+    ).add_argument
+    add("model", metavar="MODEL", help=MODEL)
+    add("--reference", metavar="MODEL", help="adds KL and top-1 agreement")
+    add("--versus", metavar="MODEL", help="score this one too, and give the paired differences")
+    add("--answers-only", action="store_true", help="of chats, score only what the assistant says")
+    add("--text", action="append", metavar="FILE", help=TEXT)
+    add("--column", action="append", metavar="NAME", help=COLUMN)
+    add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
+    add(
+        "--windows", type=_window_count, default=4, metavar="N", help="per text, or all; default: 4"
+    )
+    add("--stride", type=int, metavar="TOKENS", help="between windows; default: no overlap")
+    add("--memory", type=size, help=MEMORY)
+    add("--device", help=DEVICE)
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def _window_count(text: str) -> int | None:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor all")
+    return None if text == "all" else int(text)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from workbench import models
+
+    options = {
+        name: getattr(arguments, name) for name in ("window", "windows", "stride", "answers_only")
+    }
+    options |= given(arguments, "memory", "device") | {
+        "text": texts(arguments.text, arguments.column)
+    }
+    if arguments.versus is not None:
+        models.open_checkpoint(arguments.versus)  # a wrong name should not wait for the first score
+    result = models.evaluate(arguments.model, arguments.reference, **options)
+    if arguments.versus is None:
+        print(result.to_json() if arguments.json else result)
+        return
+    other = models.evaluate(arguments.versus, arguments.reference, **options)
+    table = result.minus(other)
+    if arguments.json:
+        record = json.loads(result.to_json()) | {"versus": json.loads(other.to_json())}
+        record["differences"] = json.loads(table.to_json(orient="records", double_precision=15))
+        print(json.dumps(record, indent=2))
+    else:
+        title = f"{result.model} (first) minus {other.model} (second), on the same tokens"
+        differences = table.to_string(index=False, float_format="{:.4g}".format)
+        print(result, other, title, differences, sep="\n\n")
