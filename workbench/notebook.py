@@ -9,12 +9,13 @@ from IPython.display import display
 from workbench.core import hub
 from workbench.core.display import Html, paragraph
 from workbench.core.errors import InputError, check_choice
+from workbench.exercises import check
 from workbench.inside.passages import graph_config, open_paged
 from workbench.models.layout import Layout
 from workbench.models.load import ModelSource
 from workbench.widgets.saving import new_path
 
-__all__ = ["has", "new_path", "say", "skipping"]
+__all__ = ["check", "has", "new_path", "say", "skipping"]
 
 SKIPPED = "Skipped: "
 _PARTS: dict[str, Callable[[Layout], object]] = {
