@@ -1,9 +1,12 @@
-"""Tables from the studies in benchmarks/, which take too long for a notebook."""
+"""Tables of results: those stored by benchmarks/, and any table formatted for a paper."""
 
 import pandas as pd
 
 from workbench.core.errors import check_choice
 from workbench.core.files import bundled
+from workbench.core.paper import PaperTable, table
+
+__all__ = ["PaperTable", "load", "table"]
 
 
 def load(name: str) -> pd.DataFrame:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import pandas as pd
@@ -92,6 +93,24 @@ def number(value: float) -> str:
     ['0.01235', '68,123,457']
     """
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def plus_minus(value: float, error: float) -> str:
+    """Format an error to two figures, and its value to the same place. A NaN error is left out.
+
+    >>> plus_minus(0.027149, 0.00118), plus_minus(68123.4, 996), plus_minus(3.14e20, 2e19)
+    ('0.0271 ± 0.0012', '68,100 ± 1,000', '(3.14 ± 0.20)e+20')
+    """
+    value, error = float(value), abs(float(error))
+    if math.isnan(error) or not math.isfinite(value):
+        return number(value)
+    if error in (0, math.inf):
+        return f"{number(value)} ± {number(error)}"
+    if not -6 <= (power := Decimal(max(abs(value), error)).adjusted()) < 12:
+        scaled = (float(Decimal(each).scaleb(-power)) for each in (value, error))
+        return f"({plus_minus(*scaled)})e{power:+03}"
+    places = 1 - Decimal(f"{error:.1e}").adjusted()  # rounded first, since 0.0996 becomes 0.10
+    return " ± ".join(f"{round(each, places):z,.{max(places, 0)}f}" for each in (value, error))
 
 
 def calibrated_share(calibrated: int | None, weights: int, texts: str = "") -> str:
