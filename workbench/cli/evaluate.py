@@ -15,6 +15,7 @@ from workbench.cli.common import (
     size,
     texts,
 )
+from workbench.core.errors import InputError
 
 
 def add_command(commands: Commands) -> None:
@@ -22,14 +23,24 @@ def add_command(commands: Commands) -> None:
         commands, "evaluate", _evaluate, "score a model, alone or against a reference"
     ).add_argument
     add("model", metavar="MODEL", help=MODEL)
-    add("--reference", metavar="MODEL", help="adds KL and top-1 agreement")
+    add("--reference", metavar="MODEL", help="adds KL and top-1 agreement, or a task's flips")
     add("--versus", metavar="MODEL", help="score this one too, and give the paired differences")
-    add("--answers-only", action="store_true", help="of chats, score only what the assistant says")
+    add("--task", metavar="FILE", help="in place of texts: JSONL with query, choices and gold")
+    add(
+        "--answers-only",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="of chats, score only what the assistant says",
+    )
     add("--text", action="append", metavar="FILE", help=TEXT)
     add("--column", action="append", metavar="NAME", help=COLUMN)
     add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
     add(
-        "--windows", type=_window_count, default=4, metavar="N", help="per text, or all; default: 4"
+        "--windows",
+        type=_window_count,
+        default=argparse.SUPPRESS,
+        metavar="N",
+        help="per text, or all; default: 4",
     )
     add("--stride", type=int, metavar="TOKENS", help="between windows; default: no overlap")
     add("--memory", type=size, help=MEMORY)
@@ -44,11 +55,18 @@ def _window_count(text: str) -> int | None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
+    names = ("text", "column", "window", "stride")
+    options = given(arguments, *names) | {
+        name: getattr(arguments, name) for name in ("windows", "answers_only") if name in arguments
+    }
+    if arguments.task is not None:
+        if flag := next(iter(options), ""):
+            raise InputError(f"--{flag.replace('_', '-')} is for texts, and not for --task")
+        _evaluate_task(arguments)
+        return
     from workbench import models
 
-    options = {
-        name: getattr(arguments, name) for name in ("window", "windows", "stride", "answers_only")
-    }
+    options.pop("column", None)
     options |= given(arguments, "memory", "device") | {
         "text": texts(arguments.text, arguments.column)
     }
@@ -68,3 +86,11 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         title = f"{result.model} (first) minus {other.model} (second), on the same tokens"
         differences = table.to_string(index=False, float_format="{:.4g}".format)
         print(result, other, title, differences, sep="\n\n")
+
+
+def _evaluate_task(arguments: argparse.Namespace) -> None:
+    from workbench import models
+
+    options = given(arguments, "reference", "versus", "memory", "device")
+    result = models.evaluate_task(arguments.model, arguments.task, **options)
+    print(result.to_json() if arguments.json else result)

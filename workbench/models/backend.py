@@ -15,6 +15,7 @@ from workbench.checkpoints.tensors import Catalog, MatrixInfo
 from workbench.checkpoints.tokenizers import transformers_errors
 from workbench.core.errors import InputError, naming
 from workbench.core.progress import progress
+from workbench.graph.language_model import Cache
 from workbench.graph.step35 import Step35
 from workbench.graph.trace import Editor, Edits, Tap, Trace, points_matching
 from workbench.models.layout import ATTENTION, CHOICE, GATE, KEYS, Layout
@@ -194,6 +195,16 @@ class TransformersBackend(Backend):
             )
         return whole[:, ids.shape[1] :]
 
+    def branched(self, prefixes: Tensor, rows: Tensor, endings: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits after each prefix, and those of `endings`, which continue its `rows`.
+
+        Each prefix is read once. Not every family's cache can be continued so: check the result.
+        """
+        first = self.module(input_ids=prefixes, use_cache=True, return_dict=True, logits_to_keep=1)
+        first.cache.reorder_cache(rows)
+        rest = self.module(input_ids=endings, use_cache=True, return_dict=True, cache=first.cache)
+        return first.logits[:, -1], rest.logits
+
     def conversion(self) -> Conversion:
         """Return how its checkpoint's tensors became its parameters: here, unknown."""
         return Conversion(Catalog("", {}, self.config, {}), {})
@@ -247,6 +258,11 @@ class GraphBackend(Backend):
 
     def greedy(self, ids: Tensor, count: int, stop: int | None) -> Tensor:
         return self.module.generate(ids, count, stop=stop)
+
+    def branched(self, prefixes: Tensor, rows: Tensor, endings: Tensor) -> tuple[Tensor, Tensor]:
+        first = self.module(prefixes, cache=(cache := Cache()), last_only=True)
+        cache.layers = {n: (k[rows], v[rows]) for n, (k, v) in cache.layers.items()}
+        return first[:, -1], self.module(endings, cache=cache)
 
     def as_stored(self, parameter: str, values: Tensor) -> Tensor:
         transform = self.module.origin.transforms.get(parameter)
