@@ -58,7 +58,7 @@ def _matches(found: Any, wanted: Any) -> bool:
     if isinstance(found, int | float) and isinstance(wanted, int | float):
         is_whole = isinstance(found, int) and isinstance(wanted, int)
         return found == wanted or (not is_whole and bool(np.isclose(found, wanted, 1e-3, 1e-6)))
-    return bool(found == wanted)
+    return isinstance(found, type(wanted) | bytearray) and bool(found == wanted)
 
 
 def _shown(value: Any) -> str:

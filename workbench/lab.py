@@ -4,7 +4,10 @@ import os
 import sys
 from pathlib import Path
 
-from workbench.core.files import StrPath, as_path, atomic_file, bundled
+import nbformat
+from nbconvert.preprocessors import ClearOutputPreprocessor, TagRemovePreprocessor
+
+from workbench.core.files import StrPath, as_path, atomic_file, atomic_folder, bundled
 
 
 def copy_notebooks(folder: StrPath) -> list[Path]:
@@ -16,6 +19,18 @@ def copy_notebooks(folder: StrPath) -> list[Path]:
             with atomic_file(copies[-1]) as file:
                 file.write(source.read_bytes())
     return copies
+
+
+def handout(folder: StrPath) -> list[Path]:
+    """Write the notebooks to a new or empty folder, without their answers and outputs."""
+    sources = sorted(bundled("notebooks").glob("*.ipynb"))
+    with atomic_folder(folder) as staging:
+        for source in sources:
+            notebook = nbformat.read(source, as_version=4)
+            TagRemovePreprocessor(remove_cell_tags=["answer"]).preprocess(notebook, {})
+            ClearOutputPreprocessor().preprocess(notebook, {})
+            nbformat.write(notebook, staging / source.name)
+    return [as_path(folder) / source.name for source in sources]
 
 
 def launch(folder: StrPath) -> None:

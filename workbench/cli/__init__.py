@@ -13,7 +13,8 @@ from typing import NoReturn, TextIO
 
 import workbench
 from workbench.cli import files, weights
-from workbench.cli.common import command
+from workbench.cli.common import COLUMN, DEVICE, MEMORY, MODEL, TEXT, command, size
+from workbench.cli.evaluate import _window_count as window_count
 from workbench.core.errors import WorkbenchError, WorkbenchWarning, log, printable
 
 
@@ -87,6 +88,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", metavar="MODEL", help="in place of each notebook's own MODEL")
     add("--no-code", action="store_true", help="show only prose and results")
     add("--no-run", action="store_true", help="use the outputs that are saved in the notebooks")
+    purpose = "write the notebooks for a class, without answers or outputs"
+    add = command(commands, "handout", _handout, purpose).add_argument
+    add("folder", metavar="DIR", help="a new or empty folder")
+    purpose = "write a page about a model or its compressed files, and its notebook"
+    add = command(commands, "explain", _explain, purpose).add_argument
+    add("model", metavar="MODEL", help=f"the original: {MODEL}")
+    add("files", nargs="*", metavar="FILE", help="a .gguf or .wbk made from it, by anyone")
+    add("--out", required=True, metavar="DIR", help="for explain.html, explain.ipynb and a study")
+    add("--text", action="append", default=[], metavar="FILE", help=TEXT)
+    add("--column", action="append", metavar="NAME", help=COLUMN)
+    add("--windows", type=window_count, default=4, metavar="N", help="per text, or all; default: 4")
+    add("--context", type=int, metavar="TOKENS", help="to give the memory for; default: 4096")
+    add("--memory", type=size, help=MEMORY)
+    add("--device", help=DEVICE)
     weights.add_commands(commands)
     files.add_tokenizer_commands(commands)
     files.add_packets_commands(commands)
@@ -100,6 +115,19 @@ def _report(arguments: argparse.Namespace) -> None:
     options = {"model": arguments.model, "code": not arguments.no_code, "run": not arguments.no_run}
     for page in reports.report(arguments.folder, arguments.notebooks, **options):
         print(printable(str(page)))
+
+
+def _handout(arguments: argparse.Namespace) -> None:
+    from workbench import lab
+
+    print(*lab.handout(arguments.folder), sep="\n")
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    from workbench import explain
+
+    first, paths = explain.write(**{k: v for k, v in vars(arguments).items() if k != "run"})
+    print(first, "", *paths, sep="\n")
 
 
 def _lab(arguments: argparse.Namespace) -> None:

@@ -171,7 +171,7 @@ class Encoder:
         return check_needs(self.engine, nbytes, calibrated=True, scoring=scoring)
 
     @cached_property
-    def _candidates(self) -> Candidates:
+    def candidates(self) -> Candidates:
         return self._types.candidates(self._costs)
 
     def plan(
@@ -189,7 +189,7 @@ class Encoder:
     def _planned(self, target: int | Typed) -> tuple[Assignment, pd.DataFrame]:
         with naming(self.checkpoint.name):
             if isinstance(target, int):
-                target = self._types.of_recipe(self._candidates.within(target), left="F16")
+                target = self._types.of_recipe(self.candidates.within(target), left="F16")
             codecs, types = target
             known = {name: codecs[name] for name in codecs if name in self.calibration.inputs}
             kl = prediction(self._costs, known, "").table.set_index("matrix")["kl"].to_dict()

@@ -68,7 +68,7 @@ class Allowance:
     """The `memory` that the whole process may hold; by default, most of what is free."""
 
     def __init__(self, memory: Size | None = None) -> None:
-        self._limit = None if memory is None else parse_size(memory, "memory")
+        self.limit = None if memory is None else parse_size(memory, "memory")
         self._granted, self._trimmed_to = -1, 0
 
     def require(self, what: str, least: int, advice: str = "") -> None:
@@ -77,11 +77,11 @@ class Allowance:
             return
         trim()
         now = held()
-        allowed = min(now + free(), self._limit or sys.maxsize)
+        allowed = min(now + free(), self.limit or sys.maxsize)
         if now + least + _LIBRARIES > allowed:
             raise InputError(
                 f"{what}: needs at least {gigabytes(self.asked(least))} of memory, but "
-                f"{gigabytes(allowed)} is {'allowed' if allowed == self._limit else 'free'}{advice}"
+                f"{gigabytes(allowed)} is {'allowed' if allowed == self.limit else 'free'}{advice}"
             )
         self._granted = least
 
@@ -97,8 +97,8 @@ class Allowance:
             return max(int(_DEFAULT_SHARE * at_hand) - least, 0)
         trim()
         spare = _DEFAULT_SHARE * (free() - least)
-        if self._limit is not None:
-            spare = min(spare, _DEFAULT_SHARE * (self._limit - held() - least - _LIBRARIES))
+        if self.limit is not None:
+            spare = min(spare, _DEFAULT_SHARE * (self.limit - held() - least - _LIBRARIES))
         return max(int(spare), 0)
 
     def tidy(self) -> None:

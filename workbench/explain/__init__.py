@@ -1,1 +1,7 @@
 """One page about a model or its files, and the notebook that made it."""
+
+from workbench.explain.files import FileReport
+from workbench.explain.model import ModelReport
+from workbench.explain.writing import write
+
+__all__ = ["FileReport", "ModelReport", "write"]

@@ -100,6 +100,19 @@ class GgufFile:
             rows, columns=["name", "shape", "type", "bytes", "part", "start"], dtype=object
         )
 
+    def role_table(self) -> pd.DataFrame:
+        """Sum the bytes by role and type, largest first. The last row is all but the tensors."""
+        sums: dict[tuple[str, str], tuple[int, int]] = {}
+        for tensor, start, stop in (extent for part in self.parts for extent in _extents(part)):
+            key = re.sub(r"blk\.\d+\.|\.weight$", "", tensor.name), tensor.type
+            count, nbytes = sums.get(key, (0, 0))
+            sums[key] = count + 1, nbytes + stop - start
+        rows = sorted(((*key, *found) for key, found in sums.items()), key=lambda row: -row[3])
+        whole = sum(part.size for part in self.parts)
+        rows.append(("header and padding", "", 0, max(whole - sum(row[3] for row in rows), 0)))
+        table = pd.DataFrame(rows, columns=["role", "type", "tensors", "bytes"])
+        return table.assign(share=table["bytes"] / whole)
+
     def byte_map(self) -> pd.DataFrame:
         """List every byte of every part, in spans of one `kind`."""
         rows = [(n, *span) for n, part in enumerate(self.parts, 1) for span in _spans(part)]
@@ -135,7 +148,11 @@ class GgufFile:
         return f"<{self.summary()}>"
 
     def __str__(self) -> str:
-        tables = (display.columns(table) for table in (self.key_table(), self.tensor_table()))
+        roles = self.role_table()
+        roles = roles.assign(
+            bytes=roles["bytes"].map("{:,}".format), share=roles["share"].map("{:.1%}".format)
+        )
+        tables = map(display.columns, (roles, self.key_table(), self.tensor_table()))
         return "\n\n".join([self.summary(), *tables])
 
     def _repr_html_(self) -> str:

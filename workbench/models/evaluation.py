@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from workbench.models.messages import apply_template, from_json
 from workbench.models.model import Model
 from workbench.models.scorer import Protocol, Scorer, paired, summarize
 from workbench.models.texts import Text, Texts, as_texts
+from workbench.models.verdict import distinct_names, verdict
 from workbench.models.windows import window_length
 
 _SAME_LOSS = 1e-3  # nats; one model's loss differs a little from one device to another
@@ -50,13 +51,24 @@ class Evaluation(display.Result):
         There is a row for each text and score. `loss` is the logarithm of the perplexity.
         A text is left out only if chat templates made its tokens differ.
         """
+        tables = [paired(a, b).assign(text=text) for text, a, b in self._pairs(other)]
+        return pd.concat(tables).set_index("text").reset_index()
+
+    def verdict(self, other: "Evaluation") -> list[str]:
+        """Say for each text which of two results is better, or that it is too close to call."""
+        pairs = list(self._pairs(other))
+        names = distinct_names([self.model, other.model])
+        return [verdict(text, dict(zip(names, both, strict=True))) for text, *both in pairs]
+
+    def _pairs(self, other: "Evaluation") -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+        """Yield each text's name and both `per_token` tables, once they are known to pair."""
         if not isinstance(other, Evaluation):
             raise InputError(f"need another result of evaluate; got {type(other).__name__}")
         refusal, places = f"{self.model} and {other.model} cannot be paired", ["window", "token"]
         if [p.sha256 for p in self.protocols] != [p.sha256 for p in other.protocols]:
             raise InputError(f"{refusal}: they were scored on different texts")
         pairs = list(zip(self.per_token, other.per_token, strict=True))
-        alike, tables = [a[places].equals(b[places]) for a, b in pairs], []
+        alike = [a[places].equals(b[places]) for a, b in pairs]
         for n, (first, second) in enumerate(pairs):
             if not alike[n] and any(alike) and self.protocols[n].chats:
                 warn(f"{self.protocols[n].text}: is left out, since the chat templates differ")
@@ -70,8 +82,7 @@ class Evaluation(display.Result):
             losses = [table["reference_loss"] for table in (first, second) if "kl" in table]
             if len(losses) == 2 and not np.allclose(losses[0], losses[1], atol=_SAME_LOSS):
                 raise InputError(f"{refusal}: they were scored against different references")
-            tables.append(paired(first, second).assign(text=self.protocols[n].text))
-        return pd.concat(tables).set_index("text").reset_index()
+            yield self.protocols[n].text, first, second
 
     def to_json(self) -> str:
         scores = json.loads(self.scores.to_json(orient="records", double_precision=15))

@@ -44,9 +44,12 @@ body {{font: 16px/1.5 system-ui, sans-serif; max-width: 48em; margin: 2em auto; 
 
 
 def render(
-    notebook: Any, path: Path, folder: Path, pages: Collection[str], *, code: bool, note: str
+    notebook: Any, path: Path, folder: Path, pages: Collection[str], *, code: bool, note: str | None
 ) -> str:
-    """Return the HTML of a page in `folder`, which may link to `pages`. `note` goes at its top."""
+    """Return the HTML of a page in `folder`, which may link to `pages`.
+
+    A link to the index and the `note` go at its top, unless the note is None.
+    """
     strip_widgets(notebook)
     TagRemovePreprocessor(remove_cell_tags=[NEEDS_KERNEL]).preprocess(notebook, {})
     _describe_pictures(notebook)
@@ -125,7 +128,7 @@ def _fix_links(page: BeautifulSoup, folder: Path, pages: Collection[str]) -> Non
             link.unwrap()
 
 
-def _add_header(page: BeautifulSoup, name: str, note: str) -> None:
+def _add_header(page: BeautifulSoup, name: str, note: str | None) -> None:
     """Add the navigation bar, and the title and summary that the index reads."""
     assert page.head and page.title and page.body
     heading, opening = page.select_one("h1"), page.select_one(".jp-RenderedMarkdown p")
@@ -133,6 +136,8 @@ def _add_header(page: BeautifulSoup, name: str, note: str) -> None:
     summary = " ".join(opening.get_text().split()) if opening else ""
     for key, content in (("description", summary), ("generator", GENERATOR)):
         page.title.insert_after(page.new_tag("meta", attrs={"name": key, "content": content}))
+    if note is None:
+        return
     bar = page.new_tag("nav", attrs={"class": "jp-RenderedHTMLCommon", "style": "padding:0 1.5em"})
     bar.extend([page.new_tag("a", href=INDEX, string="All pages"), f" · {note}" * bool(note)])
     page.body.insert(0, bar)
