@@ -17,7 +17,7 @@ from workbench.models.probe import for_probing, peak_bytes
 
 _BATCH_TOKENS = (2048, 512, 128, 0)  # the first that fits in memory; 0 is a choice at a time
 _PADDING = 64  # tokens, which cost about as much as starting another batch
-_ROUNDING = 1e-3  # nats a token, by which float32 may differ from one batch to another
+_ROUNDING = 0.01  # nats a token; float32 alone moves Pythia's by 0.0006 from batch to batch
 # What transformers raises for a family with no cache, or with one that cannot be branched.
 _NO_CACHE = LookupError, TypeError, AttributeError, ValueError, RuntimeError
 
