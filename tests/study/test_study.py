@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from miniatures import miniature
 
 from workbench import InputError, Study, WorkbenchWarning, convert, models, weights
 from workbench.models import stages
+from workbench.models.windows import cut_windows
 from workbench.weights import Gptq, Recipe, Rounding, SearchedGgml
 from workbench.weights.calibration.layerwise import Layerwise
 from workbench.weights.lab import coded
@@ -72,6 +74,34 @@ def test_a_measurement_is_what_transformers_gives(study, recipe):
         float((p.exp() * p).sum(-1).mean() + torch.tensor(p.shape[1]).log()), rel=1e-3
     )
     assert row.model_bytes == nbytes
+
+
+def test_rows_are_paired_with_a_baseline_on_each_text(study):
+    model, content = models.load_model(TINY_LLAMA), models.Text.read(UNSEEN).content
+    texts = [models.Text("a", content[:1500]), models.Text("b", content[1500:3000])]
+    codecs, protocol = [Rounding(3), Rounding(5)], {"text": texts, "window": 32, "windows": 3}
+
+    @torch.no_grad()
+    def by_window(codec, text):
+        changed = weights.what_if(model, codec, "mlp").model
+        tokens = torch.stack([each.tokens for each in cut_windows(model, text, 32, 3, None)])
+        p, q = (m.module(tokens).logits[:, :-1].double().log_softmax(-1) for m in (model, changed))
+        loss = -q.gather(2, tokens[:, 1:, None])
+        return {"kl": (p.exp() * (p - q)).sum(-1).mean(1), "loss": loss.mean((1, 2))}
+
+    table = study.measure(codecs, select="mlp", baseline=Rounding(5), **protocol)
+    for row, (codec, text) in zip(table.to_dict("records"), product(codecs, texts), strict=True):
+        own, base = by_window(codec, text), by_window(Rounding(5), text)
+        for score in ("kl", "loss"):
+            gaps = own[score] - base[score]
+            found = row[f"{score}_difference"], row[f"{score}_difference_se"]
+            assert found == pytest.approx((float(gaps.mean()), float(gaps.std()) / 3**0.5), 1e-2)
+    same = weights.compare(model, codecs[0], "mlp", baseline={"*": Rounding(5)}, **protocol)
+    assert same.kl_difference.tolist() == pytest.approx(table.kl_difference[:2].tolist(), 1e-3)
+    plain = study.measure(codecs, select="mlp", **protocol)
+    assert table.loc[:, :"protocol"].equals(plain)
+    unchanged = study.measure(codecs, select="mlp", baseline=Recipe(), **protocol)
+    assert unchanged.kl_difference.tolist() == pytest.approx(plain.kl.tolist(), abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral", "gemma2", "jamba", "gpt_neox", "llava"])

@@ -31,7 +31,7 @@ from workbench.weights.engine import Engine, hash_parameters
 from workbench.weights.lab.allocate import Candidates, budget_of
 from workbench.weights.lab.coded import MatrixCoder
 from workbench.weights.lab.costs import Costs
-from workbench.weights.lab.measure import Measurement
+from workbench.weights.lab.measure import Measurement, tabulate
 from workbench.weights.lab.plan import Plan
 from workbench.weights.lab.predict import Prediction, checked_prediction
 from workbench.weights.lab.recipe import Lines, Recipe, Treatment, as_treatment, as_treatments
@@ -118,14 +118,17 @@ class Study(Engine, display.Result):
         text: Texts | None = None,
         window: int | None = None,
         windows: int | EllipsisType | None = ...,
+        baseline: Treatment | None = None,
     ) -> pd.DataFrame:
         """Return a row for each recipe or codec, and text: `model_bytes`, `kl`, `kl_se` and more.
 
-        `text`, `window` and `windows` are the study's unless they are given.
+        `text`, `window` and `windows` are the study's unless they are given. A `baseline` adds
+        each row's paired differences from it, as in `weights.compare`.
         """
         listed = [each for given in recipes or [()] for each in as_treatments(given)]
-        found = self._measurements(listed, select, text, window, windows)
-        return pd.DataFrame(each.row for by_text in found for each in by_text)
+        if (base := None if baseline is None else as_treatment(baseline)) is not None:
+            listed.append(base)
+        return tabulate(self._measurements(listed, select, text, window, windows), base)
 
     def evaluate(
         self, recipe: Treatment, select: Patterns | None = None, **protocol: Any

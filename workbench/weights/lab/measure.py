@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from workbench.checkpoints.wbk import is_mask
 from workbench.core.digest import source_digest
 from workbench.core.progress import progress
 from workbench.models.paging import LazyMatrices, reading_bytes
-from workbench.models.scorer import Scorer, score_window, scoring_bytes, summarize
+from workbench.models.scorer import Scorer, paired, score_window, scoring_bytes, summarize
 from workbench.models.stages import States
 from workbench.models.texts import DEFAULT_WINDOW, Text
 from workbench.models.windows import TokenWindow, window_length
@@ -57,6 +57,25 @@ class Measurement:
         table = pd.read_parquet(io.BytesIO(data))
         about, table.attrs = table.attrs, {}
         return cls(about["row"], about["protocol"], about["origin"], table)
+
+
+def tabulate(
+    found: Sequence[Sequence[Measurement]], baseline: Codec | Recipe | None
+) -> pd.DataFrame:
+    """Return a row for each measurement. The last recipe's are those of the `baseline`, if given.
+
+    Each other row then gains its paired differences from the baseline on the same text.
+    """
+    if baseline is None:
+        return pd.DataFrame(each.row for by_text in found for each in by_text)
+    rows = []
+    for by_text in found[:-1]:
+        for each, base in zip(by_text, found[-1], strict=True):
+            gaps = paired(each.per_token, base.per_token).set_index("score")
+            pairs = product(("kl", "loss"), ("difference", "difference_se"))
+            added = {f"{score}_{column}": gaps.loc[score, column] for score, column in pairs}
+            rows.append(each.row | added | {"baseline": baseline.label})
+    return pd.DataFrame(rows)
 
 
 def versions() -> dict[str, str]:

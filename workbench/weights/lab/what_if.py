@@ -27,7 +27,7 @@ from workbench.weights.codecs.codec import Codec, RoundTrip, decode_checked, war
 from workbench.weights.engine import Engine
 from workbench.weights.lab.coded import MatrixCoder
 from workbench.weights.lab.costs import Costs
-from workbench.weights.lab.measure import Runner
+from workbench.weights.lab.measure import Runner, tabulate
 from workbench.weights.lab.plan import Plan
 from workbench.weights.lab.predict import GROUPINGS, costs_of, group_of
 from workbench.weights.lab.recipe import Recipe, Treatment, as_treatment, as_treatments
@@ -130,19 +130,23 @@ def compare(
     text: Texts | None = None,
     window: int | None = None,
     windows: int | None = 2,
+    baseline: Treatment | None = None,
 ) -> pd.DataFrame:
     """Return one row per codec or recipe, and text: the sizes, and the whole model's scores.
 
     `bytes` counts the changed matrices, and `model_bytes` everything. The work is kept with the
-    `calibration`, if there is one; a `Study` keeps it for other kernels too.
+    `calibration`, if there is one; a `Study` keeps it for other kernels too. A `baseline` adds
+    `kl_difference` and `loss_difference`, with standard errors: each row minus the baseline, paired
+    on the same tokens. `select` narrows the baseline too.
     """
     listed, texts = as_treatments(codecs), as_texts(text, "evaluation")
+    if (base := None if baseline is None else as_treatment(baseline)) is not None:
+        listed.append(base)
     engine = _engine(model, calibration)
     if calibration:
         check_unseen(calibration.hashes, texts)
     plans = [_plan(engine, treatment, select) for treatment in listed]
-    found = Runner(engine).measure(plans, texts, window, windows)
-    return pd.DataFrame(each.row for by_text in found for each in by_text)
+    return tabulate(Runner(engine).measure(plans, texts, window, windows), base)
 
 
 class PassageScorer:
