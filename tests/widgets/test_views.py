@@ -6,10 +6,12 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 import torch
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from PIL import Image, ImageChops
 
 from workbench import InputError, models, plots, weights, widgets
+from workbench.core.alt_text import describe
 from workbench.weights import LowRank, Matrix, Rounding
 
 NASTY = r"=$\frac$<b>_x"
@@ -40,6 +42,58 @@ def test_frontier_draws_the_tables_numbers_and_keeps_names_as_text(matrix, ax):
     )
     assert ax.get_legend().texts[0].get_text().startswith("_=")
     assert "frac" in svg_of(ax)  # as a formula, this name would not parse
+
+
+SCORES = pd.DataFrame(
+    {"method": "rounding", "setting": ["3", "4", "5"], "text": "prose", "layer": [0, 1, 2]}
+    | {"bits_per_weight": [3.5, 4.5, 5.5], "kl": [0.4, 0.1, 0.02], "kl_se": [0.1, 0.02, 0.005]}
+)
+
+
+@pytest.mark.parametrize(
+    ("draw", "side"),
+    [
+        (lambda table, ax: plots.frontier(table, "kl", ax=ax), 1),
+        (lambda table, ax: plots.file_frontier(table.assign(method=".wbk", bytes=9), ax=ax), 1),
+        (lambda table, ax: plots.drift_by_layer(table, "kl", ax=ax), 1),
+        (lambda table, ax: plots.by_layer(table, "kl", ax=ax), 1),
+        (plots.damage, 1),
+        (plots.recipe_scores, 0),
+        (lambda table, ax: plots.prediction_check(table.assign(predicted_kl=0.1), ax=ax), 0),
+    ],
+)
+def test_plots_draw_and_name_the_errors_that_their_table_holds(draw, side):
+    def drawn(table):
+        ax = draw(table, ax=Figure().subplots())
+        sets = [each for each in ax.collections if isinstance(each, LineCollection)]
+        ends = [end for each in sets for bar in each.get_segments() for end in bar[:, side]]
+        return ends, describe(ax.figure).count("± 1 standard error")
+
+    assert drawn(SCORES) == (pytest.approx([0.3, 0.5, 0.08, 0.12, 0.015, 0.025]), 1)
+    assert drawn(SCORES.drop(columns="kl_se")) == drawn(SCORES.assign(kl_se=None)) == ([], 0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_frontier_fits_its_data_even_if_a_bar_reaches_zero(ax):
+    plots.frontier(SCORES.assign(kl_se=[0.5, 0.1, 0.02 - 1e-12], uniform_kl=30), "kl", ax=ax)
+    (left, right), (low, high) = ax.get_xlim(), ax.get_ylim()
+    assert 3 < left < 3.5 and 5.5 < right < 6 and 0.01 < low < 0.02 and 0.9 < high < 2
+    assert "guessing uniformly: 30" in describe(ax.figure) and svg_of(ax)
+
+
+def test_differences_keep_their_sign_and_long_names_leave_the_plot_its_room():
+    table = SCORES.assign(kl_difference=[0.3, 0, -0.08], method="a long name, " * 6)
+    ax = plots.frontier(table, "kl_difference")
+    svg_of(ax)
+    assert ax.get_ylim()[0] < -0.08 and ax.get_position().width > 0.6
+
+
+def test_two_methods_with_one_setting_get_a_row_each(ax):
+    plots.recipe_scores(SCORES[:2].assign(method=["rounding", "GPTQ"], setting="4 bits"), ax=ax)
+    assert [each.get_text() for each in ax.get_yticklabels()] == [
+        "rounding, 4 bits",
+        "GPTQ, 4 bits",
+    ]
 
 
 def test_rank_error_and_spectrum_draw_their_bounds(matrix):

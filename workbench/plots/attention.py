@@ -83,10 +83,10 @@ def first_token(heads: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """
     style.check_columns(table := heads, ["layer", "first_token_chance"], "first_token")
     ax = style.layer_axes(ax, (8.0, 3.8), "attention on the first token (share)")
-    ax.plot(table["layer"], table["first_token"], **style.series(0), ls="", label="one head")
+    style.curve(ax, table, "layer", "first_token", **style.series(0), ls="", label="one head")
     if "learnt_sink" in table:
-        ax.plot(
-            table["layer"], table["learnt_sink"], **style.series(1), ls="", label="its own sink"
+        style.curve(
+            ax, table, "layer", "learnt_sink", **style.series(1), ls="", label="its own sink"
         )
     chance = table.groupby("layer")["first_token_chance"].first()
     ax.plot(chance, **style.BOUND, drawstyle="steps-mid", label="even attention")

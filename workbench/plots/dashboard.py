@@ -42,8 +42,8 @@ def draw_backdrop(figure: Figure, backdrop: Backdrop) -> None:
     figure.set_size_inches(10, 5.2)
     wide = backdrop.next_tokens is None
     curves = figure.add_axes((0.075, 0.1, 0.6 if wide else 0.44, 0.68))
+    curves.set(xlim=(0, _MOST_BITS), ylim=(_LEAST_ERROR, _MOST_ERROR))  # for any slider's setting
     draw_frontier(curves, backdrop.curves, backdrop.error)
-    curves.set(xlim=(0, _MOST_BITS), ylim=(_LEAST_ERROR, _MOST_ERROR))
     curves.set_title(style.literal(backdrop.name), fontsize="medium")
     style.legend(curves, loc="lower left", fontsize=7.5)
     left = 0.75 if wide else 0.555

@@ -25,7 +25,7 @@ def drift_by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -
     style.check_columns(table, ["layer", "bits_per_weight"], value)
     ax, table = style.layer_axes(ax, (6.0, 3.8), value), table.dropna(subset=value)
     for number, (bits, rows) in enumerate(table.groupby("bits_per_weight")):
-        ax.plot(rows["layer"], rows[value], **style.series(number), label=f"{bits:.2g} bits")
+        style.curve(ax, rows, "layer", value, **style.series(number), label=f"{bits:.2g} bits")
     if (chance := f"{value}_chance") in table:
         ax.plot(table.groupby("layer")[chance].mean(), **style.BOUND, label="unrelated routers")
     if chance in table and (table[value] > 0).all():
@@ -44,12 +44,12 @@ def damage(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     style.check_columns(table, ["bits_per_weight", "kl"])
     ax, table = style.axes(ax), table.sort_values("bits_per_weight")
     bits = table["bits_per_weight"]
+    ax.set(xlabel="bits per weight, as written", ylabel=style.label("kl"))
     for number, (column, label) in enumerate(_DAMAGE.items()):
         if column in table:
-            ax.plot(bits, table[column], **style.series(number), label=label)
+            style.curve(ax, table, "bits_per_weight", column, **style.series(number), label=label)
     fourfold = table["kl"].iloc[0] * 4.0 ** (bits.iloc[0] - bits)
     ax.plot(bits, fourfold, **style.BOUND, label="theory for smooth errors: a quarter per bit")
-    ax.set(xlabel="bits per weight, as written", ylabel=style.AXIS_LABELS["kl"])
     style.log_axis(ax)
     ax.set_ylim(bottom=ax.get_ylim()[0] / 3)
     style.legend(ax, loc="lower left")

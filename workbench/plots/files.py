@@ -102,22 +102,20 @@ def type_panel(grids: Mapping[tuple[Any, ...], LayerGrid]) -> Panel:
 @checked
 def file_frontier(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Draw KL against file size, for one text of a table from benchmarks/calibrated_gguf.py."""
-    style.check_columns(table, ["method", "setting", "bytes", "kl", "kl_se"])
+    style.check_columns(table, ["method", "setting", "bytes", "kl"])
     ax, table = style.axes(ax), table.assign(mb=table["bytes"] / 1e6).sort_values("mb")
+    ax.set(xlabel="file size (MB)", ylabel=style.label("kl"))
     for method, (label, number, line) in _FILES.items():
         if len(rows := table[table["method"] == method]):
-            look = style.series(number)
-            ax.plot(rows["mb"], rows["kl"], **look, linestyle=line, label=label)
-            ax.errorbar(rows["mb"], rows["kl"], rows["kl_se"], fmt="none", color=look["color"])
+            style.curve(ax, rows, "mb", "kl", **style.series(number), linestyle=line, label=label)
     for row in table[table["method"] == "llama-quantize"].to_dict("records"):
         place, name = (row["mb"], row["kl"]), style.literal(row["setting"])
         side, gap = ("right", -5) if "+" in name else ("left", 5)  # a smaller twin of its neighbour
         ax.annotate(name, place, (gap, 4), textcoords="offset points", size="x-small", ha=side)
-    ax.set(xlabel="file size (MB)", ylabel=style.AXIS_LABELS["kl"])
     ax.margins(x=0.15, y=0.1)
     style.log_axis(ax)
     ax.grid(color="0.92")
-    style.legend(ax, loc="lower left")
+    style.legend(ax)
     return ax
 
 

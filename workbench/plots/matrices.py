@@ -107,19 +107,17 @@ def rank_error(table: pd.DataFrame, spectrum: Spectrum, *, ax: Axes | None = Non
     """Draw a sweep's weight error by rank, and the least possible for the matrix and for noise."""
     style.check_columns(table, ["method", "rank", "weight_error"])
     ax = style.axes(ax)
+    ax.set(xlabel="rank (components kept)", ylabel=style.label("weight_error"))
     for number, (method, rows) in enumerate(
         table.dropna(subset="rank").groupby("method", sort=False)
     ):
         rows = rows.sort_values("rank")
-        ax.plot(
-            rows["rank"], rows["weight_error"], **style.series(number), linestyle="", label=method
-        )
+        style.curve(ax, rows, "rank", "weight_error", **style.series(number), ls="", label=method)
     ax.plot(spectrum.floor, color="black", linewidth=1, label="least possible (Eckart-Young)")
     ax.plot(spectrum.random().floor, **style.BOUND, label="least possible for a random matrix")
     even = spectrum.break_even_rank
     ax.axvline(even, **style.GUIDE, label=f"break-even rank, {even:.0f}")
-    ax.set(title=style.literal(spectrum.name), xlabel="rank (components kept)")
-    ax.set(ylabel=style.AXIS_LABELS["weight_error"], xlim=(0, None), ylim=(0, None))
+    ax.set(title=style.literal(spectrum.name), xlim=(0, None), ylim=(0, None))
     style.legend(ax)
     return ax
 
@@ -134,7 +132,8 @@ def frontier(
 ) -> Axes:
     """Draw a column of a `sweep` or `compare` table against bits per weight, one curve per method.
 
-    The table must be of one text. Several matrices are averaged, each counting equally.
+    The table must be of one text. Several matrices are averaged, each counting equally. A column
+    of standard errors, such as `kl_se`, gives error bars.
     `bound` is a `weights.rate_distortion` table, for output errors.
     """
     own_axes, ax = ax is None, style.axes(ax, (9.0, 4.6))
@@ -160,20 +159,19 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
             "the table has several texts; draw one, as in table[table.text == 'prose']"
         )
     numbers = _series_numbers([str(method) for method in table["method"].unique()])
+    ax.set(xlabel="bits per weight, as written", ylabel=style.label(value))
     for method, rows in table.groupby("method", sort=False):
-        points = (
-            rows.groupby("setting")[["bits_per_weight", value]]
-            .mean()
-            .sort_values("bits_per_weight")
-        )
+        # Rows of one setting share a text, so averaging them does not shrink their errors.
+        drawn = rows.filter(["bits_per_weight", value, f"{value}_se"])
+        points = drawn.groupby(rows["setting"].to_numpy()).mean().sort_values("bits_per_weight")
         # Settings without a number in common are separate formats, not points along a curve.
         named = "rank" in rows and rows[["rank", "bits"]].isna().all(axis=None)
         look = style.series(numbers[str(method)])
         if named:
             look.update(linestyle="", markersize=7)
-        ax.plot(points["bits_per_weight"], points[value], **look, label=method)
+        style.curve(ax, points, "bits_per_weight", value, **look, label=method)
         if named:
-            for setting, (x, y) in zip(points.index, points.to_numpy(), strict=True):
+            for setting, x, y, *_ in points.itertuples():
                 ax.annotate(
                     style.literal(setting),
                     (x, y),
@@ -182,9 +180,9 @@ def draw_frontier(ax: Axes, table: pd.DataFrame, value: str) -> None:
                     fontsize="x-small",
                     bbox={"color": "white", "alpha": 0.7, "pad": 0.5},
                 )
-    ax.set(xlabel="bits per weight, as written", ylabel=style.label(value), xlim=(0, None))
-    if value != "top1_agreement" and (table[value] > 0).any():
+    if value != "top1_agreement" and "_difference" not in value and (table[value] > 0).any():
         style.log_axis(ax)
+    ax.margins(x=0.08)
     ax.grid(color="0.92")
     _draw_bounds(ax, table, value)
 
@@ -201,15 +199,16 @@ def _series_numbers(methods: list[str]) -> dict[str, int]:
 
 def _draw_bounds(ax: Axes, table: pd.DataFrame, value: str) -> None:
     if value in ("weight_error", "output_error"):
-        ax.axhline(1, **style.GUIDE, label="storing nothing")
+        style.chance_line(ax.yaxis, 1, "storing nothing", style.GUIDE)
     if value == "weight_error":
-        limits = ax.get_ylim()
+        ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
         bits = np.linspace(*ax.get_xlim())
         ax.plot(bits, 2.0**-bits, **style.BOUND, label="best possible for Gaussian noise")
-        ax.set_ylim(limits)
     elif value == "kl" and "uniform_kl" in table:
-        ax.axhline(table["uniform_kl"].mean(), **style.GUIDE, label="guessing uniformly")
+        style.chance_line(ax.yaxis, table["uniform_kl"].mean(), "guessing uniformly", style.GUIDE)
     elif value == "perplexity" and "reference_perplexity" in table:
         ax.axhline(table["reference_perplexity"].mean(), **style.BOUND, label="the original")
     elif value == "top1_agreement":
         ax.axhline(1, **style.BOUND, label="the original")
+    elif value.endswith("_difference"):
+        ax.axhline(0, **style.BOUND, label="the baseline")

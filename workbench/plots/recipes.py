@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.core.arguments import checked
 from workbench.core.errors import check_choice
@@ -45,12 +44,12 @@ def prediction_check(table: pd.DataFrame, kl: str = "kl", *, ax: Axes | None = N
     ax.fill_between(ends, ends / _FACTOR, ends * _FACTOR, color="0.92")
     ax.plot(ends, ends, **style.BOUND, label=f"equal; shaded: within a factor of {_FACTOR}")
     named = table if "model" in table else table.assign(model="recipes")
+    ax.set(xlabel=f"measured {style.label('kl')}", ylabel=_VALUES["kl"])
     for number, (name, rows) in enumerate(named.groupby("model", sort=False)):
-        ax.plot(rows[kl], rows["predicted_kl"], **style.series(number), ls="", label=str(name))
-    ax.set(xlim=ends, ylim=ends, xscale="log", xlabel=f"measured {style.AXIS_LABELS['kl']}")
-    ax.set(ylabel=_VALUES["kl"])
+        style.curve(ax, rows, kl, "predicted_kl", **style.series(number), ls="", label=str(name))
+    ax.set(xlim=ends, ylim=ends)
     style.log_axis(ax)
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+    style.log_axis(ax, "x")
     style.legend(ax, loc="upper left")
     return ax
 
@@ -59,22 +58,21 @@ def draw_tried(
     ax: Axes, frontier: pd.DataFrame, tried: pd.DataFrame, current: int, size: float
 ) -> None:
     """Draw recipes beside the frontier, with a ring on the `current` one and a line at `size`."""
+    ax.set(ylabel=f"KL (nats per token), from {LEAST_KL:g} up")
     ax.plot(frontier["bytes"] / 1e6, frontier["kl"], **style.BOUND, label="best predicted")
     mb, predicted = tried["bytes"] / 1e6, tried["predicted_kl"].clip(lower=LEAST_KL)
     ax.plot(mb, predicted, **style.series(0), ls="", label="tried: predicted", clip_on=False)
     if (measured := tried["kl"].clip(lower=LEAST_KL)).notna().any():
         ax.vlines(mb, predicted, measured, color="0.6", linewidth=1)
-        ax.plot(mb, measured, **style.series(1), ls="", label="tried: measured")
+        rows = tried.assign(mb=mb, kl=measured)
+        style.curve(ax, rows, "mb", "kl", **style.series(1), ls="", label="tried: measured")
     ring = mb.iloc[current], predicted.iloc[current]
     ax.plot(*ring, "o", markersize=12, mfc="none", color="black", clip_on=False)
     ax.axvline(size / 1e6, **style.GUIDE, label="size to allocate for")
     top = 2 * max(HARSH_KL, predicted.max(), measured.fillna(0).max())
     ax.axhspan(HARSH_KL, top, color="0.92")
-    ax.set(xscale="log", xlabel="whole model (MB)", ylim=(LEAST_KL, top))
-    ax.set(ylabel=f"KL (nats per token), from {LEAST_KL:g} up")
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
-    ax.xaxis.set_minor_formatter(NullFormatter())
+    ax.set(xlabel="whole model (MB)", ylim=(LEAST_KL, top))
+    style.log_axis(ax, "x")
     style.log_axis(ax)
     style.legend(ax, loc="lower left")
 
@@ -83,21 +81,19 @@ def draw_tried(
 def recipe_scores(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Draw a table of `Study.measure`: a row for each recipe, and a mark for each text."""
     style.check_columns(table, ["setting", "text"], "kl")
+    if "method" in table and table["method"].nunique() > 1:  # they may share a setting
+        parts = table[["method", "setting"]].fillna("").to_numpy()
+        table = table.assign(setting=[", ".join(filter(None, each)) for each in parts])
     names = list(table["setting"].unique())
     ax, texts = style.axes(ax, (8.0, 1.2 + 0.42 * len(names))), table.groupby("text", sort=False)
+    ax.set(xlabel=style.label("kl"), ylim=(len(names) - 0.5, -0.5))
     for number, (text, rows) in enumerate(texts):
         places = rows["setting"].map(names.index) + 0.6 * ((number + 0.5) / len(texts) - 0.5)
-        ax.plot(rows["kl"], places, **style.series(number), ls="", label=text)
-        color = style.series(number)["color"]
-        ax.errorbar(rows["kl"], places, xerr=rows.get("kl_se"), fmt="none", ecolor=color, lw=1)
+        placed = rows.assign(place=places)
+        style.curve(ax, placed, "kl", "place", **style.series(number), ls="", label=text)
     if "uniform_kl" in table:
-        ax.axvline(table["uniform_kl"].mean(), **style.BOUND, label="even guessing")
-    ax.set(
-        xscale="log",
-        xlabel=f"{style.label('kl')}, ± 1 standard error",
-        ylim=(len(names) - 0.5, -0.5),
-    )
-    ax.xaxis.set_major_formatter("{x:g}")
+        style.chance_line(ax.xaxis, table["uniform_kl"].mean(), "even guessing", style.BOUND)
+    style.log_axis(ax, "x")
     ax.set_yticks(range(len(names)), map(style.literal, names))
     ax.grid(axis="x", color="0.9")
     style.legend(ax, **style.BESIDE)

@@ -102,7 +102,7 @@ def by_layer(table: pd.DataFrame, value: str, *, ax: Axes | None = None) -> Axes
     """Draw a column of `Routes.table()`, with its chance level."""
     style.check_columns(table, ["layer"], value)
     ax = style.layer_axes(ax, (6.0, 3.6), value)
-    ax.plot(table["layer"], table[value], **style.series(0), label="measured")
+    style.curve(ax, table, "layer", value, **style.series(0), label="measured")
     if (chance := f"{value}_chance") in table:
         ax.plot(table["layer"], table[chance], **style.BOUND, label="chance")
         style.legend(ax)
@@ -116,7 +116,7 @@ def expert_health(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     style.check_columns(table, ["layer", "largest_norm", "smallest_norm"])
     ax = style.layer_axes(ax, (6.0, 3.6), "output norm over the median")
     for number, which in enumerate(("largest", "smallest")):
-        ax.plot(table["layer"], table[f"{which}_norm"], **style.series(number), label=which)
+        style.curve(ax, table, "layer", f"{which}_norm", **style.series(number), label=which)
     ax.axhline(1, **style.BOUND, label="median expert")
     style.log_axis(ax)
     style.legend(ax)

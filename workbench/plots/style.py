@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
@@ -26,11 +28,14 @@ RASTER: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
 BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
 TAG: dict[str, Any] = {"ha": "center", "fontsize": "x-small"}
 MOST_NAMED_TOKENS, _SOME_TOKENS, _MOST_CRISP_TOKENS = 48, 32, 200
+_BARS, _LEGEND_LETTERS = "\n± 1 standard error", 32
 
 AXIS_LABELS = {
     "weight_error": "weight error (share of the weights' norm)",
     "output_error": "output error (share of the outputs' norm)",
     "kl": "KL from the original (nats per token)",
+    "kl_difference": "KL minus the baseline's (nats per token)",
+    "loss_difference": "loss minus the baseline's (nats per token)",
     "perplexity": "perplexity",
     "top1_agreement": "same top token (share of tokens)",
     "stable_rank": "stable rank (components)",
@@ -84,6 +89,36 @@ def series(number: int) -> dict[str, Any]:
     }
 
 
+def curve(ax: Axes, rows: pd.DataFrame, x: str, y: str, **look: Any) -> None:
+    """Plot column `y` against `x`, with error bars from `x_se` or `y_se` if the rows have them.
+
+    Label the axes first, since this adds to the label what the bars are.
+    """
+    (line,) = ax.plot(rows[x], rows[y], **look)
+    for side, (column, axis) in enumerate([(x, ax.xaxis), (y, ax.yaxis)]):
+        error = np.asarray(rows.get(f"{column}_se", np.nan), float)
+        if not (known := np.isfinite(error)).any():
+            continue
+        centres = rows[[x, y]].to_numpy(float)[known]
+        ends = np.stack([centres, centres], 1)
+        ends[:, :, side] += np.outer(error[known], [-1, 1])
+        ax.add_collection(LineCollection(ends.tolist(), color=line.get_color(), lw=1), False)
+        # A bar that nearly reaches 0 would stretch a log axis without end. It runs off the edge.
+        low = ends[:, 0, side]
+        ends[(low > 0) & (low < centres[:, side] / 10), 0, side] = 0
+        ax.update_datalim(ends.reshape(-1, 2))
+        axis.set_label_text(axis.get_label_text().removesuffix(_BARS) + _BARS)
+
+
+def chance_line(axis: Axis, level: float, label: str, look: dict[str, Any]) -> None:
+    """Draw a level that lies above the data. One far above is only named, so the data keep room."""
+    if level > 10 * axis.get_data_interval()[1]:
+        axis.axes.plot([], [], " ", label=f"{label}: {level:.2g}, off the chart")
+    else:
+        line = axis.axes.axvline if isinstance(axis, XAxis) else axis.axes.axhline
+        line(level, **look, label=label)
+
+
 def literal(text: object) -> str:
     """Escape text, so that matplotlib reads no formula in it and SVG allows each character.
 
@@ -131,20 +166,24 @@ def token_image(ax: Axes, grid: NDArray[Any], **colors: Any) -> AxesImage:
     return image
 
 
-def log_axis(ax: Axes) -> None:
-    """Make the y axis logarithmic, with plain numbers, and more of them when it spans little."""
-    ax.set_yscale("log")
-    low, high = ax.get_ylim()
-    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
-    ax.yaxis.set_minor_formatter(NullFormatter())
+def log_axis(ax: Axes, side: str = "y") -> None:
+    """Make an axis logarithmic, with plain numbers, and more of them when it spans little."""
+    ax.set(**{f"{side}scale": "log"})
+    axis, (low, high) = (ax.yaxis, ax.get_ylim()) if side == "y" else (ax.xaxis, ax.get_xlim())
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    if high < 5 * low:  # or there might be no tick at all
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+    axis.set_minor_formatter(NullFormatter())
 
 
 def legend(ax: Axes, **placement: Any) -> None:
     # Labels are passed outright, or one that starts with an underscore would be dropped.
     lines = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]
-    labels = [literal(line.get_label()) for line in lines]
-    ax.legend(lines, labels, **{"fontsize": "small", **placement})
+    labels = [str(line.get_label()) for line in lines]
+    if "bbox_to_anchor" in placement:  # beside the axes, a long name would take their room
+        labels = [textwrap.fill(each, _LEGEND_LETTERS, break_on_hyphens=False) for each in labels]
+    ax.legend(lines, [*map(literal, labels)], **{"fontsize": "small", **placement})
 
 
 def check_columns(table: pd.DataFrame, columns: Iterable[str], *values: str) -> None:
