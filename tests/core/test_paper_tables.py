@@ -66,7 +66,7 @@ def test_text_stays_text_in_markdown_and_html():
 def test_latex_worked_by_hand():
     frame = pd.DataFrame({"a_b": ["[5% & $]", "--\\<|"], "x": [-1, None], "x_se": [0.25, None]})
     assert results.table(frame).latex.splitlines()[1:] == [
-        r"\begin{tabular}{lr}",
+        r"\begin{tabular}{@{}lr@{}}",
         r"\toprule",
         r"a\_b & x \\",
         r"\midrule",
@@ -100,7 +100,10 @@ def test_scores_come_out_narrow_with_their_protocol_beneath(tmp_path):
     protocol = {"text": models.default_texts()[0], "window": 32}
     scores = weights.compare(model, [weights.Rounding(3)], "layers.0", **protocol)
     table, main = results.table(scores), ["perplexity", "KL (nats)", "top-1"]
-    assert list(table.cells) == ["method", "setting", "bits/weight", "model bytes", *main]
+    assert list(table.cells) == ["method", "setting", "bits/weight", "MB", *main]
+    assert float(table.cells["MB"][0]) == pytest.approx(scores.model_bytes[0] / 1e6, rel=1e-3)
+    paired = results.table(scores.assign(kl_difference=0.1, kl_difference_se=0.01, baseline="NF4"))
+    assert list(paired.cells)[4:] == ["KL (nats)", "KL difference"] and "with NF4." in paired.note
     assert scores.protocol[0] in table.note
     evaluation = models.evaluate(model, model, window=32, windows=1, prompts=())
     assert list((several := results.table(evaluation)).cells) == ["text", *main]

@@ -12,7 +12,7 @@ from workbench.core import display
 from workbench.core.errors import InputError, check_choice, printable
 from workbench.core.files import StrPath, as_path, atomic_file
 
-_HEADINGS = {"bits_per_weight": "bits/weight", "model_bytes": "model bytes", "kl": "KL (nats)"}
+_HEADINGS = {"bits_per_weight": "bits/weight", "kl": "KL (nats)"}
 _HEADINGS |= {"top1_agreement": "top-1", "kl_difference": "KL difference"}
 _FORMATS = {"bits_per_weight": ".2f", "top1_agreement": ".1%"}
 _NOTES = {"baseline": "Differences are paired with", "protocol": "Scored on"}
@@ -47,7 +47,7 @@ class PaperTable(display.Result):
     def latex(self) -> str:
         """A `tabular` for the booktabs package, and the note, to put in a `table` environment."""
         head, *body = (" & ".join(map(_as_latex, row)) + r" \\" for row in self._rows())
-        lines = [r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{{self.alignment}}}"]
+        lines = [r"% needs \usepackage{booktabs}", r"\begin{tabular}{@{}" + self.alignment + "@{}}"]
         lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
         lines += [rf"\par\smallskip{{\footnotesize {_as_latex(self.note)}\par}}"] * bool(self.note)
         return "\n".join(lines) + "\n"
@@ -85,6 +85,8 @@ def table(frame: Any, columns: Iterable[str] | Mapping[str, str] | None = None) 
     """
     data = _frame_of(frame)
     if columns is None:
+        if "model_bytes" in data.select_dtypes("number") and "MB" not in data:
+            data = data.rename(columns={"model_bytes": "MB"}).assign(MB=data["model_bytes"] / 1e6)
         columns = {name: _HEADINGS.get(name, name) for name in _main_columns(data)}
     elif not isinstance(columns, Mapping):
         columns = {name: name for name in ([columns] if isinstance(columns, str) else columns)}
@@ -114,23 +116,24 @@ def table(frame: Any, columns: Iterable[str] | Mapping[str, str] | None = None) 
 
 def _frame_of(source: Any) -> pd.DataFrame:
     """Return a result's table with plain column names, and any labels of its rows as columns."""
-    data = source
-    if not isinstance(source, pd.DataFrame):
+    if not isinstance(data := source, pd.DataFrame):
         data = getattr(source, "scores", getattr(source, "table", None))
         if not isinstance(data := data() if callable(data) else data, pd.DataFrame):
             raise InputError(f"need a table, or a result that has one; got {type(source).__name__}")
         if len(protocols := getattr(source, "protocols", ())) == len(data) > 0:
             data = data.assign(protocol=[str(each) for each in protocols])
     numbered = data.index.dtype.kind == "i" and not data.index.name
-    data = data.reset_index(drop=numbered, allow_duplicates=True).infer_objects()
-    data.columns = [" ".join(map(str, c)).strip() if type(c) is tuple else str(c) for c in data]
-    if data.columns.has_duplicates:
-        raise InputError(f"two columns are named {data.columns[data.columns.duplicated()][0]}")
-    return data
+    flat: pd.DataFrame = data.reset_index(drop=numbered, allow_duplicates=True).infer_objects()
+    flat.columns = [" ".join(map(str, c)).strip() if type(c) is tuple else str(c) for c in flat]
+    if flat.columns.has_duplicates:
+        raise InputError(f"two columns are named {flat.columns[flat.columns.duplicated()][0]}")
+    return flat
 
 
 def _main_columns(data: pd.DataFrame) -> list[str]:
     hidden = {*_NOTES} | ({*_DETAILS} if "perplexity_se" in data else set())
+    if {"kl_difference", "perplexity_se"} <= set(data):
+        hidden |= {"perplexity", "top1_agreement"}  # or it is wider than a page
     if {"text", "protocol"} <= set(data) and data["text"].nunique() == 1:
         hidden.add("text")  # the note names it
     numeric = set(data.select_dtypes("number"))
