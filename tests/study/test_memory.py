@@ -9,7 +9,7 @@ import pytest
 import torch
 from builders import TINY_LLAMA, save_with_tokenizer
 
-from workbench import models
+from workbench import convert, models
 from workbench.models.load import load_within
 from workbench.models.probe import peak_bytes
 
@@ -27,6 +27,7 @@ import atexit, pathlib
 atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
 """
 BRIEF = "--calibration text.txt --blend 0 --tokens 512"
+EXPLAIN = "--out out --text text.txt --windows 1"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -37,8 +38,9 @@ BRIEF = "--calibration text.txt --blend 0 --tokens 512"
         ("gemma2", CAPPED, COMMAND, f"calibrate model a.calibration {BRIEF}"),
         ("llama", {"intermediate_size": 64}, COMMAND, f"compress model a.gguf --bits 8 {BRIEF}"),
         ("llama", WIDE, STUDY, ""),
+        ("llama", WIDE | {"num_hidden_layers": 2}, COMMAND, f"explain model a.gguf {EXPLAIN}"),
     ],
-    ids=["long window", "capped logits", "gguf", "larger than memory"],
+    ids=["long window", "capped logits", "gguf", "larger than memory", "explain"],
 )
 def test_the_peak_stays_within_the_least_that_is_asked(kind, config, script, words, tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -47,6 +49,8 @@ def test_the_peak_stays_within_the_least_that_is_asked(kind, config, script, wor
     module = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     save_with_tokenizer(module, tmp_path / "model")
     (tmp_path / "text.txt").write_text(models.default_texts()[0].content[:12_000])
+    if words.startswith("explain"):
+        convert.to_gguf(tmp_path / "model", tmp_path / "a.gguf", "q8_0")
 
     def run(memory):
         command = [sys.executable, "-c", REPORT + script, *words.split(), "--memory", memory]

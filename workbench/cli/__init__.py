@@ -13,8 +13,7 @@ from typing import NoReturn, TextIO
 
 import workbench
 from workbench.cli import files, weights
-from workbench.cli.common import COLUMN, DEVICE, MEMORY, MODEL, TEXT, command, size
-from workbench.cli.evaluate import _window_count as window_count
+from workbench.cli.common import COLUMN, DEVICE, MEMORY, MODEL, TEXT, command, size, window_count
 from workbench.core.errors import WorkbenchError, WorkbenchWarning, log, printable
 
 

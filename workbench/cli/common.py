@@ -42,6 +42,12 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def window_count(text: str) -> int | None:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor all")
+    return None if text == "all" else int(text)
+
+
 def texts(paths: list[str] | None, column: list[str] | None) -> Any:
     """The files of a repeatable flag as `Text` objects, or None for the default texts."""
     from workbench.models.texts import Text

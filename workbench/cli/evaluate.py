@@ -14,6 +14,7 @@ from workbench.cli.common import (
     given,
     size,
     texts,
+    window_count,
 )
 from workbench.core.errors import InputError
 
@@ -24,7 +25,7 @@ def add_command(commands: Commands) -> None:
     ).add_argument
     add("model", metavar="MODEL", help=MODEL)
     add("--reference", metavar="MODEL", help="adds KL and top-1 agreement, or a task's flips")
-    add("--versus", metavar="MODEL", help="score this one too, and give the paired differences")
+    add("--versus", metavar="MODEL", help="score this one too, and say which is better")
     add("--task", metavar="FILE", help="in place of texts: JSONL with query, choices and gold")
     add(
         "--answers-only",
@@ -37,7 +38,7 @@ def add_command(commands: Commands) -> None:
     add("--window", type=int, metavar="TOKENS", help="default: 512, or the model's context")
     add(
         "--windows",
-        type=_window_count,
+        type=window_count,
         default=argparse.SUPPRESS,
         metavar="N",
         help="per text, or all; default: 4",
@@ -46,12 +47,6 @@ def add_command(commands: Commands) -> None:
     add("--memory", type=size, help=MEMORY)
     add("--device", help=DEVICE)
     add("--json", action="store_true", help="print the result as JSON")
-
-
-def _window_count(text: str) -> int | None:
-    if text != "all" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor all")
-    return None if text == "all" else int(text)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -77,15 +72,15 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         print(result.to_json() if arguments.json else result)
         return
     other = models.evaluate(arguments.versus, arguments.reference, **options)
-    table = result.minus(other)
+    table, verdict = result.minus(other), result.verdict(other)
     if arguments.json:
         record = json.loads(result.to_json()) | {"versus": json.loads(other.to_json())}
         record["differences"] = json.loads(table.to_json(orient="records", double_precision=15))
-        print(json.dumps(record, indent=2))
+        print(json.dumps({"verdict": verdict, **record}, indent=2))
     else:
         title = f"{result.model} (first) minus {other.model} (second), on the same tokens"
         differences = table.to_string(index=False, float_format="{:.4g}".format)
-        print(result, other, title, differences, sep="\n\n")
+        print("\n".join(verdict), result, other, title, differences, sep="\n\n")
 
 
 def _evaluate_task(arguments: argparse.Namespace) -> None:

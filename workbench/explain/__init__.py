@@ -2,6 +2,7 @@
 
 from workbench.explain.files import FileReport
 from workbench.explain.model import ModelReport
+from workbench.explain.section import Section
 from workbench.explain.writing import write
 
-__all__ = ["FileReport", "ModelReport", "write"]
+__all__ = ["FileReport", "ModelReport", "Section", "write"]

@@ -56,7 +56,7 @@ class Evaluation(display.Result):
 
     def verdict(self, other: "Evaluation") -> list[str]:
         """Say for each text which of two results is better, or that it is too close to call."""
-        pairs = list(self._pairs(other))
+        pairs = list(self._pairs(other))  # first, since it checks `other`
         names = distinct_names([self.model, other.model])
         return [verdict(text, dict(zip(names, both, strict=True))) for text, *both in pairs]
 
