@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from workbench.checkpoints.names import Patterns, layer_and_role
+from workbench.checkpoints.names import Patterns, layer_and_role, without_expert
 from workbench.core import display
 from workbench.core.arguments import checked
 from workbench.core.progress import progress
@@ -90,7 +90,7 @@ def spectrum_table(source: Source, select: Patterns | None = None) -> pd.DataFra
     opened = open_source(source)
     rows = []
     for name in progress(opened.select(select), "spectra"):
-        layer, role = layer_and_role(name)
-        place = {"matrix": name, "layer": layer, "role": role.partition(".expert_")[0]}
+        layer, role = layer_and_role(without_expert(name))
+        place = {"matrix": name, "layer": layer, "role": role}
         rows.append(place | spectrum(load_matrix(opened, name)).row())
     return pd.DataFrame(rows).astype({"layer": "Int64"})
