@@ -112,10 +112,8 @@ def test_a_plot_draws_or_refuses(name, things):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("name", gathered(widgets))
-def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    first, *rest = inspect.signature(explorer := getattr(widgets, name)).parameters
+def usual_arguments(name, things):
+    first, *_ = inspect.signature(getattr(widgets, name)).parameters
     good = {
         "ActivationExplorer": things["activations"],
         "TokenExplorer": {"one": things["model"]},
@@ -133,7 +131,25 @@ def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
         usual["reference"] = things["model"]
     if name == "RecipeExplorer":
         usual |= {"calibration": things["calibration"], "codecs": weights.Rounding(4)}
-    faults = []
+    return usual
+
+
+@pytest.mark.parametrize("name", gathered(widgets))
+def test_an_explorers_buttons_save_its_figure_and_its_numbers(name, things, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    explorer = getattr(widgets, name)(**usual_arguments(name, things))
+    for row in explorer._exports.values():
+        row.button.click()
+        assert f"Saved {row.name.value}." in row.note.value
+        explorer.save(copy := tmp_path / f"copy-{row.name.value}")
+        assert (tmp_path / row.name.value).read_bytes() == copy.read_bytes()
+
+
+@pytest.mark.parametrize("name", gathered(widgets))
+def test_an_explorer_opens_or_refuses(name, things, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, *rest = inspect.signature(explorer := getattr(widgets, name)).parameters
+    usual, faults = usual_arguments(name, things), []
     assert attempt(explorer, usual, faults)
     for each in [*things.values(), *PLAIN]:
         # A checkpoint is right for these two, but would be calibrated at length.

@@ -344,6 +344,7 @@ def test_a_recipe_is_made_measured_and_saved_by_hand(lab, home, bundled):
     expect(caption).to_contain_text("4.50 bits")
     explorer.get_by_text("Measure KL").click()
     expect(view.locator(".wb-point .wb-measured")).to_have_count(1)
+    expect(view.locator(".wb-point .wb-error")).to_have_count(1)
     expect(explorer.locator(".wb-stale")).to_have_count(0)
     view.locator(".wb-point").nth(1).click()
     expect(caption).to_contain_text(f"{expected.nbytes / 1e6:.4g} MB")
@@ -460,6 +461,19 @@ def test_the_slider_of_types_ends_in_a_file_and_the_button_replaces_no_other(lab
     types.get_by_text("Keep this file").click()
     expect(note).to_contain_text("kept.gguf holds")
     assert (folder / "kept.gguf").read_bytes() == (folder / "chosen.gguf").read_bytes() != first
+
+
+def test_a_click_saves_the_numbers_and_dims_nothing(lab, home):
+    routes = cell(lab, "routes").locator(".wb-explorer")
+    expect_dim(routes, False)
+    retype(routes.get_by_label("numbers", exact=True), "mine.csv")
+    expect_dim(routes, False)
+    routes.get_by_text("Save numbers").click()
+    expect(routes).to_contain_text("Saved mine.csv.")
+    assert (home / "mine/mine.csv").read_text().startswith("position,token,")
+    (home / "mine/route.png").write_text("mine")
+    routes.get_by_text("Save figure").click()
+    expect(routes).to_contain_text("Not saved: route.png already exists; route-2.png is free.")
 
 
 MOVES = {

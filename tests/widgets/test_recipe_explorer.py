@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from workbench import InputError, plots, weights, widgets
+from workbench.core.display import plus_minus
 from workbench.weights import Recipe, Rounding, SearchedGgml
 
 CODECS = [Rounding(3), Rounding(5)]
@@ -64,7 +65,8 @@ def test_the_buttons_allocate_measure_and_save(explorer, model, calibration, tmp
     assert Recipe.load("recipe.json") == best
     real = weights.compare(model, best, windows=1).kl.mean()
     assert explorer.table().kl.iloc[-1] == pytest.approx(real)
-    assert f"the KL is {real:.3g}" in explorer.caption.words
+    error = explorer.table().kl_se.iloc[-1]
+    assert f"the KL is {plus_minus(real, error)}" in explorer.caption.words
 
 
 def test_the_save_button_replaces_only_its_own_unchanged_file(explorer, tmp_path):

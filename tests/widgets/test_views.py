@@ -8,6 +8,7 @@ import pytest
 import torch
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from miniatures import miniature
 from PIL import Image, ImageChops
 
 from workbench import InputError, models, plots, weights, widgets
@@ -112,9 +113,63 @@ def test_layer_map_puts_each_value_at_its_layer(model, ax):
     assert grid[:, 2].tolist() == table.stable_rank[3:].tolist()
 
 
+def test_experts_stored_apart_share_a_role_so_a_menu_of_roles_stays_short(tmp_path):
+    miniature("mixtral", tmp_path)
+    table = weights.spectrum_table(models.open_checkpoint(tmp_path), "experts")
+    assert set(table.role) == {f"block_sparse_moe.experts.*.w{n}" for n in (1, 2, 3)}
+
+
 def test_a_missing_column_says_what_it_needs(matrix, ax):
     with pytest.raises(InputError, match="needs a calibration"):
         plots.frontier(weights.sweep(matrix, Rounding()), "output_error", ax=ax)
+
+
+def click(row, name):
+    row.name.value = str(name)
+    row.button.click()
+    return row.note.value
+
+
+def test_a_save_button_replaces_only_its_own_file_and_is_no_control(matrix, tmp_path):
+    explorer, path = widgets.MatrixExplorer(matrix), tmp_path / "a.csv"
+    figure, numbers = explorer._exports.values()
+    for rank in (3, 9):
+        explorer.controls["rank"].value = rank
+        assert "Saved a.csv" in click(numbers, path) and pd.read_csv(path)["rank"][0] == rank
+    path.write_text("mine")
+    assert "already exists" in click(numbers, path) and path.read_text() == "mine"
+    assert "must end in .png or .svg or .pdf" in click(figure, tmp_path / "b.csv")
+    assert "Not saved" in click(figure, path / "b.png")
+    assert "Saved b.svg" in click(figure, tmp_path / "b.svg") and ElementTree.parse(
+        tmp_path / "b.svg"
+    )
+    assert len(explorer._live.shown["controls"]) == len(explorer.controls)
+    assert "Save figure" not in explorer._repr_mimebundle_()["text/html"]
+
+
+def test_a_save_button_saves_the_setting_at_the_click_or_nothing(matrix, tmp_path, monkeypatch):
+    armed = []
+    explorer = widgets.MatrixExplorer(
+        matrix, methods={"broken": lambda: Rounding(99 if armed else 4)}
+    )
+    numbers, rank = explorer._exports["numbers"], explorer.controls["rank"]
+
+    async def move_and_click():  # the picture has had no time to follow
+        rank.value = 7
+        click(numbers, tmp_path / "a.csv")
+
+    asyncio.run(move_and_click())
+    assert pd.read_csv(tmp_path / "a.csv")["rank"][0] == 7
+    with monkeypatch.context() as busy:
+        busy.setattr(explorer._work, "queue", (waiting := []).append)
+        click(numbers, tmp_path / "b.csv")
+    rank.value = 8
+    waiting[0]()
+    assert "a control has moved" in numbers.note.value
+    armed.append(True)
+    explorer.controls["method"].value = "broken"
+    assert "does not match" in click(numbers, tmp_path / "b.csv")
+    assert not (tmp_path / "b.csv").exists()
 
 
 def test_fifty_quick_moves_cost_one_factoring_and_end_on_the_right_frame(matrix, monkeypatch):

@@ -4,6 +4,7 @@ import base64
 import io
 import threading
 from collections.abc import Collection, Hashable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from workbench.core.files import StrPath, atomic_file
 from workbench.plots import style
 from workbench.plots.panels import draw_scene
 from workbench.plots.scene import Scene
+from workbench.widgets.saving import SaveRow
 from workbench.widgets.view import Caption, View, saved_html, to_json
 from workbench.widgets.work import Superseded, Work
 
@@ -69,7 +71,12 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             self.image.layout.display = "none"
         picture = ipywidgets.VBox([self._heading, self._live, self.image]).add_class("wb-picture")
         top = ipywidgets.HBox(row, layout={"flex_flow": "row wrap"})
-        super().__init__([top, self._work, self.status, picture])
+        self._exports = {
+            "figure": self._export_row("figure", ".png", ".svg", ".pdf"),
+            "numbers": self._export_row("numbers", ".csv"),
+        }
+        bottom = ipywidgets.HBox([*self._exports.values()], layout={"flex_flow": "row wrap"})
+        super().__init__([top, self._work, self.status, picture, bottom])
         self.add_class("wb-explorer")
         for control in controls.values():
             control.observe(self._moved, "value")
@@ -125,11 +132,37 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         """Save the figure as .svg, .png or .pdf, or its numbers as .csv."""
         suffix = Path(path).suffix.lower()
         check_choice(f"{path}: the suffix", suffix, (".svg", ".png", ".pdf", ".csv"))
-        if suffix == ".csv":
-            display.write_csv(self.table(), path)
-            return
-        with atomic_file(path) as file:
-            self.figure().savefig(file, format=suffix[1:])
+        _write(self.table() if suffix == ".csv" else self.figure(), path)
+
+    def _export_row(self, what: str, ending: str, *others: str) -> SaveRow:
+        def clicked(name: str) -> None:
+            row.say("Saving...")
+            self._work.queue(partial(self._export, what, name, self._values()))
+
+        stem = type(self).__name__.removesuffix("Explorer").lower() or "explorer"
+        row = SaveRow(f"Save {what}", stem + ending, clicked, *others)
+        row.name.description, row.name.layout.width = what, "240px"
+        return row
+
+    def _export(self, what: str, name: str, values: Values) -> None:
+        """Save the figure or the numbers of the setting at the click, or say why not."""
+        row = self._exports[what]
+        try:
+            with self._lock:
+                row.target(name)
+                if values != self._shown:  # the click came before the picture
+                    self.refresh()
+                made = self.figure if what == "figure" else self.table
+                content = made() if values == self._shown else None
+                if values != self._values():
+                    raise InputError("a control has moved since the click")
+                if content is None:
+                    raise InputError("the picture does not match its controls")
+                _write(content, path := row.target(name))  # meanwhile, such a file may have come
+            row.wrote(path)
+            row.say(f"Saved {path.name}.")
+        except (Exception, KeyboardInterrupt) as error:  # or it would vanish into a log
+            row.say(f"Not saved: {str(error) or 'stopped'}.")
 
     def refresh(self) -> None:
         """Catch up with the controls now. An error appears above the picture."""
@@ -258,6 +291,14 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: run this cell to get its controls>"
+
+
+def _write(content: pd.DataFrame | Figure, path: StrPath) -> None:
+    if isinstance(content, pd.DataFrame):
+        display.write_csv(content, path)
+        return
+    with atomic_file(path) as file:
+        content.savefig(file, format=Path(path).suffix.lower()[1:])
 
 
 def _png(canvas: FigureCanvasAgg) -> bytes:

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from workbench.checkpoints.names import Patterns
 from workbench.core.arguments import checked
 from workbench.core.digest import digest
+from workbench.core.display import plus_minus
 from workbench.core.errors import InputError, WorkbenchError
 from workbench.core.files import StrPath
 from workbench.core.sizes import Size
@@ -254,7 +255,8 @@ class RecipeExplorer(Explorer):
             words += ": the unchanged model"
         if scores:
             names = " and ".join(text.name for text in self._texts)
-            words += f". Measured on {names}, the KL is {scores['kl']:.3g} ± {scores['kl_se']:.1g}"
+            kl = plus_minus(scores["kl"], scores["kl_se"])
+            words += f". Measured on {names}, the KL is {kl}"
         words += "".join(f". {caveat[0].upper()}{caveat[1:]}" for caveat in found.caveats)
         return Caption(f"{found.nbytes / 1e6:,.4g} MB, predicted KL {found.kl:.3g}", f"{words}.")
 

@@ -23,9 +23,10 @@ def new_path(path: StrPath) -> Path:
     return next(each for each in numbered(path) if not os.path.lexists(each))
 
 
-def check_ending(path: StrPath, ending: str) -> None:
-    if Path(path).suffix.lower() != ending:
-        raise InputError(f"the file's name must end in {ending}; got {os.fspath(path)!r}")
+def check_ending(path: StrPath, *endings: str) -> None:
+    if Path(path).suffix.lower() not in endings:
+        allowed = " or ".join(endings)
+        raise InputError(f"the file's name must end in {allowed}; got {os.fspath(path)!r}")
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
@@ -38,10 +39,15 @@ def stamp(path: Path) -> tuple[int, ...] | None:
 
 
 class SaveRow(ipywidgets.HBox):  # type: ignore[misc]
-    """A box for a file's `name`, a `button`, and a `note` of what happened."""
+    """A box for a file's `name`, a `button`, and a `note` of what happened.
 
-    def __init__(self, title: str, path: StrPath, clicked: Callable[[str], None]) -> None:
-        self._ending, self._written = Path(path).suffix.lower(), set[object]()
+    The name must end as `path` does, or in one of the `other_endings`.
+    """
+
+    def __init__(
+        self, title: str, path: StrPath, clicked: Callable[[str], None], *other_endings: str
+    ) -> None:
+        self._endings, self._written = (Path(path).suffix.lower(), *other_endings), set[object]()
         # Sent key by key, the name could reach a busy kernel after the click.
         self.name = ipywidgets.Text(
             str(new_path(path)), description="file", continuous_update=False
@@ -53,7 +59,7 @@ class SaveRow(ipywidgets.HBox):  # type: ignore[misc]
 
     def target(self, name: str) -> Path:
         """Return the path for a typed name. Refuse a wrong ending, or a file not written here."""
-        check_ending(name, self._ending)
+        check_ending(name, *self._endings)
         if os.path.lexists(path := as_path(name)) and stamp(path) not in self._written:
             raise InputError(f"{name} already exists; {new_path(path).name} is free")
         return path

@@ -96,14 +96,17 @@ class Work(ipywidgets.HBox):  # type: ignore[misc]
             return
 
         def act() -> None:
-            if move != self.moves:
-                return
-            if self._worker:
-                self._worker.submit(self, action)
-            else:
-                action()
+            if move == self.moves:
+                self.queue(action)
 
         loop.call_soon_threadsafe(loop.call_later, seconds, act)
+
+    def queue(self, action: Callable[[], None]) -> None:
+        """Run `action` on the worker, after any work that is under way."""
+        if self._worker:
+            self._worker.submit(self, action)
+        else:
+            action()
 
     @contextmanager
     def watching(self) -> Iterator[None]:

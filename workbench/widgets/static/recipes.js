@@ -227,16 +227,17 @@ class RecipeView {
     const best = frontier.filter(([, kl]) => kl >= limits.leastKl && kl <= highest);
     drawn("polyline", { points: best.map(([bytes, kl]) => [x(bytes), y(kl)]).join(" "), class: "wb-best" }, plot);
     line(x(size), top, x(size), bottom, "wb-size");
-    const keys = [["╌ best predicted"], ["┊ size to allocate for"], ["● predicted", "wb-predicted"], ["■ measured", "wb-measured"]];
+    const keys = [["╌ best predicted"], ["┊ size to allocate for"], ["● predicted", "wb-predicted"], ["■ measured, ± 1 standard error", "wb-measured"]];
     keys.forEach(([words, kind], n) => text(left + 6, bottom - 50 + 14 * n, "start", words).setAttribute("class", kind ?? ""));
 
-    tried.forEach(({ recipe, bytes, predicted_kl: predicted, kl }, trial) => {
+    tried.forEach(({ recipe, bytes, predicted_kl: predicted, kl, kl_se: error }, trial) => {
       const point = drawn("g", { class: "wb-point" }, plot);
       const [cx, cy] = [x(bytes), y(predicted)];
       const lines = [recipe, `bytes: ${formatted(bytes, 0)}`, `predicted KL: ${short(predicted)}`];
       if (kl !== null) {
         lines.push(`measured KL: ${short(kl)}`);
         drawn("line", { x1: cx, x2: cx, y1: cy, y2: y(kl), class: "wb-size" }, point);
+        drawn("line", { x1: cx, x2: cx, y1: y(kl - error), y2: y(kl + error), class: "wb-error" }, point);
         drawn("rect", { x: cx - 5, y: y(kl) - 5, width: 10, height: 10, class: "wb-measured" }, point);
       }
       drawn("circle", { cx, cy, r: 4, class: "wb-predicted" }, point);
