@@ -82,7 +82,7 @@ def test_online_it_runs_on_smollm2_and_every_control_works(path, tmp_path):
 def test_it_has_a_model_variable_folded_answers_and_live_links(path):
     text = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells)
     assert len(re.findall("^MODEL = ", text, re.M)) == 1 and text.count("<details>") >= 2
-    links = re.findall(r"\]\((\S+?)\)", text)
+    links = re.findall(r"\]\((?!attachment:)(\S+?)\)", text)
     assert links and all((path.parent / link).exists() for link in links)
 
 

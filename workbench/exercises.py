@@ -64,4 +64,4 @@ def _matches(found: Any, wanted: Any) -> bool:
 def _shown(value: Any) -> str:
     if isinstance(value := _plain(value), list):
         return f"[{', '.join(map(_shown, value))}]"
-    return display.number(value) if isinstance(value, float) else repr(value)
+    return display.number(value + 0.0) if isinstance(value, float) else repr(value)

@@ -118,3 +118,9 @@ def test_scores_come_out_narrow_with_their_protocol_beneath(tmp_path):
     assert row["protocol"] == scores.protocol[0]
     with pytest.raises(InputError, match="suffix"):
         table.save(tmp_path / "t.xlsx")
+
+
+def test_a_rounded_column_keeps_its_trailing_zeros():
+    frame = pd.DataFrame({"a": [0.11, 1.496, None], "b": [1.0, 2.0, 3.0], "c": [1 / 3, 0.5, 2]})
+    rows = results.table(frame).cells.to_numpy().tolist()
+    assert rows == [["0.110", "1", "0.3333"], ["1.496", "2", "0.5"], ["", "3", "2"]]

@@ -104,7 +104,7 @@ def table(frame: Any, columns: Iterable[str] | Mapping[str, str] | None = None) 
             cells.append(["" if pd.isna(pair[0]) else display.plus_minus(*pair) for pair in pairs])
             notes = ["± is one standard error."]
         else:
-            form = _FORMATS.get(name, "") * (name in numeric)
+            form = _FORMATS.get(name) or _shared_places(data[name]) if name in numeric else ""
             cells.append([_cell(value, form) for value in data[name].astype(object)])
     for name, words in _NOTES.items():
         if name in data and name not in headings:
@@ -139,6 +139,12 @@ def _main_columns(data: pd.DataFrame) -> list[str]:
     numeric = set(data.select_dtypes("number"))
     hidden |= {f"{name}_se" for name in numeric} & numeric
     return [name for name in data.columns if name not in hidden]
+
+
+def _shared_places(values: "pd.Series[Any]") -> str:
+    """Return the format of a column that was rounded to a few places, so that all show them."""
+    places = next((n for n in range(5) if values.round(n).equals(values)), 0)
+    return f"z,.{places}f" * bool(places)
 
 
 def _cell(value: Any, form: str) -> str:

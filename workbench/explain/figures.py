@@ -32,6 +32,7 @@ def parts(table: pd.DataFrame, by: str, wholes: "pd.Series[float]") -> Figure:
     left.set_yticks(range(len(names)), map(style.literal, names), fontsize="small")
     left.set(xlabel="size in the file (MB)", ylabel=by, ylim=(len(names) - 0.5, -0.5))
     right.set(xlabel=_KL, xlim=(0, None))
+    right.locator_params("x", nbins=6)
     right.set_title("that part alone; dashed: all parts", fontsize="medium")
     figure.legend(loc="outside upper left", ncols=min(len(files), 3), fontsize="small")
     return figure

@@ -207,8 +207,9 @@ class FileReport:
                 continue
             rows = []
             each = math.ceil(_WORST / len(cuts))  # or the hardest text would fill the table
-            ranked = table.sort_values("kl", ascending=False).groupby("text").head(each)
-            for row in ranked.to_dict("records"):
+            ranked = table.sort_values("kl", ascending=False)
+            ranked = ranked.drop_duplicates(["token", "guess", "reference_guess"])
+            for row in ranked.groupby("text").head(each).to_dict("records"):
                 *before, token = spell(cuts[row["text"]][row["window"]].tokens)[
                     : row["position"] + 1
                 ]
@@ -235,12 +236,12 @@ class FileReport:
         for name, rows in said.items():
             table.insert(len(table.columns), name, [row[2] for row in rows], allow_duplicates=True)
         same = ", and ".join(
-            f"{name} for {sum(row[1] == row[2] for row in rows)}" for name, rows in said.items()
+            f"{name} in {sum(row[1] == row[2] for row in rows)}" for name, rows in said.items()
         )
         why = "These are not all chats, for want of a chat template or a short question. "
         words = (
             f"{why * (not all(chats))}Each model wrote up to {ANSWER_TOKENS} tokens, always the "
-            f"likeliest. Of {len(table)} prompts, the original's very words come from {same}."
+            f"likeliest. Of the {len(table)} cases, the original's words are matched by {same}."
         )
         return Section(table, [words, passages(table)])
 

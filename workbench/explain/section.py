@@ -41,7 +41,7 @@ class Section(display.Result):
 
 def verbatim(text: str) -> display.Html:
     """Show text that is meant to be copied."""
-    style = 'style="white-space:pre-wrap;font-family:monospace;margin:1em"'
+    style = 'style="white-space:pre-wrap;word-break:normal;font-family:monospace;margin:1em"'
     return display.Html(f'<pre class="{display.PLAIN}" {style}>{html.escape(text)}\n</pre>', text)
 
 
