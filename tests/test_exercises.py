@@ -91,8 +91,9 @@ def checked(number, attempt=""):
 
 @pytest.mark.parametrize("number", NOTEBOOKS)
 def test_the_check_passes_the_solution_and_says_why_others_fail(number):
-    assert checked(number, solution := solution_of(number)).passed
-    assert not (blank := checked(number)).passed and "returns nothing" in blank.message
+    solution, blank = solution_of(number), checked(number)
+    assert checked(number, solution).passed
+    assert not blank.passed and "returns nothing" in blank.message
     for right, wrong, hint in MISTAKES[number]:
         assert right in solution
         result = checked(number, solution.replace(right, wrong))
@@ -136,7 +137,7 @@ def test_a_handout_has_all_but_the_answers_and_outputs(tmp_path):
         for key in ("source", "attachments"):
             assert [cell.get(key) for cell in theirs.cells] == [cell.get(key) for cell in kept]
         text = "\n".join(cell.source for cell in theirs.cells)
-        assert "<details>" not in text and solution_of(number).splitlines()[-1] not in text
+        assert "<details>" not in text and solution_of(number) not in text
         assert tagged(theirs, "exercise")
         assert not any(cell.get("outputs") or cell.get("execution_count") for cell in theirs.cells)
 

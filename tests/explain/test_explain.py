@@ -123,7 +123,7 @@ def test_a_chat_model_is_asked_questions(tmp_path):
     model = models.load_model(folder)
     for question, theirs, ours in section.table.to_numpy():
         assert theirs == ours == model.generate([{"role": "user", "content": question}], 40)
-    assert list(section.table)[0] == "question" and len(section.table) > 1
+    assert section.table.columns[0] == "question" and len(section.table) > 1
 
 
 def test_one_file_is_set_beside_the_original(report, files):

@@ -119,5 +119,6 @@ def expert_health(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         style.curve(ax, table, "layer", f"{which}_norm", **style.series(number), label=which)
     ax.axhline(1, **style.BOUND, label="median expert")
     style.log_axis(ax)
+    ax.set_ylim(bottom=min(ax.get_ylim()[0], 0.5))  # so that a tick lies below 1
     style.legend(ax)
     return ax

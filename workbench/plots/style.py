@@ -149,7 +149,7 @@ def token_axis(axis: Axis, tokens: Sequence[str], label: str = "token") -> None:
     names = [name[:12] for name in display.token_labels(tokens)]
     places = range(len(names))
     if len(names) > MOST_NAMED_TOKENS:
-        places, label = places[:: -(-len(names) // _SOME_TOKENS)], f"{label}, after its position"
+        places, label = places[:: -(-len(names) // _SOME_TOKENS)], f"{label} (position and text)"
         names = [f"{place} {names[place].strip()}" for place in places]
     axis.set_ticks(places, map(literal, names), fontsize=7.5, rotation=90 * isinstance(axis, XAxis))
     axis.set_label_text(label)
