@@ -10,7 +10,7 @@ import nbformat
 import pytest
 import torch
 from bs4 import BeautifulSoup
-from builders import TINY_LLAMA, edit_tensors, program
+from builders import TINY_LLAMA, edit_config, edit_tensors, program
 from markdown_it import MarkdownIt
 from miniatures import miniature
 from nbclient import NotebookClient
@@ -112,6 +112,23 @@ def test_bytes_follow_each_tensors_type(tmp_path):
         assert shown["type"][theirs] == tensors[0].tensor_type.name
     assert shown["bytes"].sum() == path.stat().st_size
     assert str(ggufio.open_gguf(path)).split("\n\n")[1].startswith("role ")
+
+
+def test_a_head_that_only_the_file_stores_is_counted_and_measured(folder, tmp_path):
+    edit_config(folder, tie_word_embeddings=False)
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": 2 * t["model.embed_tokens.weight"]}))
+    convert.to_gguf(folder, path := tmp_path / "a.gguf", "f32")
+    table = explain.FileReport(study_of(TINY_LLAMA, tmp_path), [path]).parts().table
+    row = table.set_index("part").loc["model.embed_tokens"]
+    assert row["bytes"] == 2 * 4 * 1024 * models.load_model(folder).layout.width and row["kl"] > 0.1
+
+
+def test_a_model_that_cannot_be_traced_gets_all_but_its_cache(tmp_path):
+    miniature("diffllama", tmp_path / "model", head_dim=8)
+    weights.wbk.compress(tmp_path / "model", tmp_path / "a.wbk", bits=8, data_free=True)
+    report = explain.FileReport(study_of(tmp_path / "model", tmp_path), [tmp_path / "a.wbk"])
+    empty = [name for name, _ in report.SECTIONS if getattr(report, name)().table.empty]
+    assert empty == ["memory"] and "cannot be traced" in repr(report.memory())
 
 
 def test_a_chat_model_is_asked_questions(tmp_path):

@@ -102,7 +102,7 @@ class ModelReport:
             reason = str(error).removeprefix(f"{self.study.source.name}: ").partition("; ")[0]
         if not self.study.files or self.study.source is self.study.model:
             return None, "No file can be written from a GGUF or a loaded model; give its checkpoint"
-        return wbk.Encoder(self.study), f"It is no GGUF, since {reason}"
+        return wbk.Encoder(self.study), f"It is not a GGUF, since {reason}"
 
     @cached_property
     def _trial(self) -> _Trial:

@@ -134,5 +134,8 @@ def _stored_bytes(file: Checkpoint, model: Model) -> dict[str, float]:
         kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
         if (kind := kinds.get(file.config.get("architecture", ""))) is not None:
             names = gguf.get_tensor_name_map(kind, file.size("num_hidden_layers"))
-            sizes |= {n: sizes.get(names.get_name(n, [".weight"]) or "", 0) for n in missing}
+            for name in missing:  # a GGUF may hold a fused stack of experts as two
+                parts = {name.replace("gate_up", part) for part in ("gate_up", "gate", "up")}
+                stored = (names.get_name(part.removesuffix(".weight")) for part in parts)
+                sizes[name] = sum(sizes.get(f"{each}.weight", 0) for each in set(stored))
     return {n: sizes.get(i.tensor, 0) / counts[i.tensor] for n, i in model.matrices.items()}

@@ -53,9 +53,11 @@ def passages(frame: pd.DataFrame) -> display.Html:
 def megabytes(nbytes: float) -> str:
     """Format a size finely enough to tell two files apart.
 
-    >>> [megabytes(n) for n in (2_345_000, 90_880_000, 4_372_000_000)]
-    ['2.35 MB', '90.9 MB', '4.37 GB']
+    >>> [megabytes(n) for n in (25_600, 2_345_000, 90_880_000, 4_372_000_000)]
+    ['26 kB', '2.35 MB', '90.9 MB', '4.37 GB']
     """
+    if nbytes < 1e6:
+        return f"{nbytes / 1e3:.0f} kB"
     if nbytes >= 1e9:
         return f"{nbytes / 1e9:,.2f} GB"
     return f"{nbytes / 1e6:.{1 + (nbytes < 1e7)}f} MB"
