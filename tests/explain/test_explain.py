@@ -281,6 +281,8 @@ def test_wrong_files_are_refused_before_any_work(files, gpt2_folder, tmp_path):
         explain.write(models.sample_model(), files, out=tmp_path / "out")
     with pytest.raises(InputError, match="needs at least"):
         explain.write(TINY_LLAMA, files, out=tmp_path / "small", memory="100MB")
+    with pytest.raises(InputError, match=r"fine\.gguf, as float32: needs at least"):
+        explain.write(files[0], files, out=tmp_path / "whole", memory="100MB")
     report = explain.FileReport(study_of(gpt2_folder, tmp_path), files[:1])
     assert repr(report.parts()) == (
         "fine.gguf is left out: its matrices are not laid out as the original's."

@@ -9,7 +9,7 @@ from builders import llama_logits, tokenizer_keys, write_gguf
 from family_builders import PROMPT, byte_level, miniature
 
 from workbench import InputError, Study, ggufio, models
-from workbench.explain.scoring import file_matrices
+from workbench.explain.parts import file_matrices
 
 SIZES = {
     "block_count": 2,

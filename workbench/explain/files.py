@@ -17,11 +17,12 @@ from workbench.core import display, paper
 from workbench.core.errors import InputError, check_count
 from workbench.core.files import StrPath
 from workbench.core.hub import public_name
-from workbench.core.progress import progress
 from workbench.explain import figures
-from workbench.explain.harm import Harm, by_layer, by_role, require_memory
-from workbench.explain.scoring import ANSWER_TOKENS, file_digest, file_matrices, score_files
+from workbench.explain.harm import require_memory
+from workbench.explain.parts import parts_of
+from workbench.explain.scoring import ANSWER_TOKENS, file_bytes, file_digest, score_files
 from workbench.explain.section import Section, megabytes, passages, verbatim
+from workbench.families.registry import unpacked
 from workbench.ggufio import open_gguf
 from workbench.models.paging import reading_bytes
 from workbench.models.scorer import Protocol, Scorer, summarize
@@ -63,10 +64,12 @@ class FileReport:
         if context is not None:
             check_count("context", context)
         opened = open_files(files)
-        require_memory(study, max(map(reading_bytes, opened)))
+        whole = [file for file in opened if unpacked(file).is_gguf and not file.is_step35]
+        held = sum(4 * file.parameters for file in whole)  # transformers cannot page these
+        require_memory(study, max(map(reading_bytes, opened)), held)
         self.study, self._original = study, public_name(study.source.name)
         self.files = dict(zip(distinct_names([f.name for f in opened]), opened, strict=True))
-        self._bytes = {n: sum(p.stat().st_size for p in f.files) for n, f in self.files.items()}
+        self._bytes = {name: file_bytes(file) for name, file in self.files.items()}
         self._hashes = {name: file_digest(file) for name, file in self.files.items()}
         self._context = context or min(_CONTEXT, study.model.context or _CONTEXT)
 
@@ -139,39 +142,7 @@ class FileReport:
 
     def parts(self) -> Section:
         """Measure the KL of the original with one role, or a few layers, taken from each file."""
-        harm, model = Harm(self.study), self.study.model
-        groupings = {"all": {"all": list(model.matrices)}, "role": by_role(model)}
-        groupings["layers"], tables, lines = by_layer(model), [], []
-        for name, file in progress(self.files.items(), "files"):
-            try:
-                changed, sizes = file_matrices(self.study, file)
-            except InputError as error:
-                lines.append(f"{name} is left out: {error}.")
-                continue
-            own = {
-                by: harm.table(changed, self._hashes[name], groups, model.matrices)
-                .assign(bytes=[round(sum(map(sizes.__getitem__, g))) for g in groups.values()])
-                .rename_axis("part")
-                .reset_index()
-                for by, groups in groupings.items()
-            }
-            tables += [table.assign(file=name, by=by) for by, table in own.items()]
-            lines.append(_worst_parts(name, own, self._bytes[name]))
-            del changed  # it holds the model
-        if not tables:
-            return Section(pd.DataFrame(), lines)
-        table = pd.concat(tables, ignore_index=True)[["file", "by", "part", "bytes", "kl", "kl_se"]]
-        wholes = table[table["by"] == "all"].set_index("file")["kl"]
-        drawn = [
-            figures.parts(rows, by, wholes)
-            for by in ("role", "layers")
-            if len(rows := table[table["by"] == by])
-        ]
-        method = (
-            f"Each KL is of the original with only that part from the file, on {harm.protocol}. "
-            "An error bar is one standard error of the part's share."
-        )
-        return Section(table, [*lines, *drawn, method])
+        return parts_of(self.study, self.files, self._hashes)
 
     def types(self) -> Section:
         """Draw each file's types, or its bits per weight, by layer and role."""
@@ -300,23 +271,4 @@ def _alone(text: str, name: str, table: pd.DataFrame) -> str:
         f"and keeps the top token {scores['top1_agreement']:.0%} of the time. By perplexity it is "
         f"{'too close to call' if low <= 1 <= high else outcome}: {middle:.4g} times the "
         f"original's (95 % interval {low:.4g} to {high:.4g})."
-    )
-
-
-def _worst_parts(name: str, tables: dict[str, pd.DataFrame], nbytes: int) -> str:
-    if (whole := tables["all"]["kl"].sum()) < NO_KL:
-        return f"The matrices of {name} do no harm."
-    roles, words = tables["role"], f"In {name}, "
-    role = roles.nlargest(1, "kl").to_dict("records")[0]
-    words += (
-        f"{role['part']} does the most harm: {role['kl'] / roles['kl'].sum():.0%} of the roles' "
-        f"sum, in {role['bytes'] / nbytes:.0%} of the bytes. "
-    )
-    for band in (
-        tables["layers"].nlargest(1, "kl").to_dict("records") if len(tables["layers"]) else ()
-    ):
-        plural = "s" * (" " in band["part"])
-        words += f"By depth it is layer{plural} {band['part']}, with a KL of {band['kl']:.2g}. "
-    return (
-        words + f"The roles add up to {roles['kl'].sum() / whole:.2g} times the KL of all at once."
     )

@@ -15,7 +15,9 @@ from workbench.models.scorer import QUICK_WINDOWS, Scorer, quick_length, standar
 from workbench.models.windows import window_length
 from workbench.study.study import Study
 
-CODE = source_digest("explain/harm.py", "explain/scoring.py", "weights/lab/measure.py")
+CODE = source_digest(
+    *(f"explain/{name}.py" for name in ("harm", "parts", "scoring")), "weights/lab/measure.py"
+)
 _MOST_BANDS = 10
 _PAGE_BYTES = 250_000_000  # for figures, and what the files' tokenizers and skeletons hold
 
@@ -39,11 +41,14 @@ def by_layer(model: Catalog) -> dict[str, list[str]]:
     return groups
 
 
-def require_memory(study: Study, least: int = 0) -> None:
-    """Refuse at once for the most that any step takes: scoring, or another's `least` bytes."""
+def require_memory(study: Study, least: int, held: int = 0) -> None:
+    """Refuse at once for the most that any step takes: scoring, or another's `least` bytes.
+
+    `held` bytes stay in memory throughout.
+    """
     length = window_length(study.model, study.window)
     scoring = study.costs.runner.least_bytes(study.source.matrices, length)
-    study.allowance.require(study.source.name, max(least, scoring) + _PAGE_BYTES)
+    study.allowance.require(study.source.name, max(least, scoring) + held + _PAGE_BYTES)
 
 
 class Harm:

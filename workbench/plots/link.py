@@ -16,7 +16,7 @@ from workbench.core.errors import InputError
 from workbench.link.transfer import Repair
 from workbench.plots import style
 
-_SPANS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "month": 2_629_800}
+_SPANS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400}
 _SPANS |= {"year": 31_557_600, "century": 3_155_760_000}
 
 

@@ -71,6 +71,7 @@ def draw_tried(
     ax.axvline(size / 1e6, **style.GUIDE, label="size to allocate for")
     top = 2 * max(HARSH_KL, predicted.max(), measured.fillna(0).max())
     ax.axhspan(HARSH_KL, top, color="0.92")
+    ax.plot([], [], color="0.92", lw=8, label="too harsh to predict")
     ax.set(xlabel="whole model (MB)", ylim=(LEAST_KL, top))
     style.log_axis(ax, "x")
     style.log_axis(ax)

@@ -27,7 +27,7 @@ def waterfall(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
             ax.barh(places, size, 0.7, start, color=color, hatch=hatch, ec="white", label=component)
             start += size
     ends = table["bytes"].to_numpy(float) / 1000
-    ax.barh(places, ends - start, 0.7, start, color="0.5")
+    ax.barh(places, ends - start, 0.7, start, color="0.5", label="not split by part")
     for place, end, total in zip(places, ends, table["bytes"], strict=True):
         ax.text(end, float(place), f" {total:,} B", va="center", fontsize="small")
     for first in np.unique(paths, return_index=True)[1]:

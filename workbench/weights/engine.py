@@ -80,6 +80,8 @@ class Engine:
         self.cache = cache or getattr(calibration, "cache", None) or DiskCache()
         opened = model if isinstance(model, Model | torch.nn.Module) else opener(model)
         is_paged = isinstance(opened, Checkpoint) and not opened.is_gguf
+        if isinstance(opened, Checkpoint) and opened.is_gguf:
+            Allowance(memory).require(f"{opened.name}, as float32", 4 * opened.parameters)
         self.source: Any = opened if is_paged else load_model(opened)  # a checkpoint or a model
         self.files = opened.files if isinstance(opened, Checkpoint) else []
 
