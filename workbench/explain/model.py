@@ -37,11 +37,6 @@ GOOD_KL = 0.03  # about what llama.cpp's popular Q4_K_M gives
 _NEAR = 1.5  # a file whose KL is within this factor of the aim will do
 _LEAST_BITS, _MOST_BITS = 2.5, 8.5
 _SHORTLIST, _EXPLAINED, _NOTABLE = 8, 3, 2
-_CAUSES = {
-    "importance": "the predictions depend {:,.0f} times as much on its outputs",
-    "inputs": "its inputs magnify an error {:,.0f} times as much",
-    "weights": "its outlying weights make the squared rounding error {:,.0f} times as large",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,21 +175,21 @@ class ModelReport:
     def fragile_parts(self) -> Section:
         """Find the matrices that 4-bit rounding harms most, and split each one's harm by cause.
 
-        The estimated KL is a product of three factors, each given over the median matrix's.
+        The estimate is `sensitivity` times squared `error`, and `gain` is the inputs' factor in the
+        first. All three are given over the median matrix's.
         """
         study, codec = self.study, Rounding(4)
         costs, coder, harm = Costs(study, corrected=0), MatrixCoder(study), Harm(study)
         known = {n: each for n, each in costs.importances.items() if each.kl and each.tokens}
         codecs = {n: codec for n in known if study.source.matrices[n].kind != "router"}
         predicted, found = prediction(costs, codecs, "").table, costs.of(codecs)
+        factors = pd.DataFrame([known[name] for name in codecs], list(codecs))
         factors = pd.DataFrame(
-            [
-                (e.kl, e.noise_kl / e.kl, found[n].kl / e.noise_kl)
-                for n in codecs
-                for e in [known[n]]
-            ],
-            list(codecs),
-            list(_CAUSES),
+            {
+                "sensitivity": factors["noise_kl"],
+                "gain": factors["noise_kl"] / factors["kl"],
+                "error": [found[name].kl for name in codecs] / factors["noise_kl"],
+            }
         )
         shares = predicted.set_index("matrix")["kl"] / predicted["kl"].sum()
         names = shares[list(codecs)].nlargest(_SHORTLIST).index
@@ -207,30 +202,40 @@ class ModelReport:
         words = (
             f"With {len(codecs):,} matrices rounded to 4 bits, these {len(names)} would do an "
             f"estimated {shares[names].sum():.0%} of the harm. Each was then rounded alone, and "
-            f"measured on {harm.protocol}. The last three columns are the factors of the estimate, "
-            "over the median matrix's."
+            f"measured on {harm.protocol}. The last three columns are estimates, as multiples of "
+            "the median matrix's."
         )
         columns = {"matrix": "matrix", "kl": "measured KL", "estimate": "estimated KL"}
-        columns |= {"importance": "importance", "inputs": "gain of errors"}
-        columns["weights"] = "squared rounding error"
+        columns |= {"sensitivity": "sensitivity", "gain": "gain from inputs"}
+        columns["error"] = "squared rounding error"
         title = "Where the harm lies when all is rounded to 4 bits"
         ax = plots.recipe_map(predicted, "kl", ax=figures.axes(title))
         return Section(table, [*lines, words, paper.table(table, columns), figures.figure_of(ax)])
 
     def _why(self, row: Mapping[Any, Any]) -> str:
-        causes = sorted((key for key in _CAUSES if row[key] >= _NOTABLE), key=lambda k: -row[k])
-        said = {key: _CAUSES[key].format(row[key]) for key in causes}
-        if "inputs" in said:
-            sizes = self.study.calibration.inputs[row["matrix"]].covariance.diagonal().sqrt()
-            if (times := float(sizes.max() / sizes[sizes > 0].median())) >= _NOTABLE**2:
-                channel = int(sizes.argmax())
-                said["inputs"] += f" (channel {channel} is {times:,.0f} times the median one)"
-        why = f"Beside the median matrix, {', and '.join(said.values())}."
+        causes = []
+        if row["sensitivity"] >= _NOTABLE:
+            cause = "the predictions lean on its outputs"
+            if row["gain"] >= _NOTABLE:
+                cause = f"its inputs magnify an error {row['gain']:,.0f} times as much"
+                sizes = self.study.calibration.inputs[row["matrix"]].covariance.diagonal().sqrt()
+                if (times := float(sizes.max() / sizes[sizes > 0].median())) >= _NOTABLE**2:
+                    cause += f" (channel {int(sizes.argmax())} is {times:,.0f} times the median)"
+                if row["sensitivity"] >= _NOTABLE * row["gain"]:
+                    cause += " and the predictions lean on its outputs"
+            causes.append(
+                f"it is {row['sensitivity']:,.0f} times as sensitive to noise, since {cause}"
+            )
+        if row["error"] >= _NOTABLE:
+            causes.append(
+                f"outlying weights make its squared error {row['error']:,.0f} times as large"
+            )
+        why = f"Beside the median matrix, {'; and '.join(causes)}."
         routed = f" An estimated {row['routing']:.0%} of that is from tokens that change expert."
         return (
             f"Rounding only {row['matrix']} to 4 bits gives a KL of "
             f"{display.plus_minus(row['kl'], row['kl_se'])}.{routed * (row['routing'] > 0.2)} "
-            f"{why if said else 'Nothing sets it far apart from the median matrix.'}"
+            f"{why if causes else 'Nothing sets it far apart from the median matrix.'}"
         )
 
 
