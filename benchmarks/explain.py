@@ -1,4 +1,4 @@
-"""The time and memory of `workbench explain`, beside `evaluate --versus` on the same two files."""
+"""The time and memory of `workbench explain`: a first run, and then a second in its folder."""
 
 import argparse
 import tempfile
@@ -10,7 +10,7 @@ from record import add, peak
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
-parser.add_argument("files", nargs="*", type=Path, help="none, or two made from the model")
+parser.add_argument("files", nargs="*", type=Path, help="made from the model")
 parser.add_argument("--memory")
 parser.add_argument("--out", type=Path, help="a new folder to keep the page in")
 arguments = parser.parse_args()
@@ -27,8 +27,4 @@ def timed(work: str, *words: object) -> dict:
 with tempfile.TemporaryDirectory() as scratch:
     words = "explain", arguments.model, *arguments.files, "--out", arguments.out or scratch
     rows = [timed("explain", *words), timed("explain again", *words)]
-if arguments.files and not arguments.memory:
-    first, second = arguments.files
-    words = "evaluate", first, "--versus", second, "--reference", arguments.model
-    rows.append(timed("evaluate --versus", *words))
 add(pd.DataFrame(rows), "explain", ["model", "files", "work", "memory"])

@@ -1,4 +1,4 @@
-"""A file's accuracy beside its original's, and the time of `evaluate_task` beside a plain loop's.
+"""A file's accuracy beside its original's, or the time of `evaluate_task` beside a plain loop's.
 
 The plain loop makes one forward pass for each choice, on a model that is in memory already. Our
 time includes loading. Both are CPU seconds on one thread.
@@ -33,8 +33,9 @@ def plain_loop(model: models.Model, questions: pd.DataFrame) -> list[float]:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("task", type=Path, help="ARC-Easy as JSONL, with query, choices and gold")
-parser.add_argument("file", type=Path, help="a compressed file of the model")
+parser.add_argument("file", type=Path, nargs="?", help="a compressed file; with none, time the two")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+parser.add_argument("--parts", type=int, default=PARTS, help="of the 12 that the plain loop runs")
 arguments = parser.parse_args()
 torch.set_num_threads(1)
 
@@ -43,19 +44,30 @@ original = models.evaluate_task(arguments.model, arguments.task)
 ours_s, questions = time.process_time() - started, original.per_question
 print(original, f"{ours_s:.1f} s", sep="\n", flush=True)
 
-compressed = models.evaluate_task(arguments.file, arguments.task)
-print(compressed, compressed.verdict(original), sep="\n")
-table = compressed.minus(original).rename(columns={"first": "file", "second": "original"})
-for column, result in {"file_se": compressed, "original_se": original}.items():
-    table[column] = [result.scores.loc[0, f"{score}_se"] for score in table["score"]]
-table = table.assign(bytes=arguments.file.stat().st_size, questions=len(questions))
-save(table, "tasks")  # the plain loop is long, so the scores do not wait for it
-
-model, plain_s, gap = models.load_model(arguments.model), 0.0, 0.0
-for number in range(PARTS):
-    part, started = questions[number::PARTS], time.process_time()
-    plain = plain_loop(model, part)
-    plain_s += time.process_time() - started
-    gap = max(gap, np.abs(np.concatenate([*part["log_likelihoods"]]) - plain).max())
-    print(f"plain loop, {number + 1} of {PARTS} parts: {plain_s:.1f} s, gap {gap:.2g}", flush=True)
-save(table.assign(ours_s=ours_s, plain_s=plain_s, ratio=ours_s / plain_s, largest_gap=gap), "tasks")
+if arguments.file:
+    compressed = models.evaluate_task(arguments.file, arguments.task)
+    print(compressed, compressed.verdict(original), sep="\n")
+    table = compressed.minus(original).rename(columns={"first": "file", "second": "original"})
+    for column, result in {"file_se": compressed, "original_se": original}.items():
+        table[column] = [result.scores.loc[0, f"{score}_se"] for score in table["score"]]
+    table = table.assign(bytes=arguments.file.stat().st_size, questions=len(questions))
+    save(table, "tasks")
+else:
+    model, plain_s, gap = models.load_model(arguments.model), 0.0, 0.0
+    for number in range(arguments.parts):
+        part, started = questions[number::PARTS], time.process_time()
+        plain = plain_loop(model, part)
+        plain_s += time.process_time() - started
+        gap = max(gap, np.abs(np.concatenate([*part["log_likelihoods"]]) - plain).max())
+        print(
+            f"plain loop, {number + 1} of {PARTS} parts: {plain_s:.1f} s, gap {gap:.2g}", flush=True
+        )
+    plain_s *= PARTS / arguments.parts
+    row = {
+        "parts": arguments.parts,
+        "questions": len(questions),
+        "ours_s": ours_s,
+        "plain_s": plain_s,
+        "largest_gap": gap,
+    }
+    save(pd.DataFrame([row | {"ratio": ours_s / plain_s}]), "task-speed")

@@ -92,7 +92,7 @@ def test_harm_is_found_where_it_was_done_and_bytes_are_the_files(family, tmp_pat
     table = explain.FileReport(study_of(tmp_path / "model", tmp_path), [path]).parts().table
     whole, role, layer = table[table["kl"] > 1e-6].to_dict("records")
     assert layer["part"] == "1" and role["part"].rpartition(".")[2] in name
-    scorer = models.scorer.Scorer.quick(original, PROSE).against(original)
+    scorer = models.scorer.Scorer.on(original, [PROSE], 64, 8).against(original)
     assert [r["kl"] for r in (whole, role, layer)] == pytest.approx(
         [scorer.score(harmed)["kl"]] * 3, rel=1e-3
     )
@@ -139,7 +139,7 @@ def test_a_chat_model_is_asked_questions(tmp_path):
     section = explain.FileReport(study_of(folder, tmp_path), [path]).answers()
     model = models.load_model(folder)
     for question, theirs, ours in section.table.to_numpy():
-        assert theirs == ours == model.generate([{"role": "user", "content": question}], 40)
+        assert theirs == ours == model.generate([{"role": "user", "content": question}], 32)
     assert section.table.columns[0] == "question" and len(section.table) > 1
 
 

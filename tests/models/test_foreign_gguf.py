@@ -8,7 +8,7 @@ import torch
 from builders import llama_logits, tokenizer_keys, write_gguf
 from family_builders import PROMPT, byte_level, miniature
 
-from workbench import InputError, Study, ggufio, models
+from workbench import InputError, ggufio, models
 from workbench.explain.parts import file_matrices
 
 SIZES = {
@@ -124,7 +124,7 @@ def test_the_logits_are_llama_cpps(name, tmp_path):
 @pytest.mark.parametrize("name", ["gemma3", "falcon", "qwen2moe"])
 def test_explain_finds_the_bytes_of_its_matrices(name, tmp_path):
     path = random_file(name, tmp_path)
-    _, sizes = file_matrices(Study(path, tmp_path / "study"), models.open_checkpoint(path))
+    _, sizes = file_matrices(model := models.load_model(path), model, models.open_checkpoint(path))
     stored = [t.n_bytes for t in gguf.GGUFReader(path).tensors if len(t.shape) > 1]
     assert sum(sizes.values()) == pytest.approx(sum(stored), rel=0.002)
 

@@ -20,7 +20,7 @@ from workbench.core.hub import public_name
 from workbench.explain import figures
 from workbench.explain.harm import require_memory
 from workbench.explain.parts import parts_of
-from workbench.explain.scoring import ANSWER_TOKENS, file_bytes, file_digest, score_files
+from workbench.explain.scoring import ANSWER_TOKENS, Loaded, file_bytes, file_digest, score_files
 from workbench.explain.section import Section, megabytes, passages, verbatim
 from workbench.families.registry import unpacked
 from workbench.ggufio import open_gguf
@@ -74,10 +74,13 @@ class FileReport:
         self._context = context or min(_CONTEXT, study.model.context or _CONTEXT)
 
     @cached_property
+    def _loaded(self) -> Loaded:
+        return Loaded(self.study, {self._hashes[name]: file for name, file in self.files.items()})
+
+    @cached_property
     def per_token(self) -> dict[str, pd.DataFrame]:
         """Each file's scores of every token. `text` is a number among the study's texts."""
-        distinct = {self._hashes[name]: file for name, file in self.files.items()}
-        tables = dict(zip(distinct, score_files(self.study, distinct), strict=True))
+        tables = dict(zip(self._loaded.files, score_files(self._loaded), strict=True))
         return {name: tables[self._hashes[name]] for name in self.files}
 
     @property
@@ -142,7 +145,7 @@ class FileReport:
 
     def parts(self) -> Section:
         """Measure the KL of the original with one role, or a few layers, taken from each file."""
-        return parts_of(self.study, self.files, self._hashes)
+        return parts_of(self._loaded, self._hashes)
 
     def types(self) -> Section:
         """Draw each file's types, or its bits per weight, by layer and role."""

@@ -11,14 +11,20 @@ from workbench.checkpoints.tensors import Catalog
 from workbench.core.digest import source_digest
 from workbench.core.progress import progress
 from workbench.models.paging import LazyMatrices
-from workbench.models.scorer import QUICK_WINDOWS, Scorer, quick_length, standard_error
+from workbench.models.scorer import (
+    QUICK_LENGTH,
+    QUICK_WINDOWS,
+    Scorer,
+    quick_length,
+    standard_error,
+)
 from workbench.models.windows import window_length
 from workbench.study.study import Study
 
 CODE = source_digest(
     *(f"explain/{name}.py" for name in ("harm", "parts", "scoring")), "weights/lab/measure.py"
 )
-_MOST_BANDS = 10
+_MOST_BANDS = 8
 _PAGE_BYTES = 250_000_000  # for figures, and what the files' tokenizers and skeletons hold
 
 
@@ -31,7 +37,7 @@ def by_role(model: Catalog) -> dict[str, list[str]]:
 
 
 def by_layer(model: Catalog) -> dict[str, list[str]]:
-    """Group the layers' matrices into at most ten runs of layers, since each costs a pass."""
+    """Group the layers' matrices into at most eight runs of layers, since each costs a pass."""
     layer_of = {name: layer_and_role(info.tensor)[0] for name, info in model.matrices.items()}
     layers = sorted({layer for layer in layer_of.values() if layer is not None})
     step, groups = max(math.ceil(len(layers) / _MOST_BANDS), 1), {}
@@ -54,8 +60,8 @@ def require_memory(study: Study, least: int, held: int = 0) -> None:
 class Harm:
     """Runs a study's model with a few matrices changed. Its results are kept in the study."""
 
-    def __init__(self, study: Study) -> None:
-        self._study, length = study, quick_length(study.model)
+    def __init__(self, study: Study, length: int = QUICK_LENGTH) -> None:
+        self._study, length = study, min(length, quick_length(study.model))
         each = math.ceil(QUICK_WINDOWS / len(study.text))
         self._windows = Scorer.on(study.model, study.text, length, each).windows
         tokens = sum(len(window.targets) for window in self._windows)

@@ -15,29 +15,31 @@ from workbench.core.errors import InputError
 from workbench.core.progress import progress
 from workbench.explain import figures
 from workbench.explain.harm import Harm, by_layer, by_role
-from workbench.explain.scoring import file_bytes
+from workbench.explain.scoring import Loaded, file_bytes
 from workbench.explain.section import Section
 from workbench.families.registry import unpacked
-from workbench.models.load import load_within
 from workbench.models.model import Model
 from workbench.models.paging import LazyMatrices
 from workbench.models.verdict import NO_KL
-from workbench.study.study import Study
+
+_WINDOW = 64  # short, since there are many passes, and shares are steadier than KLs
 
 
-def parts_of(study: Study, files: Mapping[str, Checkpoint], hashes: Mapping[str, str]) -> Section:
+def parts_of(loaded: Loaded, hashes: Mapping[str, str]) -> Section:
     """Measure the KL of the original with one part at a time taken from each file."""
-    harm, model = Harm(study), study.model
+    harm, model = Harm(loaded.study, _WINDOW), loaded.study.model
+    loaded.favour(None)
     groupings = {"all": {"all": list(model.matrices)}, "role": by_role(model)}
     groupings["layers"], tables, lines = by_layer(model), [], []
-    for name, file in progress(files.items(), "files"):
+    for name, identity in progress(hashes.items(), "files"):
+        file = loaded.files[identity]
         try:
-            changed, sizes = file_matrices(study, file)
+            changed, sizes = file_matrices(model, loaded.models[identity], file)
         except InputError as error:
             lines.append(f"{name} is left out: {error}.")
             continue
         own = {
-            by: harm.table(changed, hashes[name], groups, model.matrices)
+            by: harm.table(changed, identity, groups, model.matrices)
             .assign(bytes=[round(sum(map(sizes.__getitem__, g))) for g in groups.values()])
             .rename_axis("part")
             .reset_index()
@@ -45,7 +47,6 @@ def parts_of(study: Study, files: Mapping[str, Checkpoint], hashes: Mapping[str,
         }
         tables += [table.assign(file=name, by=by) for by, table in own.items()]
         lines.append(_worst_parts(name, own, file_bytes(file)))
-        del changed  # it holds the model
     if not tables:
         return Section(pd.DataFrame(), lines)
     table = pd.concat(tables, ignore_index=True)[["file", "by", "part", "bytes", "kl", "kl_se"]]
@@ -81,13 +82,13 @@ def _worst_parts(name: str, tables: dict[str, pd.DataFrame], nbytes: int) -> str
     )
 
 
-def file_matrices(study: Study, file: Checkpoint) -> tuple[LazyMatrices, dict[str, float]]:
-    """Return a file's matrices and their bytes, both by the names of the study's model.
+def file_matrices(
+    reference: Model, model: Model, file: Checkpoint
+) -> tuple[LazyMatrices, dict[str, float]]:
+    """Return the matrices of a file's `model` and their bytes, both by the reference's names.
 
     If the file stores a head that the model ties to its embedding, the head stands for both.
     """
-    reference, memory = study.model, study.allowance.limit
-    (model,) = load_within([file], memory, torch.device("cpu"), study.window, share=0)
     shapes = ({n: p.shape for n, p in m.backend.parameters.items()} for m in (model, reference))
     if next(shapes) != next(shapes):
         raise InputError("its matrices are not laid out as the original's")

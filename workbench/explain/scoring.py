@@ -17,12 +17,13 @@ from workbench.models.comparable import check_comparable
 from workbench.models.evaluation import opening
 from workbench.models.load import load_within
 from workbench.models.model import Model
+from workbench.models.paging import reading_bytes
 from workbench.models.scorer import Scorer, score_window
 from workbench.models.texts import Text, default_texts
 from workbench.models.windows import TokenWindow, window_length
 from workbench.study.study import Study
 
-ANSWER_TOKENS, _PROMPTS = 40, 3
+ANSWER_TOKENS, _PROMPTS = 32, 3
 
 
 def file_bytes(file: Checkpoint) -> int:
@@ -37,19 +38,42 @@ def file_digest(file: Checkpoint) -> str:
     return digest(hashes)
 
 
-def score_files(study: Study, files: Mapping[str, Checkpoint]) -> list[pd.DataFrame]:
+class Loaded:
+    """The study's model and some files of it, ready to run. Loading is slow, so they are shared."""
+
+    def __init__(self, study: Study, files: Mapping[str, Checkpoint]) -> None:
+        self.study, self.files, sources = study, files, [study.source, *files.values()]
+        self._all_fit = study.allowance.room(0) > 2 * sum(4 * each.parameters for each in sources)
+        self._reading = max(map(reading_bytes, sources))
+        device = study.device or torch.device("cpu")
+        self.reference, *models = load_within(sources, study.allowance.limit, device, study.window)
+        self.models = dict(zip(files, models, strict=True))
+
+    def favour(self, chosen: Model | None) -> None:
+        """Unless the memory holds all their weights, give it to one model, or free it."""
+        if not self._all_fit:
+            for model in (self.reference, *self.models.values()):
+                model.keep(0)
+            if chosen:
+                chosen.keep(self.study.allowance.room(self._reading, chosen.device))
+
+    def answers(self, model: Model, prompts: Sequence[tuple[str, Any]]) -> list[str]:
+        self.favour(model)  # each token reads every weight again
+        return [model.generate(prompt, ANSWER_TOKENS) for _, prompt in prompts]
+
+
+def score_files(loaded: Loaded) -> list[pd.DataFrame]:
     """Return a table for each file, given by its hash, with a row for each token of each text.
 
     Its `attrs` hold the `protocols`, `differences` and `answers`. The study keeps the tables.
     """
-    device, memory = study.device or torch.device("cpu"), study.allowance.limit
-    reference, *models = load_within([study.source, *files.values()], memory, device, study.window)
+    study, reference, models = loaded.study, loaded.reference, [*loaded.models.values()]
     length = min(window_length(each, study.window) for each in (reference, *models))
     scorers = [Scorer.on(reference, [text], length, study.windows) for text in study.text]
     differences = [check_comparable(model, reference, study.text) for model in models]
     prompts = list(_prompts(study.text, [reference, *models]))
     protocols = [asdict(scorer.protocols[0]) for scorer in scorers]
-    keys = [study.key("costs", CODE, each, protocols, prompts) for each in files]
+    keys = [study.key("costs", CODE, each, protocols, prompts) for each in loaded.files]
     stored = [study.cache.read(key) for key in keys]
     parts: dict[int, list[pd.DataFrame]] = {n: [] for n, data in enumerate(stored) if not data}
     windows = [(t, n, w) for t, scorer in enumerate(scorers) for n, w in enumerate(scorer.windows)]
@@ -62,18 +86,18 @@ def score_files(study: Study, files: Mapping[str, Checkpoint]) -> list[pd.DataFr
             scores = score_window(number, window, after, before)
             listed.append(scores.assign(**about, guess=_guesses(window, after)))
             del after  # or two would be held
-    said = [reference.generate(prompt, ANSWER_TOKENS) for _, prompt in prompts if parts]
+    said = loaded.answers(reference, prompts) if parts else []
     for n in progress(parts, "answering"):
         table = pd.concat(parts[n], ignore_index=True)
+        own = loaded.answers(models[n], prompts)
         answers = [
-            [words, theirs, models[n].generate(prompt, ANSWER_TOKENS), not isinstance(prompt, str)]
-            for (words, prompt), theirs in zip(prompts, said, strict=True)
+            [words, theirs, ours, not isinstance(prompt, str)]
+            for (words, prompt), theirs, ours in zip(prompts, said, own, strict=True)
         ]
         table.attrs = {"protocols": protocols, "differences": differences[n], "answers": answers}
         study.cache.write(keys[n], data := table.to_parquet())
         stored[n] = data
-    for model in (reference, *models):
-        model.keep(0)
+    loaded.favour(None)
     return [pd.read_parquet(io.BytesIO(data or b"")) for data in stored]
 
 
