@@ -78,7 +78,7 @@ def _worst_parts(name: str, tables: dict[str, pd.DataFrame], nbytes: int) -> str
         plural = "s" * (" " in band["part"])
         words += f"By depth it is layer{plural} {band['part']}, with a KL of {band['kl']:.2g}. "
     return (
-        words + f"The roles add up to {roles['kl'].sum() / whole:.2g} times the KL of all at once."
+        words + f"The roles add up to {roles['kl'].sum() / whole:.2f} times the KL of all at once."
     )
 
 
