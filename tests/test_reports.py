@@ -33,9 +33,11 @@ def test_every_page_stands_alone_and_links_to_pages_that_exist(tmp_path):
         assert not re.search(r"""<script|src=["'](?!data:)|url\(["']?http|<link""", text)
         assert links(page) - {"index.html"} and all((tmp_path / n).exists() for n in links(page))
         prose = " ".join(part.get_text() for part in parsed(page).select(".jp-RenderedMarkdown"))
-        assert not re.search(r"\b(Try it|[Cc]lick|Drag|slider|Type (your|a)|Run All)\b", prose)
+        assert not re.search(
+            r"\b(Try it|[Cc]lick|Drag|slider|Type (your|a)|Run All|buttons?)\b", prose
+        )
         folds = parsed(page).select(".jp-RenderedMarkdown details")
-        assert len(folds) >= 2 and all(fold.select("p") for fold in folds)
+        assert len(folds) >= 2 and all(fold.select("p, pre") for fold in folds)
     assert links(tmp_path / "index.html") == {page.name for page in pages}
 
 
