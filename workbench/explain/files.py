@@ -20,7 +20,7 @@ from workbench.core.hub import public_name
 from workbench.explain import figures
 from workbench.explain.harm import require_memory
 from workbench.explain.parts import parts_of
-from workbench.explain.scoring import ANSWER_TOKENS, Loaded, file_bytes, file_digest, score_files
+from workbench.explain.scoring import ANSWER_TOKENS, Loaded, file_bytes, score_files
 from workbench.explain.section import Section, megabytes, passages, verbatim
 from workbench.families.registry import unpacked
 from workbench.ggufio import open_gguf
@@ -29,6 +29,7 @@ from workbench.models.scorer import Protocol, Scorer, summarize
 from workbench.models.spelling import Speller
 from workbench.models.verdict import NO_KL, distinct_names, leaders, ratio, verdict
 from workbench.study.study import Study
+from workbench.weights.engine import hash_files
 
 _CONTEXT, _WORST, _WORDS_BEFORE = 4096, 6, 12
 
@@ -70,7 +71,7 @@ class FileReport:
         self.study, self._original = study, public_name(study.source.name)
         self.files = dict(zip(distinct_names([f.name for f in opened]), opened, strict=True))
         self._bytes = {name: file_bytes(file) for name, file in self.files.items()}
-        self._hashes = {name: file_digest(file) for name, file in self.files.items()}
+        self._hashes = {name: hash_files(file.files) for name, file in self.files.items()}
         self._context = context or min(_CONTEXT, study.model.context or _CONTEXT)
 
     @cached_property

@@ -82,10 +82,10 @@ class Harm:
         Given the names of a `whole`, the error is that of a group's share of its KL, in nats. It
         leaves out how much harder one window is than another, which no ranking of groups needs.
         """
-        rows = []
+        rows, total = [], self._per_token(changed, identity, whole)["kl"] if whole else None
         for names in progress(groups.values(), "parts"):
             kl = spread = (own := self._per_token(changed, identity, names))["kl"]
-            if whole and (total := self._per_token(changed, identity, whole)["kl"]).any():
+            if total is not None and total.any():
                 spread = kl - total * kl.mean() / total.mean()
             rows.append((kl.mean(), standard_error(spread, own["window"])))
         return pd.DataFrame(rows, list(groups), ["kl", "kl_se"])

@@ -1,6 +1,5 @@
 """A model's compressed files: their scores on each token, and their answers."""
 
-import hashlib
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -10,7 +9,6 @@ import pandas as pd
 import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.core.digest import digest
 from workbench.core.progress import progress
 from workbench.explain.harm import CODE
 from workbench.models.comparable import check_comparable
@@ -28,14 +26,6 @@ ANSWER_TOKENS, _PROMPTS = 32, 3
 
 def file_bytes(file: Checkpoint) -> int:
     return sum(path.stat().st_size for path in file.files)
-
-
-def file_digest(file: Checkpoint) -> str:
-    hashes = []
-    for path in file.files:
-        with path.open("rb") as stream:
-            hashes.append(hashlib.file_digest(stream, "sha256").digest())
-    return digest(hashes)
 
 
 class Loaded:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -104,13 +105,7 @@ class Engine:
     @cached_property
     def weights_sha256(self) -> str:
         """The SHA-256 of the SHA-256s of the weights' files, or of a live model's parameters."""
-        if not self.files:
-            return hash_parameters(self.source)
-        whole = hashlib.sha256()
-        for path in progress(self.files, "identifying"):
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        return whole.hexdigest()
+        return hash_files(self.files) if self.files else hash_parameters(self.source)
 
     @cached_property
     def _identity(self) -> str:
@@ -259,6 +254,14 @@ def calibrate(
 
 def _do_tasks(subject: Any, works: Sequence[Callable[[Any], bytes]]) -> list[bytes]:
     return [work(subject) for work in works]
+
+
+def hash_files(paths: Sequence[Path]) -> str:
+    whole = hashlib.sha256()
+    for path in progress(paths, "identifying"):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
 
 
 def hash_parameters(model: Model) -> str:
