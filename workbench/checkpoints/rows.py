@@ -5,7 +5,7 @@ can also hold what has no rule: a template's order, or what transformers did whi
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -16,11 +16,20 @@ from workbench.core.errors import InputError, check_count
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """`checkpoint.matrix(matrix)[rows] * scale`."""
+    """`checkpoint.matrix(matrix)[rows][:, columns] * scale`, which may then be `transposed`."""
 
     matrix: str
     rows: Tensor
-    scale: float = field(default=1.0, kw_only=True)
+    _: KW_ONLY
+    scale: float = 1.0
+    columns: Tensor | None = None  # None: as they are stored
+    transposed: bool = False
+
+    def cut(self, matrix: Tensor) -> Tensor:
+        """Return this part of the checkpoint's matrix, as the tensor holds it."""
+        part = matrix[self.rows] if self.columns is None else matrix[self.rows][:, self.columns]
+        part = part if self.scale == 1 else part.float() * self.scale
+        return part.T if self.transposed else part
 
 
 def rope_permutation(weight: Tensor, heads: int) -> Tensor:
