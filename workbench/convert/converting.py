@@ -15,23 +15,20 @@ from workbench.checkpoints.names import unwrapped
 from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.shards import DTYPES, Pending
-from workbench.convert.metadata import copied_keys, file_keys
-from workbench.convert.template import match_rows
-from workbench.core.errors import InputError, check_choice, naming, warn
+from workbench.convert.metadata import file_keys
+from workbench.convert.template import template_contents
+from workbench.core.errors import InputError, check_choice, naming
 from workbench.core.files import StrPath, check_output
-from workbench.core.hub import public_name
 from workbench.families.plan import GgufPlan
 from workbench.families.registry import file_plan, graph_plan, unpacked
 from workbench.families.step35 import as_step35
 from workbench.ggufio import GgufFile, open_gguf
-from workbench.ggufio.pretokenizers import loadable_name
 from workbench.ggufio.writer import TensorTypes, encode_header, stored_bytes, write_gguf
 from workbench.models.load import ModelSource, as_graph
 from workbench.models.model import Model
 
 TYPES = ("f32", "f16", "bf16", "q8_0")
 _Q8_BLOCK, _VALUES_AT_ONCE = 32, 1 << 20
-_OF_THE_FILE = ("split.", "general.alignment", "general.file_type", "general.quantization_version")
 
 
 @dataclass(frozen=True)
@@ -173,7 +170,7 @@ def gguf_contents(
     checkpoint = unpacked(checkpoint)
     with naming(checkpoint.name):
         if template is not None:
-            return _template_contents(checkpoint, template)
+            return GgufContents(*template_contents(checkpoint, template))
         if checkpoint.is_gguf:
             plan = as_step35(*graph_plan(checkpoint, None))
         else:
@@ -183,40 +180,6 @@ def gguf_contents(
         plan = plan.checked(checkpoint)
         contents = _contents(checkpoint.name, plan, checkpoint.tensor, checkpoint)
     return replace(contents, rows=partial(plan.rows, checkpoint=checkpoint))
-
-
-def _template_contents(checkpoint: Checkpoint, path: StrPath) -> GgufContents:
-    template = open_checkpoint(path)
-    if not template.is_gguf or not template.tensors:
-        raise InputError(f"the template {path} is not a GGUF model")
-    for info in template.tensors.values():
-        if info.dtype not in ("F32", "F16", "BF16"):
-            raise InputError(
-                f"the template must be unquantized, but its {info.name} is {info.dtype}"
-            )
-    rows = match_rows(checkpoint, template)
-    used = {part.matrix for parts in rows.values() for part in parts}
-    if unused := [name for name in checkpoint.select() if name not in used]:
-        warn(f"{checkpoint.name}: {len(unused)} matrices are not in the template: {unused[0]}, ...")
-
-    def pieces(name: str) -> Iterator[Tensor]:
-        if name not in rows:
-            yield template.tensor(name)
-        for part in rows.get(name, ()):
-            yield checkpoint.matrix(part.matrix)[part.rows]
-
-    infos = template.tensors.values()
-    is_16_bit = any(info.dtype != "F32" for info in infos)
-    keys = {n: key for n, key in copied_keys(template).items() if not n.startswith(_OF_THE_FILE)}
-    if isinstance(title := keys.get("general.name"), str):
-        tokens = template.keys.get("tokenizer.ggml.tokens", ())
-        keys["general.name"] = loadable_name(public_name(title), tokens)
-    return GgufContents(
-        keys,
-        {i.name: Pending(i.name, i.shape, torch.float32, partial(pieces, i.name)) for i in infos},
-        lambda name: rows.get(name, ()),
-        {i.name for i in infos if i.name not in rows or (is_16_bit and i.dtype == "F32")},
-    )
 
 
 def _contents(

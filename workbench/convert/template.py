@@ -4,22 +4,66 @@ The template gives keys, names and shapes. Converters cut, join and reorder a ma
 row is looked for, by value, among those of the checkpoint's matrices of the same layer.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import groupby, takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role
+from workbench.checkpoints.open import open_checkpoint
 from workbench.checkpoints.rows import Rows
-from workbench.checkpoints.shards import DTYPES
+from workbench.checkpoints.shards import DTYPES, Pending
 from workbench.checkpoints.tensors import TensorInfo
-from workbench.core.errors import InputError
+from workbench.convert.metadata import copied_keys
+from workbench.core.errors import InputError, warn
+from workbench.core.files import StrPath
+from workbench.core.hub import public_name
 from workbench.core.progress import progress
+from workbench.ggufio.pretokenizers import loadable_name
 
 _VALUES_AT_ONCE = 1 << 22
+_OF_THE_FILE = ("split.", "general.alignment", "general.file_type", "general.quantization_version")
+
+
+def template_contents(
+    checkpoint: Checkpoint, path: StrPath
+) -> tuple[dict[str, Any], dict[str, Pending], Callable[[str], Sequence[Rows]], set[str]]:
+    """Return the fields of `GgufContents` for a checkpoint written after the template at `path`."""
+    template = open_checkpoint(path)
+    if not template.is_gguf or not template.tensors:
+        raise InputError(f"the template {path} is not a GGUF model")
+    for info in template.tensors.values():
+        if info.dtype not in ("F32", "F16", "BF16"):
+            raise InputError(
+                f"the template must be unquantized, but its {info.name} is {info.dtype}"
+            )
+    rows = match_rows(checkpoint, template)
+    used = {part.matrix for parts in rows.values() for part in parts}
+    if unused := [name for name in checkpoint.select() if name not in used]:
+        warn(f"{checkpoint.name}: {len(unused)} matrices are not in the template: {unused[0]}, ...")
+
+    def pieces(name: str) -> Iterator[Tensor]:
+        if name not in rows:
+            yield template.tensor(name)
+        for part in rows.get(name, ()):
+            yield checkpoint.matrix(part.matrix)[part.rows]
+
+    infos = template.tensors.values()
+    is_16_bit = any(info.dtype != "F32" for info in infos)
+    keys = {n: key for n, key in copied_keys(template).items() if not n.startswith(_OF_THE_FILE)}
+    if isinstance(title := keys.get("general.name"), str):
+        tokens = template.keys.get("tokenizer.ggml.tokens", ())
+        keys["general.name"] = loadable_name(public_name(title), tokens)
+    return (
+        keys,
+        {i.name: Pending(i.name, i.shape, torch.float32, partial(pieces, i.name)) for i in infos},
+        lambda name: rows.get(name, ()),
+        {i.name for i in infos if i.name not in rows or (is_16_bit and i.dtype == "F32")},
+    )
 
 
 def _layer(name: str) -> int:
