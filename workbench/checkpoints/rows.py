@@ -4,6 +4,7 @@ A `Transform` is the rule, known from a config alone. `Rows` lists the rows of o
 can also hold what has no rule: a template's order, or what transformers did while loading.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 
@@ -52,6 +53,12 @@ class Transform:
     The other fields are never set for the graph's own tensors. With `experts`, that many tensors,
     numbered at the `{}` in `name`, are stacked. With `groups`, `rows` are taken from each of that
     many runs of rows. With `interleaved`, that many heads go through `rope_permutation`.
+    `swapped` is (a, b, n): the last a x b runs of n rows, or of n columns if `of_columns`, are put
+    in the order b x a. `squeezed` drops the middle axis of a convolution's kernel, and `decay`
+    takes -exp of a stored logarithm.
+
+    >>> Transform("x", swapped=(2, 3, 1)).convert(torch.arange(8)).tolist()
+    [0, 1, 2, 5, 3, 6, 4, 7]
     """
 
     name: str
@@ -62,6 +69,10 @@ class Transform:
     groups: int = 0
     transposed: bool = False
     interleaved: int = 0
+    swapped: tuple[int, int, int] | None = None
+    of_columns: bool = False
+    squeezed: bool = False
+    decay: bool = False
 
     def names(self) -> Iterator[str]:
         return map(self.name.format, range(self.experts)) if self.experts else iter([self.name])
@@ -71,10 +82,21 @@ class Transform:
         x = x if self.rows == slice(None) else x[..., self.rows, :]
         x = x.mT if self.transposed else x
         x = rope_permutation(x, self.interleaved) if self.interleaved else x
+        if self.swapped:
+            x = x[:, self._order(x.shape[1])] if self.of_columns else x[self._order(len(x))]
+        x = x.squeeze(1) if self.squeezed else x
+        x = -x.float().exp() if self.decay else x
         return x if (self.scale, self.offset) == (1, 0) else x.float() * self.scale + self.offset
+
+    def _order(self, count: int) -> Tensor:
+        assert self.swapped
+        numbers, kept = torch.arange(count), count - math.prod(self.swapped)
+        moved = numbers[kept:].view(self.swapped).transpose(0, 1)
+        return torch.cat([numbers[:kept], moved.flatten()])
 
     def restore(self, converted: Tensor) -> Tensor:
         """Undo `convert`: return the chosen rows as they were stored, by group if there are any."""
+        assert not (self.swapped or self.squeezed or self.decay), "no family reads these back"
         is_scaled = (self.scale, self.offset) != (1, 0)
         x = (converted - self.offset) / self.scale if is_scaled else converted
         if self.interleaved:
@@ -84,17 +106,21 @@ class Transform:
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Return the smallest stored shape that gives a result of this shape."""
         shape = shape[1:] if self.experts else shape
+        shape = (shape[0], 1, *shape[1:]) if self.squeezed else shape
         shape = (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
         shape = (*shape[:-2], self.rows.stop, shape[-1]) if self.rows.stop else shape
         return (shape[0] * shape[1], *shape[2:]) if self.groups else shape
 
     def matrix_rows(self, checkpoint: Catalog, shape: tuple[int, ...]) -> list[Rows]:
         """Return the rows that make a result of this shape, in order; none if it is not of rows."""
-        if len(shape) == 1 or (self.groups and self.transposed):
+        if len(shape) == 1 or self.squeezed or (self.groups and self.transposed):
             return []
         matrices = list(self.names())
         if len(shape) == 3 and not (self.experts or self.groups):
             matrices = [expert_name(self.name, number) for number in range(shape[0])]
-        numbers = torch.arange(checkpoint.matrices[matrices[0]].shape[0])[:, None]
-        rows = replace(self, scale=1.0, transposed=False).convert(numbers).flatten()
-        return [Rows(matrix, rows, scale=self.scale) for matrix in matrices]
+        height, width = checkpoint.matrices[matrices[0]].shape
+        columns = self._order(width) if self.of_columns else None
+        swapped = None if self.of_columns else self.swapped
+        of_rows = replace(self, scale=1.0, transposed=False, swapped=swapped)
+        rows = of_rows.convert(torch.arange(height)[:, None]).flatten()
+        return [Rows(matrix, rows, scale=self.scale, columns=columns) for matrix in matrices]

@@ -50,7 +50,7 @@ _GLM_ROLES = {
     "unknown": "<|endoftext|>",
 }
 # Of the names that cut text alike, the one that llama.cpp's converter gives an architecture.
-_USUAL_PRE = {"glm-dsa": "glm4", "granitemoe": "refact"}
+_USUAL_PRE = {"glm-dsa": "glm4", "granitemoe": "refact", "gptneox": "olmo"}
 
 Step = dict[str, Any]
 

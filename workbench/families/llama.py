@@ -19,16 +19,8 @@ from workbench.families.plan import (
     swiglu,
 )
 from workbench.families.rope import FACTORS, read_rope, rope_factors, rope_keys, rope_parameters
+from workbench.families.text_model import RMS_EPSILON, SIZES
 from workbench.graph.config import Config, Layer, Rope
-
-# Each GGUF key, and its name in the config.
-_SIZES = {
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-}
-_EPSILON = "attention.layer_norm_rms_epsilon"
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
 _FIXED = {
@@ -63,7 +55,8 @@ class LlamaVariant:
             settings.refuse_unless(key, value)
         by_pair = ["llama3", "longrope"] * (self.architecture == "llama")
         rope = read_rope(settings, ["linear", "yarn", *by_pair])
-        keys = self._keys(settings) | rope_keys(rope)
+        keys = self._keys(settings)
+        keys |= rope_keys(rope, keys["attention.key_length"])
         plan = GgufPlan(self.architecture, keys, lambda name: name.endswith("rotary_emb.inv_freq"))
         plan.add(outer_tensors(settings, stored, keys["embedding_length"]))
         plan.add_constant(FACTORS, rope_factors(rope, keys["rope.dimension_count"]))
@@ -80,7 +73,7 @@ class LlamaVariant:
                 {"num_local_experts": settings.values["num_experts"], **settings.values}
             )
         keys: dict[str, Any] = {
-            k: settings.size(name) for k, name in {**_SIZES, **self.sizes}.items()
+            k: settings.size(name) for k, name in {**SIZES, **self.sizes}.items()
         }
         heads = keys["attention.head_count"]
         head_width = settings.size("head_dim", keys["embedding_length"] // heads)
@@ -102,12 +95,11 @@ class LlamaVariant:
             "attention.head_count_kv": settings.size("num_key_value_heads", heads),
             "attention.key_length": head_width,
             "attention.value_length": head_width,
-            "rope.dimension_count": head_width,
-            _EPSILON: settings.get("rms_norm_eps", float),
+            RMS_EPSILON: settings.get("rms_norm_eps", float),
         }
 
     def config(self, keys: TypedKeys, file: Checkpoint) -> dict[str, Any]:
-        config = {name: keys.size(key) for key, name in {**_SIZES, **self.sizes}.items()}
+        config = {name: keys.size(key) for key, name in {**SIZES, **self.sizes}.items()}
         heads = config["num_attention_heads"]
         head_width = keys.size("attention.key_length", config["hidden_size"] // heads)
         keys.refuse_unless("attention.value_length", head_width)
@@ -127,7 +119,7 @@ class LlamaVariant:
             "num_hidden_layers": keys.layer_count("block_count"),
             "num_key_value_heads": keys.size("attention.head_count_kv", heads),
             "head_dim": head_width,
-            "rms_norm_eps": keys.get(_EPSILON, float),
+            "rms_norm_eps": keys.get(RMS_EPSILON, float),
             "rope_parameters": rope_parameters(keys, file),
         }
 
@@ -197,7 +189,7 @@ def _graph_config(plan: GgufPlan) -> Config:
         full_rope=rope,
         sliding_rope=rope,
         dense_width=keys["feed_forward_length"],
-        epsilon=keys[_EPSILON],
+        epsilon=keys[RMS_EPSILON],
         experts=keys.get("expert_count", 0),
         top_k=keys.get("expert_used_count", 0),
         expert_width=keys["feed_forward_length"] * moe,

@@ -53,6 +53,11 @@ class GgufPlan:
         if values:
             self.shapes[name], self.constants[name] = (len(values),), values
 
+    def untie(self) -> None:
+        """Write a tied embedding as the head too, for an architecture that must have one."""
+        self.shapes.setdefault("output.weight", self.shapes["token_embd.weight"])
+        self.transforms.setdefault("output.weight", self.transforms["token_embd.weight"])
+
     def stored_shapes(self) -> Iterator[tuple[str, Shape]]:
         # Where several tensors are cut from one, the last of them reaches its end.
         for name, transform in {s.name: (name, s) for name, s in self.transforms.items()}.values():
@@ -63,14 +68,15 @@ class GgufPlan:
     def checked(self, checkpoint: Catalog) -> "GgufPlan":
         """Check the plan against every stored tensor; return it in the checkpoint's own names."""
         own = {
-            unwrapped(n): checkpoint.aliases.get(n, n)
+            text_name(n): checkpoint.aliases.get(n, n)
             for n in (*checkpoint.tensors, *checkpoint.aliases)
         }
 
         def resolved(transform: Transform) -> Transform:
-            # AutoModel saves no "model." before its names.
+            # AutoModel saves no "model." or its like before its names.
             first = next(transform.names())
-            found = own.get(first) or own.get(first.removeprefix("model."), first)
+            bare = re.sub(r"^(model|transformer|gpt_neox)\.", "", first)
+            found = own.get(first) or own.get(bare, first)
             if transform.experts:
                 found = re.sub(r"(?<=experts\.)0(?=\.)", "{}", found)
             return replace(transform, name=found)
@@ -88,7 +94,7 @@ class GgufPlan:
                 raise InputError(f"{name} has dtype {info.dtype}, which is not supported")
             used.add(name)
         for name in checkpoint.tensors:
-            if name not in used and not self.ignores(unwrapped(name)):
+            if name not in used and not self.ignores(text_name(name)):
                 raise InputError(
                     f"tensor {name} is not implemented: the config has no place for it"
                 )
@@ -108,6 +114,16 @@ class GgufPlan:
             for stored in self.transforms[name].names():
                 check_finite(piece := self.transforms[name].convert(read(stored)), stored)
                 yield piece
+
+
+def text_name(name: str) -> str:
+    """Return the name that a stored tensor has in transformers' class for text alone.
+
+    >>> text_name("language_model.model.norm.weight"), text_name("model.language_model.norm.weight")
+    ('model.norm.weight', 'model.norm.weight')
+    """
+    name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", unwrapped(name))
+    return re.sub(r"^(model\.lm_head|embed_out)\.", "lm_head.", name)
 
 
 def model_keys(file: Checkpoint) -> TypedKeys:

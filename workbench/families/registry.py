@@ -13,7 +13,7 @@ from workbench.checkpoints.rows import Transform
 from workbench.checkpoints.tensors import TensorInfo, expert_name
 from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError, naming
-from workbench.families import glm, gpt2
+from workbench.families import glm, gpt2, gpt_neox
 from workbench.families.llama import LlamaVariant
 from workbench.families.plan import (
     FUSED,
@@ -97,6 +97,7 @@ FAMILIES = {
         ],
     ),
     "gpt2": Family(gpt2.ARCHITECTURE, gpt2.plan, gpt2.config),
+    "gpt_neox": Family("gptneox", gpt_neox.plan),
     "glm_moe_dsa": Family(glm.ARCHITECTURE, glm.plan, glm.config),
     "step3p5": Family(
         "step35", lambda *given: as_step35(*step3p5_plan(*given)), None, step3p5_plan

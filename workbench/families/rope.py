@@ -12,20 +12,29 @@ FACTORS = "rope_freqs.weight"
 MOST_HEAD_WIDTH = 65536
 
 
-def read_rope(settings: TypedKeys, kinds: Sequence[str] = ()) -> TypedKeys:
-    """Read the RoPE settings, wherever the config has them. Refuse scaling not among `kinds`."""
+def read_rope(
+    settings: TypedKeys, kinds: Sequence[str] = (), *, partial: bool = False
+) -> TypedKeys:
+    """Read the RoPE settings, wherever the config has them. Refuse scaling not among `kinds`.
+
+    With `partial`, RoPE may turn only a share of each head.
+    """
     where = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
     inner = settings.get(where, dict, {})
     kind = inner.get("rope_type") or inner.get("type") or "default"
     rope = TypedKeys({**settings.values, **inner, "rope_type": kind})
     with naming(where):
         rope.refuse_unless("rope_type", "default", *kinds)
-    rope.refuse_unless("partial_rotary_factor", 1)
+    if not partial or not 0 < rope.get("partial_rotary_factor", float, 1) < 1:
+        rope.refuse_unless("partial_rotary_factor", 1)
     return rope
 
 
-def rope_keys(rope: TypedKeys) -> dict[str, Any]:
-    keys = {"rope.freq_base": rope.get("rope_theta", float)}
+def rope_keys(rope: TypedKeys, head_width: int) -> dict[str, Any]:
+    turned = int(head_width * rope.get("partial_rotary_factor", float, 1))
+    if turned % 2 or not turned:
+        raise InputError(f"RoPE on {turned} values of each head is not implemented, only on pairs")
+    keys = {"rope.dimension_count": turned, "rope.freq_base": rope.get("rope_theta", float)}
     if (kind := rope.get("rope_type", str)) in ("linear", "yarn"):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.get("factor", float)}
     if kind == "yarn":

@@ -139,8 +139,7 @@ def _config(
 def as_step35(config: Config, plan: GgufPlan) -> GgufPlan:
     """Turn the graph's plan into a file's: add its keys, its RoPE factors and an untied head."""
     file = GgufPlan("step35", _keys(config), plan.ignores, dict(plan.shapes), dict(plan.transforms))
-    file.shapes.setdefault("output.weight", plan.shapes["token_embd.weight"])
-    file.transforms.setdefault("output.weight", plan.transforms["token_embd.weight"])
+    file.untie()
     if factors := config.full_rope.factors:
         pairs = max(config.full_rope.width, config.sliding_rope.width) // 2
         file.add_constant(FACTORS, [*factors, *[1.0] * (pairs - len(factors))])
