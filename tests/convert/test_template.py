@@ -1,6 +1,5 @@
 """Other families by way of a template. The templates are written here with the `gguf` package."""
 
-import gguf
 import pytest
 import torch
 from builders import (
@@ -8,54 +7,29 @@ from builders import (
     edit_tensors,
     llama_as_gguf,
     llama_logits,
-    tokenizer_keys,
     write_gguf,
 )
 from family_builders import PROMPT, byte_level, miniature
 from safetensors.torch import load_file
+from template_builders import save_miniature, write_template
 
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models
 from workbench.cli import main
 from workbench.convert.converting import gguf_contents
 
 
-def neox_template(folder, path, dtype=torch.float32):
-    """GPT-NeoX stores q, k and v head by head, and llama.cpp wants all of q first."""
-    keys = {
-        "context_length": 256,
-        "embedding_length": 64,
-        "block_count": 2,
-        "feed_forward_length": 96,
-        "rope.dimension_count": 4,
-        "attention.head_count": 4,
-        "use_parallel_residual": True,
-        "attention.layer_norm_epsilon": 1e-5,
-    }
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPTNEOX, 2), {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if "query_key_value" in name:
-            tensor = tensor.unflatten(0, (4, 3, 16)).transpose(0, 1).flatten(0, 2)
-        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        tensors[name] = (tensor.to(dtype) if tensor.ndim == 2 else tensor).numpy()
-    keys = {f"gptneox.{key}": value for key, value in keys.items()}
-    return write_gguf(
-        path, {"general.architecture": "gptneox"} | keys | tokenizer_keys(), tensors, 64
-    )
-
-
 @pytest.fixture
 def neox(tmp_path):
-    config = {"vocab_size": 1024, "hidden_act": "gelu_pytorch_tanh"}
-    return tmp_path / "neox", miniature(tmp_path / "neox", "gpt_neox", byte_level(), config)
+    return tmp_path / "neox", save_miniature("gptneox", tmp_path / "neox")
 
 
 def test_a_16_bit_template_gives_the_checkpoints_own_values(neox, tmp_path):
-    folder, out = neox[0], tmp_path / "out.gguf"
-    with pytest.raises(InputError, match="'gpt_neox' cannot be converted without --template"):
-        convert.to_gguf(folder, out)
-    template = neox_template(folder, tmp_path / "f16.gguf", torch.float16)
+    (folder, module), out = neox, tmp_path / "out.gguf"
+    template = write_template("gptneox", module, tmp_path / "f16.gguf", torch.float16, alignment=64)
     assert main(["gguf", "convert", str(folder), str(out), "--template", str(template)]) == 0
-    differing = ggufio.diff(out, neox_template(folder, tmp_path / "f32.gguf")).name
+    differing = ggufio.diff(
+        out, write_template("gptneox", module, tmp_path / "f32.gguf", alignment=64)
+    ).name
     assert {*differing} == {
         "general.alignment",
         "general.file_type",
@@ -69,7 +43,9 @@ def test_a_16_bit_template_gives_the_checkpoints_own_values(neox, tmp_path):
 @pytest.mark.peer
 def test_llama_cpp_runs_a_file_made_from_a_template(neox, tmp_path):
     (folder, module), out = neox, tmp_path / "out.gguf"
-    convert.to_gguf(folder, out, template=neox_template(folder, tmp_path / "a.gguf", torch.float16))
+    convert.to_gguf(
+        folder, out, template=write_template("gptneox", module, tmp_path / "a.gguf", torch.float16)
+    )
     expected = module(models.load_model(folder).tokenize(PROMPT)[None]).logits[0, -1]
     torch.testing.assert_close(llama_logits(out, PROMPT), expected, atol=5e-3, rtol=0)
 
@@ -131,3 +107,49 @@ def test_a_quantized_template_is_refused_and_none_is_overwritten(tmp_path):
         convert.to_gguf(TINY_LLAMA, tmp_path / "out.gguf", template=template)
     with pytest.raises(InputError, match="one of the input's own files"):
         convert.to_gguf(TINY_LLAMA, llama_as_gguf(template), template=template)
+
+
+def one_tensor(path, name, values):
+    return write_gguf(path, {"general.architecture": "x"}, {name: values.contiguous().numpy()})
+
+
+@pytest.mark.filterwarnings("ignore:.*not in the template")
+@pytest.mark.parametrize(
+    ("stored", "change", "runs"),
+    [
+        ("self_attn.o_proj", lambda x: x.unflatten(1, (2, 2, -1)).mT.flatten(1), [(True, False)]),
+        ("self_attn.o_proj", lambda x: x.unflatten(0, (2, -1)).mT, [(False, True)] * 2),
+        ("input_layernorm", lambda x: x + 1, []),
+    ],
+    ids=["columns reordered", "heads transposed", "1 added in float16"],
+)
+def test_what_the_converter_does_is_followed(stored, change, runs, folder, tmp_path):
+    edit_tensors(
+        folder, lambda all: all.update({n: (t.float() / 3).half() for n, t in all.items()})
+    )
+    values = change(load_file(folder / "model.safetensors")[f"model.layers.0.{stored}.weight"])
+    template = one_tensor(tmp_path / "a.gguf", name := "blk.0.x.weight", values.float())
+    contents = gguf_contents(models.open_checkpoint(folder), template)
+    assert [(run.columns is not None, run.transposed) for run in contents.rows(name)] == runs
+    contents.write(tmp_path / "out.gguf", contents.plain_types("f32"))
+    assert torch.equal(models.open_checkpoint(tmp_path / "out.gguf").tensor(name), values.float())
+
+
+@pytest.mark.filterwarnings("ignore:.*not in the template")
+def test_a_draft_layer_follows_the_last_layer(folder, tmp_path):
+    edit_tensors(folder, lambda all: all.update({"mtp.layers.0.fc.weight": torch.eye(32)}))
+    checkpoint = models.open_checkpoint(folder)
+    name = f"blk.{checkpoint.size('num_hidden_layers')}.nextn.eh_proj.weight"
+    (run,) = gguf_contents(checkpoint, one_tensor(tmp_path / "a.gguf", name, torch.eye(32))).rows(
+        name
+    )
+    assert run.matrix == "mtp.layers.0.fc.weight"
+
+
+def test_a_norm_with_a_row_for_each_head_stays_float32(tmp_path):
+    module = save_miniature("command-r", folder := tmp_path / "cohere")
+    with pytest.raises(InputError, match="'cohere' cannot be converted without --template"):
+        convert.to_gguf(folder, out := tmp_path / "out.gguf")
+    template = write_template("command-r", module, tmp_path / "a.gguf")
+    tensors = convert.to_gguf(folder, out, "q8_0", template=template).tensors
+    assert [tensors[f"blk.0.attn_{x}.weight"].type for x in ("q", "q_norm")] == ["Q8_0", "F32"]

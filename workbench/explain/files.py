@@ -25,6 +25,7 @@ from workbench.explain.section import Section, megabytes, passages, verbatim
 from workbench.families.registry import unpacked
 from workbench.ggufio import open_gguf
 from workbench.models.paging import reading_bytes
+from workbench.models.read_back import read_back
 from workbench.models.scorer import Protocol, Scorer, summarize
 from workbench.models.spelling import Speller
 from workbench.models.verdict import NO_KL, distinct_names, leaders, ratio, verdict
@@ -65,18 +66,20 @@ class FileReport:
         if context is not None:
             check_count("context", context)
         opened = open_files(files)
-        whole = [file for file in opened if unpacked(file).is_gguf and not file.is_step35]
+        ready = [read_back(file, study.source, study.allowance) for file in opened]
+        whole = [file for file in ready if unpacked(file).is_gguf and not file.is_step35]
         held = sum(4 * file.parameters for file in whole)  # transformers cannot page these
         require_memory(study, max(map(reading_bytes, opened)), held)
         self.study, self._original = study, public_name(study.source.name)
         self.files = dict(zip(distinct_names([f.name for f in opened]), opened, strict=True))
         self._bytes = {name: file_bytes(file) for name, file in self.files.items()}
         self._hashes = {name: hash_files(file.files) for name, file in self.files.items()}
+        self._ready = dict(zip(self._hashes.values(), ready, strict=True))
         self._context = context or min(_CONTEXT, study.model.context or _CONTEXT)
 
     @cached_property
     def _loaded(self) -> Loaded:
-        return Loaded(self.study, {self._hashes[name]: file for name, file in self.files.items()})
+        return Loaded(self.study, self._ready)
 
     @cached_property
     def per_token(self) -> dict[str, pd.DataFrame]:

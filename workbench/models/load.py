@@ -22,6 +22,7 @@ from workbench.graph.step35 import Step35
 from workbench.models.graph_loading import build, load
 from workbench.models.model import Model
 from workbench.models.paging import Pager, reading_bytes
+from workbench.models.read_back import read_back
 from workbench.models.scorer import scoring_bytes
 from workbench.models.transformers_loading import (
     NotCausalError,
@@ -74,7 +75,10 @@ def load_within(
     window: int | None = None,
     share: float = 1,
 ) -> list[Model]:
-    """Load models to run side by side. Each keeps what `memory` holds, up to a `share` of it."""
+    """Load models to run side by side. Each keeps what `memory` holds, up to a `share` of it.
+
+    A GGUF that cannot be paged alone is read back through the last checkpoint among them.
+    """
     allowance, cpu = Allowance(memory), torch.device("cpu")
     opened = {
         number: open_checkpoint(source, check=lambda name, config, _: implied_by(name, config))
@@ -85,6 +89,12 @@ def load_within(
     for number, checkpoint in opened.items():
         if isinstance(checkpoint, WbkFile) and (share < 1 or allowance.room(0) < 2 * wanted):
             opened[number] = _Decoded(checkpoint)
+    given = [
+        s.conversion.stored if isinstance(s, Model) else opened.get(n)
+        for n, s in enumerate(sources)
+    ]
+    for original in [each for each in given if isinstance(each, Checkpoint) and not each.keys][-1:]:
+        opened = {number: read_back(file, original, allowance) for number, file in opened.items()}
     models = [
         load_paged(opened[n], cpu) if n in opened else load_model(s) for n, s in enumerate(sources)
     ]

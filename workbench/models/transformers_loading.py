@@ -253,8 +253,8 @@ def _checked_keys(file: Checkpoint) -> TypedKeys:
     keys, architecture = model_keys(file), file.keys.get("general.architecture")
     if architecture not in ARCHITECTURES:
         raise InputError(
-            f"GGUF architecture {architecture!r} cannot be run here; give the checkpoint that it "
-            "was made from"
+            f"GGUF architecture {architecture!r} cannot be run alone; give the checkpoint that it "
+            "was made from too, as the reference"
         )
     if len(file.files) > 1:
         raise InputError("to run a split GGUF of this architecture, join it with llama-gguf-split")
