@@ -1,5 +1,6 @@
 """A miniature of each family that GGUF is written for, with the kind of tokenizer that it has."""
 
+import copy
 import json
 import shutil
 
@@ -118,6 +119,24 @@ def converted_sentencepiece(folder):
     (folder / "tokenizer.model").unlink()
 
 
+def gemma(*special, spaces=False):
+    """With `spaces`, runs of spaces are added tokens, as in Gemma 3."""
+
+    def write(folder):
+        converted_sentencepiece(folder)
+        model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+        names = {"<s>": "<bos>", "</s>": "<eos>"}
+        vocab = {names.get(token, token): n for token, n in model["vocab"].items()}
+        merges = list(map(tuple, model["merges"]))
+        tokenizer = transformers.GemmaTokenizer(vocab, merges, add_bos_token=True)
+        runs = [token for token in vocab if spaces and len(token) > 1 and not token.strip("▁")]
+        tokenizer.add_tokens([transformers.AddedToken(run, normalized=False) for run in runs])
+        tokenizer.add_tokens(list(special), special_tokens=True)
+        tokenizer.save_pretrained(folder)
+
+    return write
+
+
 qwen = byte_level(WORDS.replace("DIGITS", r"\p{N}"), normalizer={"type": "NFC"})
 llama3 = byte_level(WORDS.replace("DIGITS", r"\p{N}{1,3}"), whole_words=True, bos=True)
 tekken = byte_level(TEKKEN, whole_words=True, bos=True)
@@ -137,14 +156,23 @@ MINIATURES = {
 }
 
 
-def miniature(folder, model_type, write_tokenizer, config, **saving):
-    """Every tensor is random and large, norms and biases too, so that any mix-up shows."""
+def miniature(folder, model_type, write_tokenizer, config, *, gain=1.0, **saving):
+    """Every tensor is random and large, norms and biases too, so that any mix-up shows.
+
+    `gain` is the mean of the norms' weights.
+    """
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | config)
-    module = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for name, tensor in module.named_parameters():
-        is_gain = tensor.ndim == 1 and name.endswith("weight")
-        tensor.normal_(float(is_gain), 0.3 if tensor.ndim == 1 else 0.15)
+    if "text_config" in config:
+        auto = transformers.AutoModelForImageTextToText
+        config = config | {"text_config": SIZES | config["text_config"]}
+    else:
+        auto, config = transformers.AutoModelForCausalLM, SIZES | config
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(config))
+    module = auto.from_config(config).eval().requires_grad_(False)
+    scalars = [pair for pair in module.named_buffers() if pair[0].endswith("layer_scalar")]
+    for name, tensor in [*module.named_parameters(), *scalars]:
+        is_gain = tensor.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
+        tensor.normal_(gain * is_gain, 0.3 if tensor.ndim == 1 else 0.15)
     module.save_pretrained(folder, **saving)
     write_tokenizer(folder)
     return module

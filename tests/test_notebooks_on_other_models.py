@@ -85,9 +85,9 @@ def test_it_reaches_its_end_and_skips_only_what_the_model_lacks(
 
 
 def test_notebook_08_goes_on_past_a_family_that_cannot_be_converted(run, tmp_path):
-    miniatures.miniature("gpt_neox", tmp_path / "neox")
-    _, said = run(8, tmp_path / "neox")
-    assert re.search("Skipped: .*gpt_neox.*the bundled model stands in", " ".join(said))
+    miniatures.miniature("phi3", tmp_path / "phi")
+    _, said = run(8, tmp_path / "phi")
+    assert re.search("Skipped: .*phi3.*the bundled model stands in", " ".join(said))
 
 
 def test_the_readers_draft_is_mended_with_its_own_id_and_copied_once(run, tmp_path):

@@ -292,11 +292,12 @@ def test_generation_ends_at_any_stop_token(model, folder):
 
 
 @pytest.mark.peer
-def test_llama_cpp_stops_where_we_do(chatty, out):
+@pytest.mark.parametrize("absent", [(), ("<|tool_response>",)])  # which decides about </s>
+def test_llama_cpp_stops_where_we_do(absent, chatty, out):
     whole = json.loads((chatty / "tokenizer.json").read_bytes())
     added = [
         whole["added_tokens"][0] | {"id": 1024 + n, "content": token}
-        for n, token in enumerate(STOP_TOKENS[1:])
+        for n, token in enumerate(token for token in STOP_TOKENS[1:] if token not in absent)
     ]
     edit_json(chatty / "tokenizer.json", added_tokens=whole["added_tokens"] + added)
     miniature(chatty, "llama", lambda folder: None, {"eos_token_id": [0, 700, 701]})

@@ -230,7 +230,7 @@ def test_a_file_that_changed_under_its_name_is_scored_anew(report, files, tmp_pa
     assert kl() < 1e-6 < before
 
 
-@pytest.mark.parametrize(("family", "suffix"), [("llama", ".gguf"), ("gpt_neox", ".wbk")])
+@pytest.mark.parametrize(("family", "suffix"), [("llama", ".gguf"), ("phi3", ".wbk")])
 def test_the_command_writes_the_file_that_was_scored(family, suffix, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     miniature(family, tmp_path / "model", hidden_size=128, intermediate_size=128, head_dim=32)

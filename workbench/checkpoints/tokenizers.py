@@ -27,7 +27,7 @@ from workbench.ggufio.pretokenizers import (
     PHI3_UNSTRIPPED,
     PRE_TOKENIZERS,
     SPACE,
-    STOP_TOKENS,
+    stop_tokens,
 )
 
 _GENERATION = "generation_config.json"
@@ -51,7 +51,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, ...]]] = {
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 # The ids that llama.cpp takes where the file names none.
-_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
+_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}, "gemma4": {}}
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
@@ -78,7 +78,7 @@ def stop_ids(
     """List the ids that end generation: the tokenizer's own, then those of the keys or configs."""
     if checkpoint.keys:
         given = [checkpoint.keys.get(f"tokenizer.ggml.{role}_token_id") for role in ("eot", "eom")]
-        given += map(tokenizer.backend_tokenizer.token_to_id, STOP_TOKENS)
+        given += map((known := tokenizer.get_vocab()).get, stop_tokens(known))
     else:
         data = (files or checkpoint.side_files()).get(_GENERATION, b"{}")
         generation = json_object(decode_text(data, _GENERATION), _GENERATION)
@@ -158,17 +158,17 @@ def from_keys(file_keys: Mapping[str, Any]) -> Any:
     import transformers
 
     kind, pre = file_keys.get(f"{_PREFIX}model", "none"), file_keys.get(f"{_PREFIX}pre")
-    if kind != "llama" and not (kind == "gpt2" and str(pre) in PRE_TOKENIZERS):
+    if kind not in ("llama", "gemma4") and not (kind == "gpt2" and str(pre) in PRE_TOKENIZERS):
         raise InputError(
-            f"tokenizer {kind!r} with pre-tokenizer {pre!r} is not implemented, only llama, and "
-            f"gpt2 with {', '.join(PRE_TOKENIZERS)}"
+            f"tokenizer {kind!r} with pre-tokenizer {pre!r} is not implemented, only llama, "
+            f"gemma4, and gpt2 with {', '.join(PRE_TOKENIZERS)}"
         )
     keys = TypedKeys(
         {k.removeprefix(_PREFIX): file_keys[k] for k in file_keys if k.startswith(_PREFIX)}
     )
     tokens = keys.get("tokens", list)
     ids = {token: number for number, token in enumerate(tokens)}
-    backend, adds_bos = (_sentencepiece if kind == "llama" else _byte_level)(keys, ids)
+    backend, adds_bos = (_byte_level if kind == "gpt2" else _sentencepiece)(keys, ids)
     is_phi3 = bool(PHI3_NAME.search(str(file_keys.get("general.name"))))
     backend.add_tokens(
         [
@@ -187,7 +187,7 @@ def from_keys(file_keys: Mapping[str, Any]) -> Any:
         if number is not None and not 0 <= number < len(tokens):
             raise InputError(f"{_PREFIX}{role}_token_id is {number:,}, of {len(tokens):,} tokens")
     adds = {
-        "bos": keys.get("add_bos_token", bool, adds_bos),
+        "bos": keys.get("add_bos_token", bool, adds_bos) or kind == "gemma4",
         "eos": keys.get("add_eos_token", bool, False),
     }
     for role, default in _DEFAULT_IDS[kind].items():
@@ -206,10 +206,14 @@ def from_keys(file_keys: Mapping[str, Any]) -> Any:
     )
 
 
+def _merges(keys: TypedKeys) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ", 1)) for merge in keys.get("merges", list)]
+
+
 def _byte_level(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
     pre = PRE_TOKENIZERS[keys.get("pre", str)]
-    merges = [tuple(merge.split(" ", 1)) for merge in keys.get("merges", list)]
-    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=pre.whole_words))
+    model = tokenizers.models.BPE(ids, _merges(keys), ignore_merges=pre.whole_words)
+    bpe = tokenizers.Tokenizer(model)
     bpe.pre_tokenizer = pre_tokenizers.Sequence(
         [
             *(pre_tokenizers.Split(tokenizers.Regex(split), "isolated") for split in pre.splits),
@@ -221,12 +225,13 @@ def _byte_level(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
 
 
 def _sentencepiece(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:
-    scores, prefixed = keys.get("scores", list), keys.get("add_space_prefix", bool, True)
-    if len(scores) != len(keys.get("tokens", list)) or len(set(scores)) == 1:
+    listed = keys.values["model"] == "gemma4"  # it has merges, where the others have scores
+    scores = [] if listed else keys.get("scores", list)
+    if not listed and (len(scores) != len(keys.get("tokens", list)) or len(set(scores)) == 1):
         raise InputError(f"{_PREFIX}scores does not rank the tokens, so their merges are unknown")
-    bpe = tokenizers.Tokenizer(
-        tokenizers.models.BPE(ids, merges_by_score(ids, scores), byte_fallback=True)
-    )
+    merges = _merges(keys) if listed else merges_by_score(ids, scores)
+    prefixed = not listed and keys.get("add_space_prefix", bool, True)
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, byte_fallback=True))
     bpe.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(SPACE)] * prefixed, normalizers.Replace(" ", SPACE)]
     )

@@ -189,4 +189,5 @@ def _contents(
         name: Pending(name, shape, torch.float32, partial(plan.pieces, name, read))
         for name, shape in plan.shapes.items()
     }
-    return GgufContents(file_keys(name, plan, source), tensors)
+    kernels = {name for name, transform in plan.transforms.items() if transform.squeezed}
+    return GgufContents(file_keys(name, plan, source), tensors, precise=kernels)

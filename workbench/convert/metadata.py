@@ -24,11 +24,12 @@ from workbench.core.side_files import CARD
 from workbench.families.plan import GgufPlan
 from workbench.ggufio import open_gguf
 from workbench.ggufio.pretokenizers import (
+    GEMMA4_MARKUP,
     GPT2_SPLIT,
     PRE_TOKENIZERS,
     SPACE,
-    STOP_TOKENS,
     loadable_name,
+    stop_tokens,
 )
 from workbench.ggufio.values import encode_key
 
@@ -141,7 +142,7 @@ def _tokenizer_keys(tokenizer: Any, stops: list[int], plan: GgufPlan) -> dict[st
     normalizers = _steps(whole["normalizer"], "normalizers")
     cutters = _steps(whole["pre_tokenizer"], "pretokenizers")
     if model.get("byte_fallback"):
-        keys = _sentencepiece(model, tokens, kinds, normalizers + cutters)
+        keys = _sentencepiece(whole, tokens, kinds, normalizers + cutters, plan.architecture)
     else:
         keys = _byte_level(whole, normalizers, cutters, _USUAL_PRE.get(plan.architecture))
     if twice := [token for token, count in Counter(tokens).items() if count > 1]:
@@ -192,8 +193,9 @@ def _special_ids(
     elif ids["bos"] is None:
         ids["bos"] = ids["eos"]  # else llama.cpp takes whatever has id 11
     # There are two more keys for stop tokens, beside those that llama.cpp knows by name.
+    by_name = stop_tokens(tokens)
     for stop in (number for number in stops if number < len(tokens)):
-        if stop not in map(ids.get, ("eos", "eot", "eom")) and tokens[stop] not in STOP_TOKENS:
+        if stop not in map(ids.get, ("eos", "eot", "eom")) and tokens[stop] not in by_name:
             if role := next((role for role in ("eot", "eom") if role not in ids), None):
                 ids[role] = stop
             else:
@@ -226,9 +228,13 @@ def _steps(step: Step | None, inner: str) -> list[Step]:
 
 
 def _sentencepiece(
-    model: Mapping[str, Any], tokens: list[str], kinds: list[TokenType], steps: list[Step]
+    whole: Mapping[str, Any],
+    tokens: list[str],
+    kinds: list[TokenType],
+    steps: list[Step],
+    architecture: str,
 ) -> dict[str, Any]:
-    """Return SentencePiece's keys. llama.cpp merges by score, so ranks become scores."""
+    """Return SentencePiece's keys. Except for Gemma 4, llama.cpp merges by score, not by rank."""
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     doubled = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
     match steps:
@@ -236,21 +242,37 @@ def _sentencepiece(
             before in ([], [replace], [replace, doubled]) and step["replacement"] == SPACE
         ):
             prefixed = step["prepend_scheme"] != "never"
+        case [first, {"type": "Split", "pattern": {"String": " "}, "invert": False}] if (
+            first == replace
+        ):
+            prefixed = False  # Gemma splits at spaces when none is left
         case _ if steps in ([replace], [{"type": "Prepend", "prepend": SPACE}, replace]):
             prefixed = len(steps) == 2
         case _:
             raise InputError(f"SentencePiece with steps {json.dumps(steps)[:300]} is not supported")
+    model = whole["model"]
+    literal = {added["content"] for added in whole["added_tokens"] if not added["normalized"]}
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     scores = [-float(ranks.get(token, len(model["merges"]))) for token in tokens]
+    # Under the name gemma4, llama.cpp puts no space first, and cuts text at the ends of lines.
+    is_gemma4 = architecture == "gemma4" and not prefixed
+    is_gemma4 = is_gemma4 and not any("\n" in token and token.strip("\n") for token in ranks)
     for number, token in enumerate(tokens):
         if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
             kinds[number] = TokenType.BYTE
         elif token == model["unk_token"]:
             kinds[number] = TokenType.UNKNOWN
-        elif kinds[number] == TokenType.USER_DEFINED:  # these are found in the text as it is
-            tokens[number] = token.replace(SPACE, " ")
+        elif is_gemma4 and GEMMA4_MARKUP.fullmatch(token):
+            kinds[number] = TokenType.USER_DEFINED
+        elif token in literal and token in ranks and not token.strip(SPACE):
+            kinds[number] = TokenType.NORMAL  # Gemma 3's runs of spaces come about by merging
+        elif not is_gemma4 and kinds[number] == TokenType.USER_DEFINED:
+            tokens[number] = token.replace(SPACE, " ")  # these are found in the text as it is
     if kinds.count(TokenType.BYTE) != 256:
         raise InputError("a tokenizer with byte_fallback must have a token for each of 256 bytes")
+    if is_gemma4:
+        merges = [" ".join(pair) for pair in model["merges"]]
+        return {"model": "gemma4", "merges": merges, "add_space_prefix": False}
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}
 
 

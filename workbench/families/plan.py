@@ -136,18 +136,15 @@ def model_keys(file: Checkpoint) -> TypedKeys:
     )
 
 
-def outer_tensors(
-    settings: TypedKeys,
-    stored: Stored,
-    width: int,
-    embedding: str = "model.embed_tokens",
-    norm: str = "model.norm",
-) -> TensorTable:
+def outer_tensors(settings: TypedKeys, stored: Stored, width: int) -> TensorTable:
     """List the tensors outside the layers: the embedding, the last norm, and an untied head."""
     table = (settings.size("vocab_size"), width)
     tied = settings.get("tie_word_embeddings", bool, stored is not None)
     head: TensorTable = {} if tied else {"output": ("lm_head", table)}
-    return {"token_embd": (embedding, table), "output_norm": (norm, (width,)), **head}
+    return {
+        "token_embd": ("model.embed_tokens", table),
+        "output_norm": ("model.norm", (width,)),
+    } | head
 
 
 def swiglu(module: str, hidden: int, width: int, suffix: str = "") -> TensorTable:

@@ -13,7 +13,7 @@ from workbench.checkpoints.rows import Transform
 from workbench.checkpoints.tensors import TensorInfo, expert_name
 from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError, naming
-from workbench.families import glm, gpt2, gpt_neox
+from workbench.families import gemma, glm, gpt2, gpt_neox, qwen35
 from workbench.families.llama import LlamaVariant
 from workbench.families.plan import (
     FUSED,
@@ -98,6 +98,11 @@ FAMILIES = {
     ),
     "gpt2": Family(gpt2.ARCHITECTURE, gpt2.plan, gpt2.config),
     "gpt_neox": Family("gptneox", gpt_neox.plan),
+    "gemma3": Family("gemma3", gemma.plan_3),
+    "gemma4": Family("gemma4", gemma.plan_4),
+    "gemma4_unified": Family("gemma4", gemma.plan_4),
+    "qwen3_5": Family("qwen35", qwen35.plan),
+    "qwen3_5_moe": Family("qwen35moe", qwen35.plan),
     "glm_moe_dsa": Family(glm.ARCHITECTURE, glm.plan, glm.config),
     "step3p5": Family(
         "step35", lambda *given: as_step35(*step3p5_plan(*given)), None, step3p5_plan
@@ -107,7 +112,8 @@ FAMILIES = {
 
 def file_plan(config: Mapping[str, Any], stored: Stored = None, **glm_options: bool) -> GgufPlan:
     """Plan a checkpoint's GGUF. Without `stored`, refuse all that a config alone rules out."""
-    if (family := FAMILIES.get(kind := _model_type(config))) is None:
+    kind = _model_type(config)
+    if (family := FAMILIES.get(kind.removesuffix("_text"))) is None:
         raise InputError(
             f"model_type {kind!r} cannot be converted without --template, an unquantized GGUF of "
             f"it from llama.cpp's converter; those that can are {', '.join(FAMILIES)}"

@@ -56,6 +56,9 @@ def rope_factors(rope: TypedKeys, width: int) -> tuple[float, ...]:
     match rope.get("rope_type", str):
         case "llama3":
             return _llama3_factors(rope, width)
+        case "proportional":  # the later pairs stand still
+            turned = int(rope.get("partial_rotary_factor", float, 1) * width // 2)
+            return (rope.get("factor", float, 1.0),) * turned + (1e30,) * (width // 2 - turned)
         case "longrope":
             short, long = (
                 rope.per_layer(f"{x}_factor", float, width // 2) for x in ("short", "long")

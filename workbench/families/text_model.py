@@ -13,11 +13,12 @@ from typing import Any
 import gguf
 import torch
 
+from workbench.checkpoints.names import layer_and_role
 from workbench.checkpoints.rows import Transform
 from workbench.checkpoints.tokenizers import transformers_errors
 from workbench.checkpoints.typed_keys import TypedKeys
 from workbench.core.errors import InputError
-from workbench.families.plan import GgufPlan
+from workbench.families.plan import GgufPlan, Shape
 
 # Each GGUF key, and its name in the config.
 SIZES = {
@@ -53,7 +54,9 @@ class TextModel:
                 config, attn_implementation="eager", trust_remote_code=False
             )
         self.settings, self.layers = TypedKeys(config.to_dict()), config.num_hidden_layers
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
+        self.shapes: dict[str, Shape] = {
+            name: tuple(tensor.shape) for name, tensor in module.state_dict().items()
+        }
         if config.tie_word_embeddings or given.get("tie_word_embeddings", bool, False):
             del self.shapes[_HEAD]
 
@@ -80,15 +83,14 @@ class TextModel:
     ) -> GgufPlan:
         """Plan every tensor, with the `Transform` fields of each regex in `changes` that finds it.
 
-        `renamed` has the layers' tensors that `gguf` has no name for, by the ends of their names.
+        `renamed` names the tensors of a layer that `gguf` does not. `unused` finds idle ones.
         """
         names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], self.layers)
         plan = GgufPlan(architecture, keys, lambda n: bool(re.search(f"{_UNUSED}|{unused}", n)))
         for stored, shape in self.shapes.items():
-            name = names.get_name(stored, (".weight", ".bias"))
-            if own := re.search(r"(\d+)\.(.+)", stored):
-                name = f"blk.{own[1]}.{renamed[own[2]]}" if own[2] in renamed else name
-            if name is None:
+            layer, role = layer_and_role(stored)
+            known = names.get_name(stored, (".weight", ".bias"))
+            if (name := f"blk.{layer}.{renamed[role]}" if role in renamed else known) is None:
                 raise InputError(f"tensor {stored} is not implemented for {architecture!r}")
             transform = Transform(stored)
             for pattern, fields in changes.items():

@@ -1,7 +1,7 @@
 """What llama.cpp means by `tokenizer.ggml.pre`, and the tokens that it knows by name."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 
@@ -78,13 +78,26 @@ STOP_TOKENS = (
     "<|end|>",
     "<end_of_turn>",
     "<EOT>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
     "</s>",
+)
+# Gemma 4's special tokens that llama.cpp must print, for its parser of chats to find them.
+GEMMA4_MARKUP = re.compile(
+    r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>'
 )
 
 # llama.cpp takes a model whose name holds this for Phi-3, and strips the spaces after each of its
 # special tokens but these. It fails to load one that lacks any of them, or </s>.
 PHI3_NAME = re.compile(r"(?i)(phi)-?(3)")
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def stop_tokens(tokens: Container[str]) -> list[str]:
+    """List those at which llama.cpp stops by name. In Gemma 4's vocabulary, </s> is only HTML."""
+    known = [token for token in STOP_TOKENS if token in tokens]
+    return [token for token in known if token != "</s>" or "<|tool_response>" not in known]
 
 
 def loadable_name(name: str, tokens: Collection[str] = ()) -> str:
