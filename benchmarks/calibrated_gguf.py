@@ -9,7 +9,9 @@ import argparse
 import json
 import os
 import re
+import resource
 import subprocess
+import tempfile
 import time
 from functools import cache
 from pathlib import Path
@@ -19,11 +21,11 @@ import torch
 from record import add, save
 from scoring import mgsm, python_source
 
-from workbench import Study, convert, models
+from workbench import Study, convert, models, weights
 from workbench.models.load import load_paged
 from workbench.weights.calibration.windows import default_tokens, draw
 
-WINDOW = 512
+WINDOW, MEMORY = 512, "4GB"
 
 
 def cpu_seconds() -> float:
@@ -56,11 +58,20 @@ def reading(model: Path, text: Path) -> tuple[object, ...]:
 
 @cache
 def study() -> Study:
-    return Study(arguments.model, folder / "study")
+    calibration = weights.Calibration.load(folder / "calibration.safetensors")
+    return Study(arguments.model, folder / "study", calibration, memory=MEMORY)
 
 
-def calibrate() -> None:
-    print(study().calibration)
+def peak() -> dict:
+    return {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
+
+
+def calibrate() -> dict:
+    """It is saved, so that it outlasts a change to the encoder."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        calibration = Study(arguments.model, scratch, memory=MEMORY).calibration
+        calibration.save(folder / "calibration.safetensors")
+    return peak()
 
 
 def prepare() -> None:
@@ -111,9 +122,13 @@ def rival(setting: str, path: Path) -> dict:
 
 
 def ours(size: int, path: Path) -> dict:
-    """The first rival's file is scored too, so that its seconds are a whole command's."""
-    is_first = path.stem.endswith(f"-{arguments.rivals[0]}")
-    return {"bytes": study().write(path, size=size, score=is_first).nbytes}
+    return {"bytes": study().write(path, size=size, score=False).nbytes} | peak()
+
+
+def like(setting: str, path: Path) -> dict:
+    """Our values in the rival's types."""
+    other = folder / f"llama-quantize-{setting}.gguf"
+    return {"bytes": study().write(path, like=other, score=False).nbytes}
 
 
 def wbk(bits: float, path: Path) -> dict:
@@ -146,7 +161,7 @@ def race() -> pd.DataFrame:
     return pd.DataFrame(rounds).groupby(["setting", "method"], sort=False).max().reset_index()
 
 
-def measure(method: str, setting: str, make, wanted: object, calibrating: float) -> int:
+def measure(method: str, setting: str, make, wanted: object, calibrating: dict) -> int:
     path = folder / f"{method.strip('.')}-{setting}.gguf"
     made = once(path.stem, make, wanted, path)
     for text in ("wiki", "code", *languages, *["chat"] * (setting in arguments.chat)):
@@ -155,7 +170,10 @@ def measure(method: str, setting: str, make, wanted: object, calibrating: float)
         scores = once(f"{path.stem}-{text}", on_chat if text == "chat" else perplexity, path, text)
         head = {"method": method, "setting": setting, "text": text, "bytes": made["bytes"]}
         chunks = 4 if text == "chat" else arguments.chunks
-        rows.append(head | scores | {"seconds": calibrating + made["seconds"], "chunks": chunks})
+        cost = {"seconds": made["seconds"], "calibrating_seconds": calibrating["seconds"]}
+        if "peak_mb" in made:
+            cost["peak_mb"] = max(made["peak_mb"], calibrating["peak_mb"])
+        rows.append(head | scores | {"chunks": chunks} | cost)
     return made["bytes"]
 
 
@@ -170,29 +188,32 @@ parser.add_argument(
     default=["IQ3_S", "IQ4_XS", "Q4_K_M"],
     help="llama-quantize's types; IQ4_XS+Q5_0 also sets the embedding's",
 )
+parser.add_argument("--like", nargs="*", default=[], help="rivals whose types get our values too")
 parser.add_argument("--wbk", type=float, nargs="*", default=[], help="bits per weight")
 parser.add_argument("--bench", nargs="*", default=[], help="rivals to race in llama-bench")
 parser.add_argument("--chat", nargs="*", default=[], help="rivals to meet on the default chats")
-parser.add_argument("--mgsm", type=Path, help="its folder, to score German, Russian and Chinese")
-parser.add_argument("--rivals-only", action="store_true")
+parser.add_argument("--mgsm", type=Path, help="its folder, to score German and Chinese")
+parser.add_argument("--rivals-only", action="store_true", help="choose no types of our own")
 arguments = parser.parse_args()
-languages = ("de", "ru", "zh") if arguments.mgsm else ()
+languages = ("de", "zh") if arguments.mgsm else ()
 torch.set_num_threads(1)
 label = arguments.model.rpartition("/")[2].lower()
 folder, rows = arguments.cache / label, []
 folder.mkdir(parents=True, exist_ok=True)
 original = folder / "original.gguf"
 
-our_seconds = 0 if arguments.rivals_only else once("calibrate", calibrate)["seconds"]
-prepare()
+is_ours = arguments.like or not arguments.rivals_only
+calibrated = once("calibrate", calibrate) if is_ours else {}
+once("prepare", prepare)
 for setting in arguments.rivals:
-    their_seconds = once("imatrix", imatrix)["seconds"]
-    size = measure("llama-quantize", setting, rival, setting, their_seconds)
+    size = measure("llama-quantize", setting, rival, setting, once("imatrix", imatrix))
+    if setting in arguments.like:
+        measure("like", setting, like, setting, calibrated)
     if not arguments.rivals_only:
-        measure("workbench", setting, ours, size, our_seconds)
+        measure("workbench", setting, ours, size, calibrated)
 for bits in arguments.wbk:
-    measure(".wbk", f"{bits:g}", wbk, bits, our_seconds)
-if not arguments.rivals_only:
+    measure(".wbk", f"{bits:g}", wbk, bits, calibrated)
+if is_ours:
     add(pd.DataFrame(rows), f"gguf-{label}", ["method", "setting", "text"])
 if arguments.bench:
     save(race(), f"gguf-tokens-{label}")

@@ -17,12 +17,14 @@ class MockHub(ThreadingHTTPServer):
     """Serves `revisions`, each bytes by name, and notes the files that were `fetched`.
 
     `fault` is a status for every answer, "portal", or "drop" to break off each weight file.
+    It counts the bytes `sent`, and sends a file's start alone if it knows `ranges`.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.revisions, self.fetched, self.fault = {"main": {}}, [], None
         self.claimed_sizes, self.claimed_commit = {}, None
+        self.ranges, self.sent = True, 0
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -69,6 +71,10 @@ class _Handler(BaseHTTPRequestHandler):
             "X-Repo-Commit": commit_of(revision),
             "ETag": hashlib.sha1(files[name]).hexdigest(),
         }
+        if (wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or "")) and hub.ranges:
+            hub.sent += len(start := files[name][: int(wanted[1]) + 1])
+            return self.answer(206, start, about)
+        hub.sent += len(files[name]) * (self.command == "GET")
         cut = hub.fault == "drop" and name.endswith(".safetensors")
         return self.answer(200, files[name], about, cut=cut)
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from workbench import weights
-from workbench.coding.ggml import FORMATS, Blocks
+from workbench.coding.codebook_search import nearest_entries
+from workbench.coding.ggml import FORMATS
 from workbench.core.errors import InputError
 from workbench.weights import Ggml, InputStats, Matrix
 from workbench.weights.codecs.ggml import SearchedGgml
@@ -41,7 +42,7 @@ def error(matrix, codec, column="output_error"):
 @each_type
 def test_gguf_decodes_bit_for_bit_what_the_encoder_meant(kind):
     format, columns, random = FORMATS[kind], awkward_rows().T.copy(), np.random.default_rng(1)
-    blocks, meant = Blocks(format, columns), np.empty_like(columns)
+    blocks, meant = format.blocks(columns), np.empty_like(columns)
     for group in random.permutation(np.arange(512).reshape(-1, format.group)):
         group = random.permutation(group)
         lower = np.tril(random.normal(0, 0.1, (len(group),) * 2)) + np.eye(len(group))
@@ -76,14 +77,32 @@ def test_each_use_of_the_inputs_helps_on_unseen_ones(kind):
     assert weighted < 0.9 * alone and fed < 0.85 * weighted
 
 
+@pytest.mark.parametrize("kind", ["Q3_K", "IQ3_XXS", "IQ2_XS"])
 @pytest.mark.parametrize("tokens", [0, 1, 8])
-def test_a_few_tokens_are_not_overfitted(tokens):
+def test_a_few_tokens_are_not_overfitted(tokens, kind):
     matrix = Matrix(
         torch.randn(48, 256), inputs=correlated(tokens, 1), held_out=correlated(2000, 2)
     )
-    assert error(matrix, SearchedGgml("Q3_K")) <= 1.02 * error(
-        matrix, SearchedGgml("Q3_K", "weights")
-    )
+    assert error(matrix, SearchedGgml(kind)) <= 1.02 * error(matrix, SearchedGgml(kind, "weights"))
+
+
+@pytest.mark.parametrize("kind", ["IQ2_S", "IQ3_S"])
+def test_an_entry_is_the_nearest_of_all_under_its_part_of_h(kind):
+    book, random = FORMATS[kind].codebook, np.random.default_rng(0)
+    wanted = random.normal(0, book.mean(), (len(book), 50)).astype(np.float32)
+    lower = np.tril(random.normal(0, 1, (len(book),) * 2)) + 2 * np.eye(len(book))
+    entries, levels = nearest_entries(wanted, lower.astype(np.float32), book, False)
+    every = wanted.T[:, :, None] - np.sign(wanted).T[:, :, None] * book
+    costs = np.square(lower @ every).sum(1)
+    assert np.square(lower @ (wanted - levels)).sum(0) == pytest.approx(costs.min(1), rel=1e-3)
+    assert (entries[0] != np.square(every).sum(1).argmin(1)).mean() > 0.2  # so H mattered
+
+
+@pytest.mark.parametrize(("codebook", "even"), [("IQ2_S", "Q2_K"), ("IQ3_S", "Q3_K")])
+def test_a_codebook_beats_even_levels_of_no_fewer_bits(codebook, even):
+    matrix = Matrix(torch.randn(48, 256), inputs=correlated(4000, 1), held_out=correlated(2000, 2))
+    assert FORMATS[codebook].bits <= FORMATS[even].bits
+    assert error(matrix, SearchedGgml(codebook)) < 0.97 * error(matrix, SearchedGgml(even))
 
 
 def test_what_no_block_can_hold_is_refused_by_name():

@@ -76,7 +76,9 @@ def test_bad_requests_are_refused_before_calibration(folder, tmp_path, monkeypat
     for options, message in [
         ({"size": least - 1}, f"smallest GGUF takes {least:,} bytes"),
         ({"bits": float("nan")}, "bits must be above 0"),
-        ({"type": "Q4_K_M"}, "type must be one of Q2_K"),
+        ({"type": "Q4_K_M"}, "Q4_K_M is a mix of types.* --like ORG/REPO:Q4_K_M"),
+        ({"type": "iq2_m"}, "IQ2_M is a mix of types"),
+        ({"type": "Q7"}, "type must be one of IQ2_XXS"),
         ({"bits": 5, "type": "Q4_0"}, "one of size, bits and type"),
         ({}, "one of size, bits and type"),
     ]:

@@ -30,7 +30,7 @@ _RANKS = ("rank", "energy", "residual_rank", "select")
 _ONLY_FOR = {
     **dict.fromkeys(_RANKS, (".genesis",)),
     **dict.fromkeys(("memory", "seed", "tokens", "dry_run", "scheduler"), (".gguf", ".wbk")),
-    **dict.fromkeys(("type", "template", "recipe"), (".gguf",)),
+    **dict.fromkeys(("type", "like", "template", "recipe"), (".gguf",)),
 }
 
 
@@ -60,6 +60,7 @@ def add_commands(commands: Commands) -> None:
     add("--scheduler", metavar="ADDRESS", help="a Dask cluster that codes the matrices")
     add = parser.add_argument_group("for .gguf only").add_argument
     add("--type", help="one type for every matrix, such as Q4_K")
+    add("--like", metavar="GGUF", help="take each tensor's type from this file, or ORG/REPO:Q4_K_M")
     add("--recipe", metavar="FILE", help="a saved weights.Recipe of llama.cpp's types")
     add("--template", metavar="GGUF", help="for other families: llama.cpp's own unquantized GGUF")
     add = parser.add_argument_group("for .genesis only").add_argument
@@ -125,7 +126,7 @@ def _compress(arguments: argparse.Namespace) -> None:
     from workbench.weights.needs import NotFetchedError
 
     options = given(arguments, "device", "memory", "seed") | _calibration(arguments)
-    sizes = given(arguments, "size", "bits", "type", *_RANKS)
+    sizes = given(arguments, "size", "bits", "type", "like", *_RANKS)
     if arguments.recipe is not None:
         sizes["recipe"] = weights.Recipe.load(arguments.recipe)
     if suffix == ".genesis":

@@ -2,11 +2,12 @@
 
 In every type a weight is scale · level + offset, with one scale and offset to a `group` of
 neighbours. They are float16 numbers, or in the 256-weight types small whole multiples of one.
+In the IQ2 and IQ3 types, four or eight levels at once are an entry of a codebook, with signs.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from typing import Any
 
 import gguf
@@ -14,28 +15,37 @@ import numpy as np
 from gguf.quants import IQ4_NL
 from numpy.typing import NDArray
 
+from workbench.coding.codebook_search import SIGNS, nearest_entries
 from workbench.coding.ggml_search import search
 from workbench.coding.trellis import Floats, Integers
 from workbench.core.errors import InputError
 
 Bytes = NDArray[Any]  # of uint8
 Limits = tuple[int, int]
+_NO_BYTES = partial(np.empty, 0, np.uint8)
 _FLOAT16_WHOLE = (-2048, 2048)  # times a power of two, each of these is a float16
 _LEAST_FLOAT16, _LARGEST_WEIGHT = 2.0**-24, 2.0**15
 _HEADROOM = 1.1  # feedback makes weights larger than they were
 _CURVE_CODES = np.searchsorted(IQ4_NL.kvalues, np.arange(-127, 114)).astype(np.uint8)
 _GOLDEN = 0.618034  # its multiples spread evenly
+# The scales that a codebook is tried at, over the plain one. Three times as many gain 1 to 2 %.
+_STRETCHES = np.array([0.85, 0.97, 1.1, 1.25], np.float32)
 
 
 @dataclass(frozen=True)
 class Fields:
-    """A row for each block: float16 `d` and `m` as bytes, and codes counted from their least."""
+    """A row for each block: float16 `d` and `m` as bytes, and codes counted from their least.
+
+    With a codebook, `q` holds the low byte of each entry's number, and `high` its other bits.
+    """
 
     d: Bytes
-    m: Bytes
     scales: Bytes
-    offsets: Bytes
     q: Bytes
+    m: Bytes = field(default_factory=_NO_BYTES)
+    offsets: Bytes = field(default_factory=_NO_BYTES)
+    high: Bytes = field(default_factory=_NO_BYTES)
+    signs: Bytes = field(default_factory=_NO_BYTES)
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class Format:
     scales: Limits | None = None  # None: a float16 of its own
     offsets: Limits | None = (0, 0)
     curved: bool = False  # sixteen uneven levels, closer together near zero
+    step: float = 0  # with a codebook: what its levels are multiplied by
+    even_signs: bool = False  # the eighth sign is not stored, but follows from the other seven
 
     @property
     def kind(self) -> gguf.GGMLQuantizationType:
@@ -65,6 +77,18 @@ class Format:
     @property
     def has_offset(self) -> bool:
         return self.offsets != (0, 0)
+
+    def blocks(self, columns: Floats) -> "Blocks | CodebookBlocks":
+        """Start to quantize a matrix, given as [inputs, outputs]."""
+        if max(columns.max(), -columns.min()) > _LARGEST_WEIGHT:
+            raise InputError(f"has weights too large for the float16 scales of {self.name}")
+        return CodebookBlocks(self, columns) if self.step else Blocks(self, columns)
+
+    @cached_property
+    def codebook(self) -> Floats:
+        """The magnitudes of a type that has a `step`, as [an entry's weights, entries]."""
+        (reader := getattr(gguf.quants, self.name)).init_grid()
+        return np.ascontiguousarray(reader.grid[0, 0].T * np.float32(self.step))
 
 
 def bit_plane(codes: Bytes, first: int, bits: int, run: int) -> Bytes:
@@ -121,10 +145,44 @@ def _iq4_xs(f: Fields) -> list[Bytes]:
     return [f.d, bit_plane(f.scales, 4, 2, 1), bit_plane(f.scales, 0, 4, 1), *_q4(f)]
 
 
+def _signs_and_scale(f: Fields) -> Bytes:
+    """Pack a group's four sets of seven signs, and its scale, in 32 bits."""
+    signs = (f.signs & 127).reshape(len(f.d), -1, 4) @ (1 << np.arange(0, 28, 7))
+    words: Bytes = (signs | f.scales.astype(np.int64) << 28).astype("<u4").view(np.uint8)
+    return words
+
+
+def _iq2_xxs(f: Fields) -> list[Bytes]:
+    by_group = [part.reshape(len(f.d), -1, 4) for part in (f.q, _signs_and_scale(f))]
+    return [f.d, np.dstack(by_group).reshape(len(f.d), -1)]
+
+
+def _iq2_xs(f: Fields) -> list[Bytes]:
+    pairs = np.dstack([f.q, f.signs << 1 | f.high]).reshape(len(f.d), -1)
+    return [f.d, pairs, bit_plane(f.scales, 0, 4, 1)]
+
+
+def _iq2_s(f: Fields) -> list[Bytes]:
+    return [f.d, f.q, f.signs, bit_plane(f.high, 0, 2, 1), bit_plane(f.scales, 0, 4, 1)]
+
+
+def _iq3_xxs(f: Fields) -> list[Bytes]:
+    return [f.d, f.q, _signs_and_scale(f)]
+
+
+def _iq3_s(f: Fields) -> list[Bytes]:
+    return [f.d, f.q, bit_plane(f.high, 0, 1, 1), f.signs, bit_plane(f.scales, 0, 4, 1)]
+
+
 FORMATS = {
     format.name: format
     for format in (
+        Format("IQ2_XXS", 32, (-43, 43), _iq2_xxs, scales=(1, 31), step=1 / 8, even_signs=True),
+        Format("IQ2_XS", 16, (-43, 43), _iq2_xs, scales=(1, 31), step=1 / 8, even_signs=True),
+        Format("IQ2_S", 16, (-43, 43), _iq2_s, scales=(1, 31), step=1 / 8),
         Format("Q2_K", 16, (0, 3), _q2_k, scales=(0, 15), offsets=(-15, 0)),
+        Format("IQ3_XXS", 32, (-62, 62), _iq3_xxs, scales=(1, 31), step=1 / 4, even_signs=True),
+        Format("IQ3_S", 32, (-15, 15), _iq3_s, scales=(1, 31), step=1),
         Format("Q3_K", 16, (-4, 3), _q3_k, scales=(-32, 31)),
         Format("IQ4_XS", 32, (-127, 113), _iq4_xs, scales=(-32, 31), curved=True),
         Format("Q4_K", 32, (0, 15), _q4_k, scales=(0, 63), offsets=(-63, 0)),
@@ -144,8 +202,6 @@ class Blocks:
     """A matrix being quantized, in any order of groups. `columns` is it as [inputs, outputs]."""
 
     def __init__(self, format: Format, columns: Floats) -> None:
-        if max(columns.max(), -columns.min()) > _LARGEST_WEIGHT:
-            raise InputError(f"has weights too large for the float16 scales of {format.name}")
         self.format = format
         groups, rows = len(columns) // format.group, columns.shape[1]
         self._levels = np.zeros(columns.shape, np.int8)
@@ -188,7 +244,65 @@ class Blocks:
         )
         q = np.ascontiguousarray(self._levels.T).view(np.uint8) + np.uint8(-format.levels[0])
         q = (_CURVE_CODES[q] if format.curved else q).reshape(-1, format.block)
-        return np.hstack(format.layout(Fields(d, m, scales, offsets, q))).reshape(rows, -1)
+        return np.hstack(format.layout(Fields(d, scales, q, m, offsets))).reshape(rows, -1)
+
+
+class CodebookBlocks:
+    """As `Blocks`, for a type with a codebook."""
+
+    def __init__(self, format: Format, columns: Floats) -> None:
+        self.format, (inputs, rows) = format, columns.shape
+        self._entries = np.zeros((inputs // len(format.codebook), rows), np.uint16)
+        self._minus = np.zeros(columns.shape, np.bool_)
+        self._codes = np.zeros((inputs // format.group, rows), np.uint8)
+        groups = columns.reshape(-1, format.group, rows)
+        plain = self._plain_scale(groups, np.ones(format.group, np.float32))
+        # No level is zero, so only a block's own scale can give zeros.
+        is_used = plain.reshape(-1, format.block // format.group, rows).any(1)
+        self._units = _shared_unit(format, _HEADROOM * plain, (1, 31))
+        self._units *= is_used.repeat(format.block // format.group, 0)
+
+    def round(self, columns: Integers, wanted: Floats, lower: Floats) -> Floats:
+        """Fix one group's `columns` so that lower·(wanted − values) is small."""
+        format, stored = self.format, columns.argsort()
+        group, rows = columns[0] // format.group, np.arange(wanted.shape[1])
+        # An entry's weights are neighbours, so the group is rounded in its stored order.
+        lower = np.linalg.qr(lower[:, stored[::-1]] / lower.max(), "r")[::-1, ::-1].copy()
+        wanted = wanted[stored] / self._units[group].clip(_LEAST_FLOAT16)
+        plain = self._plain_scale(wanted, np.linalg.norm(lower, axis=0)).clip(
+            1, 31 / _STRETCHES[-1]
+        )
+        trials = (wanted[:, None] / (_STRETCHES[:, None] * plain)).reshape(format.group, -1)
+        entries, levels = nearest_entries(trials, lower, format.codebook, format.even_signs)
+        # Each trial's levels get the storable scale that suits them best, and the best trial wins.
+        moved = (lower @ levels).reshape(format.group, -1, len(rows))
+        along, length = (moved * (lower @ wanted)[:, None]).sum(0), np.square(moved).sum(0)
+        scales = 2 * np.floor(along / length / 2).clip(0, 15) + 1
+        best = (scales * (scales * length - 2 * along)).argmin(0) * len(rows) + rows
+        entries, levels, scales = entries[:, best], levels[:, best], scales.ravel()[best]
+        self._entries[group * len(entries) : (group + 1) * len(entries)] = entries
+        self._minus[columns[stored]], self._codes[group] = levels < 0, scales // 2
+        values: Floats = levels[stored.argsort()] * (scales * self._units[group])
+        return values
+
+    def _plain_scale(self, groups: Floats, weights: Floats) -> Floats:
+        """Return the scale that gives the codebook each group's 8-norm, which predicts it best."""
+        peak = np.abs(groups).max(-2, keepdims=True).clip(1e-30)
+        powers = weights / weights.sum() @ np.square(np.square(np.square(groups / peak)))
+        scale: Floats = (powers / np.mean(self.format.codebook**8)) ** 0.125 * peak[..., 0, :]
+        return scale
+
+    def pack(self) -> Bytes:
+        """Return the blocks as [outputs, bytes of a row]."""
+        format, rows = self.format, self._codes.shape[1]
+        d = self._units[:: format.block // format.group].T.astype("<f2", "C").reshape(-1, 1)
+        signs = np.packbits(self._minus.reshape(-1, SIGNS, rows), 1, "little")[:, 0]
+        scales, q, high, signs = (
+            part.T.astype(np.uint8, "C").reshape(len(d), -1)
+            for part in (self._codes, self._entries, self._entries >> 8, signs)
+        )
+        fields = Fields(d.view(np.uint8), scales, q, high=high, signs=signs)
+        return np.hstack(format.layout(fields)).reshape(rows, -1)
 
 
 def _plain_fit(format: Format, groups: Floats) -> tuple[Floats, Floats]:

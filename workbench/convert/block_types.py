@@ -1,17 +1,27 @@
 """Which of llama.cpp's types each tensor of a GGUF file can take, as codecs for its matrices."""
 
 import math
+import re
 import statistics
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.rows import Rows
 from workbench.coding.ggml import FORMATS
 from workbench.convert.converting import GgufContents
+from workbench.convert.like import types_like
+from workbench.convert.speed import NANOSECONDS, usual_time, weights_read
 from workbench.core.errors import InputError, check_choice, warn
+from workbench.core.files import StrPath
 from workbench.ggufio.writer import stored_bytes
 from workbench.weights.codecs.fused import Fused
-from workbench.weights.codecs.ggml import Ggml, GgmlBlocks, SearchedGgml
+from workbench.weights.codecs.ggml import GGML_TYPES, Ggml, GgmlBlocks, SearchedGgml
+from workbench.weights.codecs.ggml_layouts import ByRows, Reordered
 from workbench.weights.lab.allocate import Candidates
 from workbench.weights.lab.coded import Assignment
 from workbench.weights.lab.costs import Costs
@@ -19,10 +29,16 @@ from workbench.weights.lab.recipe import Recipe, label_of, weights_only
 
 # What a tensor may get beside F16, by the block that divides its rows. The other types never win.
 _CHOICES = {
-    256: ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"),
+    256: (
+        *("IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K"),
+        *("IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"),
+    ),
     32: ("IQ4_NL", "Q5_0", "Q5_1", "Q8_0"),
 }
 _CODECS = {kind: SearchedGgml(kind) for kind in (*_CHOICES[256], *_CHOICES[32])}
+_KINDS = (*_CODECS, "F16")
+_SLACK = 1.05  # on the time that a token usually takes at a file's size
+_PRICES = np.geomspace(0.03, 2, 15)  # the share of the KL that is given for a share of the time
 
 Typed = tuple[Assignment, dict[str, str]]  # each matrix's codec, and each tensor's type
 
@@ -39,6 +55,13 @@ def check_types(recipe: Recipe) -> None:
             )
 
 
+def codec_of(type: str, using: str = "covariance") -> GgmlBlocks | None:
+    """Return our best codec for a type; None for one that has no blocks."""
+    if type in FORMATS:
+        return SearchedGgml(type, using)
+    return Ggml(type) if type in GGML_TYPES else None
+
+
 class BlockTypes:
     """The tensors that can take blocks, as `runs` of the rows of a checkpoint's `matrices`.
 
@@ -49,7 +72,11 @@ class BlockTypes:
         self._checkpoint, self._contents = checkpoint, contents
         self._plain = contents.plain_types("q8_0")
         listed = {name: contents.rows(name) for name, kind in self._plain.items() if kind == "Q8_0"}
-        self.runs = {name: runs for name, runs in listed.items() if runs}
+        self.runs = {
+            name: runs
+            for name, runs in listed.items()
+            if runs and all(run.scale == 1 and not run.transposed for run in runs)
+        }
         self.matrices = list({run.matrix: None for runs in self.runs.values() for run in runs})
         if not self.runs:
             raise InputError(f"{checkpoint.name}: no matrix has rows of a multiple of 32 weights")
@@ -67,7 +94,13 @@ class BlockTypes:
 
     def of_type(self, type: str) -> Typed:
         """Give every tensor one type, or if its rows do not fit, the next with blocks of 32."""
-        check_choice("type", type := str(type).upper(), FORMATS)
+        type = str(type).upper()
+        if type not in FORMATS and re.fullmatch(r"(UD-)?I?Q[2-8]_(K_\w+|M|XS)", type):
+            raise InputError(
+                f"{type} is a mix of types, which differs from file to file; copy one with "
+                f"--like ORG/REPO:{type} or --like OTHER.gguf, or give a --size"
+            )
+        check_choice("type", type, FORMATS)
         wanted, tensors = FORMATS[type], self._contents.tensors
         unfit = [name for name in self.runs if tensors[name].shape[-1] % wanted.block]
         instead = next(kind for kind in _CHOICES[32] if FORMATS[kind].bits >= wanted.bits)
@@ -78,6 +111,61 @@ class BlockTypes:
             )
         others = {run.matrix: SearchedGgml(instead) for name in unfit for run in self.runs[name]}
         return self.of_recipe(Recipe.of(dict.fromkeys(self.matrices, SearchedGgml(type)) | others))
+
+    def like(self, other: StrPath) -> Typed:
+        """Give each tensor its type in another GGUF file."""
+        types = self._plain | types_like(other, self._contents)
+        by_matrix: dict[str, list[tuple[GgmlBlocks, Rows]]] = {}
+        for name, runs in self.runs.items():
+            for run in runs if (codec := codec_of(types[name])) else ():
+                by_matrix.setdefault(run.matrix, []).append((codec, run))
+        codecs = {}
+        for name, parts in by_matrix.items():
+            by_row = np.full(self._checkpoint.matrices[name].shape[0], parts[0][0])
+            for codec, run in parts:
+                by_row[run.rows.numpy()] = codec
+            if any((by_row[run.rows.numpy()] != codec).any() for codec, run in parts):
+                raise InputError(f"{other}: holds {name} twice, in two types; we code it only once")
+            codecs[name] = ByRows(tuple(by_row)) if len(set(by_row)) > 1 else parts[0][0]
+        return self._as_stored(codecs), types
+
+    def _as_stored(self, codecs: Mapping[str, Any]) -> Assignment:
+        """Return the codecs in the checkpoint's order, each on the columns as the file has them."""
+        orders = {run.matrix: run.columns for runs in self.runs.values() for run in runs}
+        return {
+            name: codecs[name]
+            if (order := orders[name]) is None
+            else Reordered(codecs[name], tuple(order.tolist()))
+            for name in self._checkpoint.matrices
+            if name in codecs
+        }
+
+    def within(self, candidates: Candidates, budget: int) -> Typed:
+        """Choose the types with the least predicted KL in a size, of those that are fast enough."""
+        rows = {name: number for number, name in enumerate(self._checkpoint.matrices)}
+        read = np.zeros(len(rows))
+        for name, runs in self.runs.items():
+            read[rows[runs[0].matrix]] += weights_read(self._contents, name)
+        choices = {name: self._choices(runs[0].matrix) for name, runs in self.runs.items()}
+        usual = usual_time(self._contents, choices, budget - candidates.rest)
+        frontier = candidates.frontier()
+        kl = np.interp(budget, frontier["bytes"], frontier["kl"])
+        penalties = np.outer(read, [NANOSECONDS[kind] for kind in _KINDS]) * kl / usual
+
+        @cache
+        def typed(price: float) -> Typed:
+            return self.of_recipe(candidates.within(budget, price * penalties), left="F16")
+
+        def is_fast(price: float) -> bool:
+            times = (
+                weights_read(self._contents, n) * NANOSECONDS[typed(price)[1][n]] for n in choices
+            )
+            return sum(times) <= _SLACK * usual
+
+        first = (
+            bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=is_fast) if not is_fast(0) else None
+        )
+        return typed(0 if first is None else _PRICES[first])
 
     def of_recipe(self, recipe: Recipe, left: str | None = None) -> Typed:
         """Give each tensor its matrices' type. One with none gets `left`, or its stored type."""
@@ -102,12 +190,12 @@ class BlockTypes:
         codecs = {name: wanted.pop(name) for name in self.matrices if name in wanted}
         if rest := list(wanted):
             warn(f"{len(rest)} of the recipe's matrices, such as {rest[0]}, take no blocks in GGUF")
-        return {name: codecs[name] for name in checkpoint.matrices if name in codecs}, types
+        return self._as_stored(codecs), types
 
     def candidates(self, costs: Costs) -> Candidates:
         """Cost the types of every tensor, at the bytes that each takes in the file."""
         rows = {name: number for number, name in enumerate(self._checkpoint.matrices)}
-        columns, known = {kind: n for n, kind in enumerate([*_CODECS, "F16"])}, costs.importances
+        columns, known = {kind: n for n, kind in enumerate(_KINDS)}, costs.importances
         sizes, kls = np.zeros((2, len(rows), len(columns)))
         groups: dict[str, tuple[str, ...]] = {}  # matrices that share a tensor must share a type
         for name, runs in self.runs.items():

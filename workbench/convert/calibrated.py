@@ -11,14 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import layer_and_role
+from workbench.checkpoints.rows import Rows
 from workbench.checkpoints.wbk import weight_count
-from workbench.convert.block_types import BlockTypes, Typed, check_types
+from workbench.convert.block_types import BlockTypes, Typed, check_types, codec_of
 from workbench.convert.converting import gguf_contents
 from workbench.core import display
 from workbench.core.cache import resuming
@@ -31,6 +31,7 @@ from workbench.models.scorer import QUICK_WINDOWS, quick_length
 from workbench.models.texts import Texts, default_texts
 from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.windows import BLEND
+from workbench.weights.codecs.ggml import GgmlBlocks
 from workbench.weights.engine import Engine
 from workbench.weights.lab.allocate import Candidates, budget_of
 from workbench.weights.lab.coded import Assignment, MatrixCoder
@@ -38,6 +39,7 @@ from workbench.weights.lab.costs import Costs
 from workbench.weights.lab.plan import Plan
 from workbench.weights.lab.predict import prediction
 from workbench.weights.lab.recipe import Lines, Recipe
+from workbench.weights.matrix import Matrix
 from workbench.weights.needs import (
     Needs,
     announce,
@@ -132,13 +134,19 @@ class Encoder:
         return self._types.smallest
 
     @property
+    def weights(self) -> int:
+        """The model's weights, without those that the file leaves out, such as a vision tower."""
+        in_file = sum(math.prod(tensor.shape) for tensor in self._contents.tensors.values())
+        return min(weight_count(self.checkpoint), in_file)
+
+    @property
     def calibration(self) -> Calibration:
         """The first use runs the model."""
         return self.engine.calibration
 
     def needs(self, path: StrPath, **target: Any) -> Needs:
         """Make every refusal that `write` would before it starts, and return what it will take."""
-        self.engine.check_output(path, self._template)
+        self.engine.check_output(path, self._template, target.get("like"))
         return self._needs(self._target(**target))
 
     def _target(
@@ -147,16 +155,21 @@ class Encoder:
         bits: float | None = None,
         type: str | None = None,
         recipe: Lines | None = None,
+        like: StrPath | None = None,
     ) -> int | Typed:
         """Return a budget in bytes, or else each matrix's codec and each tensor's type."""
-        if [size, bits, type, recipe].count(None) != 3:
-            raise InputError("give one of size, bits and type, or a recipe")
+        if [size, bits, type, recipe, like].count(None) != 4:
+            raise InputError("give one of size, bits and type, or a recipe, or a file to be like")
+        if like is not None:
+            return self._types.like(like)
         if recipe is not None:
             return self._types.of_recipe(Recipe(recipe))
         if type is not None:
             return self._types.of_type(type)
-        if (budget := budget_of(self.checkpoint, size, bits)) < (least := self.smallest):
-            bits = math.ceil(800 * least / weight_count(self.checkpoint)) / 100
+        if (budget := budget_of(self.checkpoint, size, bits, self.weights)) < (
+            least := self.smallest
+        ):
+            bits = math.ceil(800 * least / self.weights) / 100
             raise InputError(
                 f"{self.checkpoint.name}: {budget:,} bytes is out of reach; its smallest GGUF "
                 f"takes {least:,} bytes, or {bits} bits per weight. A .wbk file can be smaller"
@@ -181,15 +194,16 @@ class Encoder:
         bits: float | None = None,
         type: str | None = None,
         recipe: Lines | None = None,
+        like: StrPath | None = None,
     ) -> pd.DataFrame:
         """Return each tensor's type, bytes and predicted KL, for one of these targets."""
-        self._needs(target := self._target(size, bits, type, recipe))
+        self._needs(target := self._target(size, bits, type, recipe, like))
         return self._planned(target)[1]
 
     def _planned(self, target: int | Typed) -> tuple[Assignment, pd.DataFrame]:
         with naming(self.checkpoint.name):
             if isinstance(target, int):
-                target = self._types.of_recipe(self.candidates.within(target), left="F16")
+                target = self._types.within(self.candidates, target)
             codecs, types = target
             known = {name: codecs[name] for name in codecs if name in self.calibration.inputs}
             kl = prediction(self._costs, known, "").table.set_index("matrix")["kl"].to_dict()
@@ -205,7 +219,7 @@ class Encoder:
                 "bytes": self._types.nbytes(name, kind),
                 "predicted_kl": sum(
                     (
-                        kl[r.matrix] * len(r.rows) / held[r.matrix]
+                        kl.get(r.matrix, 0.0) * len(r.rows) / held[r.matrix]
                         for r in self._types.runs.get(name, ())
                     ),
                     0.0,
@@ -223,23 +237,31 @@ class Encoder:
         bits: float | None = None,
         type: str | None = None,
         recipe: Lines | None = None,
+        like: StrPath | None = None,
         score: bool = True,
     ) -> CalibratedGguf:
-        self.engine.check_output(path := as_path(path), self._template)
-        announce(self.engine, self._needs(target := self._target(size, bits, type, recipe)))
+        self.engine.check_output(path := as_path(path), self._template, like)
+        announce(self.engine, self._needs(target := self._target(size, bits, type, recipe, like)))
         (codecs, table), coder = self._planned(target), MatrixCoder(self.engine)
 
-        def blocks(name: str) -> Iterator[bytes]:
-            for run in self._types.runs[name]:
-                data = np.frombuffer(coder.coded(run.matrix, codecs[run.matrix]).data, np.uint8)
-                by_row = data.reshape(self.checkpoint.matrices[run.matrix].shape[0], -1)
-                yield by_row[run.rows.numpy()].tobytes()
+        types = dict(zip(table["name"], table["type"], strict=True))
 
-        coded = [name for name, runs in self._types.runs.items() if runs[0].matrix in codecs]
+        def blocks(run: Rows) -> bytes:
+            codec, shape = codecs[run.matrix], self.checkpoint.matrices[run.matrix].shape
+            assert isinstance(codec, GgmlBlocks)
+            return codec.rows_of(coder.coded(run.matrix, codec).data, shape, run.rows)
+
+        def packed(name: str) -> Iterator[bytes] | None:
+            if not (plain := codec_of(types[name], "weights")):
+                return None
+            if name in self._types.runs:
+                return map(blocks, self._types.runs[name])
+            pieces = self._contents.tensors[name].pieces()  # whose inputs are not a matrix's
+            return (plain.encode(Matrix(piece.flatten(0, -2), name)) for piece in pieces)
+
         with naming(self.checkpoint.name):
             coder.encode([codecs])
-            types = dict(zip(table["name"], table["type"], strict=True))
-            self._contents.write(path, types, lambda name: blocks(name) if name in coded else None)
+            self._contents.write(path, types, packed)
         nbytes = path.stat().st_size
         if isinstance(target, int) and nbytes < 0.99 * target:
             warn(f"{path.name}: only {nbytes:,} bytes; no better choice of types fits")
@@ -248,7 +270,7 @@ class Encoder:
         return CalibratedGguf(
             path,
             nbytes,
-            weight_count(self.checkpoint),
+            self.weights,
             table,
             self._scores(Recipe.of(codecs, path.name), codecs) if score else pd.DataFrame(),
             tuple(name for name in fitted if name not in reached),
@@ -282,6 +304,7 @@ def compress(
     bits: float | None = None,
     type: str | None = None,
     recipe: Lines | None = None,
+    like: StrPath | None = None,
     calibration: Texts | Calibration | None = None,
     blend: float = BLEND,
     tokens: int | None = None,
@@ -294,7 +317,8 @@ def compress(
 ) -> CalibratedGguf:
     """Write a GGUF that llama.cpp runs: within `size` bytes or `bits` per weight, or of a `type`.
 
-    A `weights.Recipe` of llama.cpp's types may give each tensor its own instead.
+    A `weights.Recipe` of llama.cpp's types may give each tensor its own instead, or they may be
+    `like` those of another GGUF, here or on the hub, of which only the header is read.
     `calibration` is text like that which the model will read, or a `calibrate(model, "*",
     sensitivity=True)`. Beside your text, the default texts get the `blend` share of the `tokens`.
     A family that we cannot convert needs its unquantized GGUF as a `template`.
@@ -307,4 +331,5 @@ def compress(
     running = {"device": device, "executor": executor, "memory": memory}
     with resuming(path) as cache:
         encoder = Encoder(source, template=template, cache=cache, **reading, **running)
-        return encoder.write(path, size=size, bits=bits, type=type, recipe=recipe, score=score)
+        types: dict[str, Any] = {"type": type, "recipe": recipe, "like": like}
+        return encoder.write(path, size=size, bits=bits, score=score, **types)

@@ -21,6 +21,7 @@ from workbench.core.side_files import CONFIG, is_side_file, matches
 
 INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
 _WEIGHTS = "model.safetensors"
+_FIRST_BYTES, _MOST = 2**18, 2**28  # of a header; 262,000 tokens take about 2**24
 _FILE_SUFFIX = r".*\.(safetensors|gguf|wbk|genesis|capsule|bin|pt|json|txt)"
 _PART, _REVISION = r"\w[\w.-]*", r"(?P<revision>refs/pr/\d+|\w[\w.-]*)"
 _FILE = r"(/(?P<file>(\w[^/]*/)*\w[^/]*\.(gguf|wbk))|:(?P<tag>\w[\w.-]*))?"
@@ -122,6 +123,31 @@ def locate_model(source: StrPath, check: Callable[[Path, int], None] | None = No
     repository.fetch(weights)
     repository.keep()
     return repository.folder
+
+
+def fetch_starts(name: str, folder: Path, read: Callable[[Path], object]) -> Path:
+    """Put as much of a hub's file in `folder` as `read` needs, and of its other parts. Return it.
+
+    `read` raises an `InputError` that says "cut short" until then. A cached file is used instead.
+    """
+    repository = _Repository(name)
+    if not repository.file:
+        raise repository.lacks("one file that its name alone means")
+    parts = repository.parts_of(repository.file)
+    if all((repository.folder / part).is_file() for part in parts):
+        return repository.folder / repository.file
+    for part in parts:
+        path, nbytes = folder / Path(part).name, _FIRST_BYTES
+        while True:
+            path.write_bytes(repository.start_of(part, nbytes))
+            try:
+                read(path)
+                break
+            except InputError as error:
+                if "cut short" not in str(error) or nbytes >= min(repository.sizes[part], _MOST):
+                    raise InputError(str(error).replace(str(path), name)) from None
+            nbytes *= 4
+    return folder / Path(repository.file).name
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -248,12 +274,24 @@ class _Repository:
                 check_space(self.folder, self.to_download(missing), self.name)
             self._snapshot(self.folder.name, missing)
 
-    def fetch_file(self, name: str) -> Path:
-        """Fetch one file, with its other parts if it is of a split GGUF."""
+    def parts_of(self, name: str) -> list[str]:
+        """List a file, with its other parts if it is of a split GGUF."""
         stem = re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", name)
         parts = f"{glob.escape(stem[1])}-?????{stem[2]}" if stem else glob.escape(name)
         self._require([name])
-        self.fetch(file for file in self.sizes if fnmatchcase(file, parts))
+        return [file for file in self.sizes if fnmatchcase(file, parts)]
+
+    def start_of(self, name: str, nbytes: int) -> bytes:
+        """Fetch a file's first bytes, and no more even if the server sends all."""
+        url = client.hf_hub_url(self._id, name, revision=self.folder.name)
+        headers = client.utils.build_hf_headers() | {"Range": f"bytes=0-{nbytes - 1}"}
+        options = {"headers": headers, "timeout": client.constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        with self._explaining(), client.get_session().stream("GET", url, **options) as answer:
+            client.utils.hf_raise_for_status(answer)
+            return next(answer.iter_bytes(nbytes), b"")
+
+    def fetch_file(self, name: str) -> Path:
+        self.fetch(self.parts_of(name))
         self.keep()
         return self.folder / name
 

@@ -178,7 +178,7 @@ class Study(Engine, display.Result):
     ) -> convert.CalibratedGguf | wbk.WbkFile:
         """Write a .gguf or a .wbk within `size` bytes or `bits` per weight.
 
-        A .gguf also takes `recipe`, `type`, `template` and `score`, as `convert.compress` does.
+        A .gguf also takes `recipe`, `type`, `like`, `template` and `score`, as `compress` does.
         """
         self._check_unchanged()
         if (suffix := as_path(path).suffix.lower()) == ".gguf":

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.wbk import weight_count
 from workbench.convert.calibrated import Encoder
 from workbench.core.arguments import checked
 from workbench.core.errors import WorkbenchWarning
@@ -43,7 +42,7 @@ class TypeExplorer(SizeExplorer):
     ) -> None:
         self._encoder = encoder = encoder if isinstance(encoder, Encoder) else Encoder(encoder)
         self._bits_made: float | None = None
-        least = 8 * encoder.smallest / weight_count(encoder.checkpoint)
+        least = 8 * encoder.smallest / encoder.weights
         sizes = [(math.ceil(least / _STEP) + step) * _STEP for step in range(_SIZES)]
         self._plans = {bits: encoder.plan(bits=bits) for bits in sizes}
         options = [(f"{bits:g} bits", bits) for bits in sizes]

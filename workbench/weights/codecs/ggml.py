@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.coding.ggml import FORMATS, Blocks, Format
+from workbench.coding.ggml import FORMATS, Bytes, Format
 from workbench.coding.trellis import Floats
 from workbench.core.errors import InputError, check_choice, naming
 from workbench.weights.calibration.stats import InputStats
@@ -60,7 +60,11 @@ class GgmlBlocks(Codec):
             blocks = np.frombuffer(data, np.uint8).reshape(rows, row_bytes)
             return torch.from_numpy(gguf.dequantize(blocks, self._kind))
 
-    def _size_by_rows(self, shape: Shape) -> int:
+    def rows_of(self, data: bytes, shape: Shape, rows: Tensor) -> bytes:
+        """Return the blocks of some rows of a coded matrix."""
+        return np.frombuffer(data, np.uint8).reshape(shape[0], -1)[rows.numpy()].tobytes()
+
+    def _size_by_rows(self, shape: Shape) -> int | None:
         block, block_bytes = gguf.GGML_QUANT_SIZES[self._kind]
         return shape[0] * shape[1] // block * block_bytes
 
@@ -83,7 +87,7 @@ class Ggml(GgmlBlocks):
 
 @dataclass(frozen=True)
 class SearchedGgml(GgmlBlocks):
-    """The blocks of a calibrated GGUF file, such as Q4_K or IQ4_XS. Any llama.cpp reads them.
+    """The blocks of a calibrated GGUF file, such as Q4_K or IQ2_XS. Any llama.cpp reads them.
 
     What the search is `using`: the inputs' "covariance", with error feedback; only their
     "variances", as an imatrix does; or the "weights" alone.
@@ -145,16 +149,16 @@ def group_feedback(weight: Tensor, inputs: InputStats | None, group: int) -> Fee
 def _blocks(weight: Tensor, feedback: Feedback, format: Format) -> bytes:
     """Return the blocks of an [outputs, inputs] matrix, given its `group_feedback`."""
     parts = weight.split(max(256, _ENTRIES_AT_ONCE // weight.shape[1]))
-    return b"".join(_round_rows(part, feedback, format).pack().tobytes() for part in parts)
+    return b"".join(_round_rows(part, feedback, format).tobytes() for part in parts)
 
 
-def _round_rows(weight: Tensor, feedback: Feedback, format: Format) -> Blocks:
+def _round_rows(weight: Tensor, feedback: Feedback, format: Format) -> Bytes:
     columns = weight.T.contiguous().numpy()
-    blocks, alone = Blocks(format, columns), np.eye(format.group, dtype=np.float32)
+    blocks, alone = format.blocks(columns), np.eye(format.group, dtype=np.float32)
 
     def round_group(group: slice, wanted: Floats) -> Floats:
         lower = alone if feedback.weights is None else feedback.weights[group, group]
         return blocks.round(feedback.order[group], wanted, lower)
 
     feedback.quantize(columns[feedback.order], round_group)
-    return blocks
+    return blocks.pack()

@@ -58,12 +58,13 @@ def allocate(
     return Candidates.of(costs, codecs, Recipe(fixed or ()), select, budget).within(budget)
 
 
-def budget_of(source: TensorSource, size: Size | None, bits: float | None) -> int:
+def budget_of(source: TensorSource, size: Size | None, bits: float | None, weights: int = 0) -> int:
+    """Return the bytes of a `size`, or of `bits` for so many `weights`; by default all."""
     if (size is None) == (bits is None):
         raise InputError("give one of size and bits")
     if bits is not None:
         check_positive("bits", bits)
-        return math.floor(bits * weight_count(source) / 8)
+        return math.floor(bits * (weights or weight_count(source)) / 8)
     return parse_size(size or 0)
 
 
@@ -134,8 +135,8 @@ class Candidates:
     def smallest(self) -> int:
         return self._nbytes(self._picks_of(self._summed(self.sizes).argmin(1)))
 
-    def within(self, budget: int) -> Recipe:
-        """Return the recipe with the least predicted KL in at most `budget` bytes."""
+    def within(self, budget: int, penalties: Floats | float = 0.0) -> Recipe:
+        """Return the recipe with the least predicted KL and `penalties` in `budget` bytes."""
         if budget < (least := self.smallest):
             raise InputError(
                 f"{self._source.name}: {budget:,} bytes is out of reach; the smallest recipe from "
@@ -144,7 +145,7 @@ class Candidates:
             )
         nearest = min(self._hull, key=lambda picks: abs(self._nbytes(picks) - budget))
         sizes = self._summed(self.sizes)
-        harms = self._summed(self.kls * self._margins(nearest)[:, None])
+        harms = self._summed(self.kls * self._margins(nearest)[:, None] + penalties)
         options = {
             group: {n: (int(sizes[group, n]), harms[group, n]) for n in np.flatnonzero(fits)}
             for group, fits in enumerate(np.isfinite(sizes))

@@ -17,6 +17,7 @@ from workbench.weights.calibration.calibrate import Calibration
 from workbench.weights.calibration.stats import InputStats
 from workbench.weights.codecs.codec import Codec, decode_checked, run_codec
 from workbench.weights.codecs.ggml import GgmlBlocks, SearchedGgml
+from workbench.weights.codecs.ggml_layouts import ByRows, Reordered
 from workbench.weights.engine import Engine, Task
 from workbench.weights.matrix import Matrix, load_matrix
 from workbench.weights.needs import coding_bytes
@@ -53,7 +54,7 @@ class MatrixCoder:
         """Return which statistics a codec gets: "none", its matrix's "own", or "pooled" ones."""
         if not (codec.uses_inputs or self._engine.given):
             return "none"
-        return "pooled" if isinstance(codec, SearchedGgml) and codec.uses_inputs else "own"
+        return "pooled" if isinstance(codec, GgmlBlocks) and codec.uses_inputs else "own"
 
     def digest(self, codec: Codec) -> str:
         """Hash a codec's settings and code, and the calibration if it gets one."""
@@ -79,7 +80,7 @@ class MatrixCoder:
 
     def run(self, tasks: Iterable[Task], pairs: Sequence[tuple[str, Codec]], what: str) -> None:
         """Do tasks on these pairs of a matrix and a codec."""
-        compiled = all(type(codec) is SearchedGgml for _, codec in pairs)
+        compiled = all(type(codec) in (SearchedGgml, Reordered, ByRows) for _, codec in pairs)
         self._engine.run(tasks, what, self.memory(pairs), compiled=compiled)
 
     def memory(self, pairs: Sequence[tuple[str, Codec]]) -> int:

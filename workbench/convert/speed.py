@@ -1,0 +1,39 @@
+"""How long llama.cpp takes to generate a token, so that the choice of types can weigh it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from workbench.coding.ggml import FORMATS
+from workbench.convert.converting import GgufContents
+
+# For each weight, on one x86-64 thread with AVX2, as benchmarks/type_speed.py measures them.
+NANOSECONDS = {
+    **{"IQ2_XXS": 0.30, "IQ2_XS": 0.32, "IQ2_S": 0.29, "IQ3_XXS": 0.34, "IQ3_S": 0.43},
+    **{"Q2_K": 0.16, "Q3_K": 0.21, "Q4_K": 0.16, "Q5_K": 0.21, "Q6_K": 0.27, "F16": 0.36},
+    **{"IQ4_XS": 0.20, "IQ4_NL": 0.18, "Q5_0": 0.22, "Q5_1": 0.26, "Q8_0": 0.27},
+}
+_UNUSUAL = ("Q2_K", "Q3_K", "Q5_1")  # llama-quantize has a better type at about their size
+_BITS = np.arange(2, 16.01, 1 / 16)
+
+
+def weights_read(contents: GgufContents, tensor: str) -> float:
+    """Return how many of a tensor's weights one token multiplies by."""
+    shape = contents.tensors[tensor].shape
+    if "_exps" in tensor:
+        used = contents.keys.get(f"{contents.keys['general.architecture']}.expert_used_count")
+        return math.prod(shape[1:]) * (used if isinstance(used, int) else shape[0])
+    is_head = tensor == "token_embd.weight" and "output.weight" not in contents.tensors
+    return math.prod(shape) if is_head or "_embd" not in tensor else 0
+
+
+def usual_time(contents: GgufContents, choices: Mapping[str, Sequence[str]], nbytes: int) -> float:
+    """Return a token's nanoseconds if these tensors shared `nbytes` evenly, in the usual types."""
+    sizes, times = np.zeros((2, len(_BITS)))
+    for tensor, kinds in choices.items():
+        usual = [(FORMATS[kind].bits, NANOSECONDS[kind]) for kind in kinds if kind not in _UNUSUAL]
+        bits, nanoseconds = np.transpose([*usual, (16, NANOSECONDS["F16"])])
+        sizes += math.prod(contents.tensors[tensor].shape) * _BITS.clip(bits[0]) / 8
+        times += weights_read(contents, tensor) * np.interp(_BITS, bits, nanoseconds)
+    return float(np.interp(nbytes, sizes, times))
