@@ -10,6 +10,7 @@ import torch
 from workbench import weights
 from workbench.coding.codebook_search import nearest_entries
 from workbench.coding.ggml import FORMATS
+from workbench.coding.ggml_blocks import blocks_of
 from workbench.core.errors import InputError
 from workbench.weights import Ggml, InputStats, Matrix
 from workbench.weights.codecs.ggml import SearchedGgml
@@ -42,7 +43,7 @@ def error(matrix, codec, column="output_error"):
 @each_type
 def test_gguf_decodes_bit_for_bit_what_the_encoder_meant(kind):
     format, columns, random = FORMATS[kind], awkward_rows().T.copy(), np.random.default_rng(1)
-    blocks, meant = format.blocks(columns), np.empty_like(columns)
+    blocks, meant = blocks_of(format, columns), np.empty_like(columns)
     for group in random.permutation(np.arange(512).reshape(-1, format.group)):
         group = random.permutation(group)
         lower = np.tril(random.normal(0, 0.1, (len(group),) * 2)) + np.eye(len(group))

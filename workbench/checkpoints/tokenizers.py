@@ -206,8 +206,8 @@ def from_keys(file_keys: Mapping[str, Any]) -> Any:
     )
 
 
-def _merges(keys: TypedKeys) -> list[tuple[str, ...]]:
-    return [tuple(merge.split(" ", 1)) for merge in keys.get("merges", list)]
+def _merges(keys: TypedKeys) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in keys.get("merges", list)]
 
 
 def _byte_level(keys: TypedKeys, ids: dict[str, int]) -> tuple[Any, bool]:

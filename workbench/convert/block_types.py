@@ -117,8 +117,9 @@ class BlockTypes:
         types = self._plain | types_like(other, self._contents)
         by_matrix: dict[str, list[tuple[GgmlBlocks, Rows]]] = {}
         for name, runs in self.runs.items():
-            for run in runs if (codec := codec_of(types[name])) else ():
-                by_matrix.setdefault(run.matrix, []).append((codec, run))
+            if codec := codec_of(types[name]):
+                for run in runs:
+                    by_matrix.setdefault(run.matrix, []).append((codec, run))
         codecs = {}
         for name, parts in by_matrix.items():
             by_row = np.full(self._checkpoint.matrices[name].shape[0], parts[0][0])

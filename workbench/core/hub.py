@@ -285,8 +285,8 @@ class _Repository:
         """Fetch a file's first bytes, and no more even if the server sends all."""
         url = client.hf_hub_url(self._id, name, revision=self.folder.name)
         headers = client.utils.build_hf_headers() | {"Range": f"bytes=0-{nbytes - 1}"}
-        options = {"headers": headers, "timeout": client.constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        with self._explaining(), client.get_session().stream("GET", url, **options) as answer:
+        ask = partial(client.get_session().stream, timeout=client.constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        with self._explaining(), ask("GET", url, headers=headers) as answer:
             client.utils.hf_raise_for_status(answer)
             return next(answer.iter_bytes(nbytes), b"")
 

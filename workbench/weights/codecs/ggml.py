@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.coding.ggml import FORMATS, Bytes, Format
+from workbench.coding.ggml_blocks import blocks_of
 from workbench.coding.trellis import Floats
 from workbench.core.errors import InputError, check_choice, naming
 from workbench.weights.calibration.stats import InputStats
@@ -62,7 +63,7 @@ class GgmlBlocks(Codec):
 
     def rows_of(self, data: bytes, shape: Shape, rows: Tensor) -> bytes:
         """Return the blocks of some rows of a coded matrix."""
-        return np.frombuffer(data, np.uint8).reshape(shape[0], -1)[rows.numpy()].tobytes()
+        return bytes(np.frombuffer(data, np.uint8).reshape(shape[0], -1)[rows.numpy()])
 
     def _size_by_rows(self, shape: Shape) -> int | None:
         block, block_bytes = gguf.GGML_QUANT_SIZES[self._kind]
@@ -154,7 +155,7 @@ def _blocks(weight: Tensor, feedback: Feedback, format: Format) -> bytes:
 
 def _round_rows(weight: Tensor, feedback: Feedback, format: Format) -> Bytes:
     columns = weight.T.contiguous().numpy()
-    blocks, alone = format.blocks(columns), np.eye(format.group, dtype=np.float32)
+    blocks, alone = blocks_of(format, columns), np.eye(format.group, dtype=np.float32)
 
     def round_group(group: slice, wanted: Floats) -> Floats:
         lower = alone if feedback.weights is None else feedback.weights[group, group]
