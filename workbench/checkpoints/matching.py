@@ -161,7 +161,7 @@ def _spread(count: int, most: int = _PROBES) -> Tensor:
 def _errors(values: Tensor, matrix: Tensor) -> Tensor:
     """Return the relative squared distance of each row of the values from each of the matrix."""
     ours = values.norm(dim=1, keepdim=True).square() + 1e-30
-    return (matrix.norm(dim=1).square() - 2 * values @ matrix.T) / ours + 1
+    return torch.addmm(matrix.norm(dim=1).square(), values, matrix.T, alpha=-2).div(ours) + 1
 
 
 def _is_reordered(values: Tensor, matrix: Tensor) -> bool:

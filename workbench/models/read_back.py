@@ -38,19 +38,20 @@ _SETTINGS = {
     "expert_weights_norm": "norm_topk_prob",
     "expert_weights_scale": "routed_scaling_factor",
     "rope.freq_base": "rope_theta",
-    **{
-        key: key
-        for key in ("use_parallel_residual", "attn_logit_softcapping", "final_logit_softcapping")
-    },
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "use_parallel_residual": "use_parallel_residual",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "logit_scale": "logit_scale|logits_scaling",
 }
-_DEFAULTS = {
-    "rope.freq_base": 1e4,
-    "rope.scaling.factor": 1,
-    "attention.causal": True,
-}  # llama.cpp's
+# What llama.cpp assumes of a key that is missing.
+_DEFAULTS = {"rope.freq_base": 1e4, "rope.scaling.factor": 1, "attention.causal": True}
 _LEARNED, _WITHIN_TOWER = ("weight", "bias"), r"(^|\.)(\w+\.\d.*|\w+\.\w+)$"
 # Keys that only repeat a shape, or that change no logit.
-_SIZES = r"^context|(?<!context)_length|_size|_rank|_kernel|(block|expert|shared)_count|_kv$|nextn"
+_SIZES = (
+    r"^context|(?<!context)_length|_(size|rank|kernel|kv)$|(block|expert|shared)_count"
+    r"|nextn|recurrent_layers"
+)
 
 
 def read_back(file: Checkpoint, original: Checkpoint, allowance: Allowance) -> Checkpoint:
@@ -181,23 +182,28 @@ def _matched(plan: GgufPlan, file: Checkpoint, original: Checkpoint) -> dict[str
 def _check_settings(plan: GgufPlan, file: Checkpoint, original: Checkpoint) -> list[str]:
     """Refuse a file whose keys differ from the config. List those that cannot be compared."""
     config = skeleton(original.name, original.config).config.get_text_config().to_dict()
-    rope = config.get("rope_parameters") or {}
-    config |= rope.get("full_attention", rope)
+    rope, keys = config.get("rope_parameters") or {}, model_keys(file).values
+    config |= (rope := rope.get("full_attention", rope))
     wanted: dict[str, Any] = {"rope.scaling.factor": 1, "attention.causal": True}
     for key, pattern in _SETTINGS.items():
         for name in (n for n in config if re.fullmatch(pattern, n) and config[n] is not None):
             wanted[key] = config[name]
-    if config.get("rope_type") in ("linear", "yarn"):
-        wanted |= {
-            "rope.scaling.type": config["rope_type"],
-            "rope.scaling.factor": config["factor"],
-        }
-    wanted |= plan.keys
-    keys = model_keys(file).values
+    if (kind := rope.get("rope_type")) and (heads := wanted.get("attention.head_count")):
+        head = config.get("head_dim") or file.size("hidden_size") // heads
+        wanted["rope.dimension_count"] = int(head * (config.get("partial_rotary_factor") or 1))
+    if kind in ("linear", "yarn"):
+        wanted |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
+    wanted = {"rope.scaling.type": keys.get("rope.scaling.type")} | wanted | plan.keys
     for key, value in (_DEFAULTS | dict(keys)).items():
         if key in wanted and not re.search(_SIZES, key) and not _agree(value, wanted[key]):
             raise InputError(f"its config gives {key} = {wanted[key]}, but {file.name} has {value}")
-    lone = (keys.keys() - wanted.keys()) | (plan.keys.keys() - keys.keys() - _DEFAULTS.keys())
+    # The converter leaves out a key that is 0, or that is as llama.cpp assumes.
+    lone = {
+        key
+        for key in plan.keys.keys() - keys - {*_DEFAULTS, "rope.dimension_count"}
+        if plan.keys[key]
+    }
+    lone |= keys.keys() - wanted.keys()
     lone |= {name for name in file.tensors if name.startswith("rope_") and name not in plan.shapes}
     return sorted(key for key in lone if not re.search(_SIZES, key))
 
