@@ -8,7 +8,6 @@ import math
 import subprocess
 import tempfile
 from pathlib import Path
-from statistics import median
 
 import gguf
 import pandas as pd
@@ -29,7 +28,7 @@ sizes = {
 noise = weights.Matrix(torch.randn(48, 256) / 50)
 
 
-def nanoseconds(kind: str, path: Path) -> float:
+def write(kind: str, path: Path) -> None:
     """The values do not matter, so a few blocks are repeated."""
     if kind == "F16":
         data = noise.weight.half().numpy().tobytes()
@@ -44,11 +43,19 @@ def nanoseconds(kind: str, path: Path) -> float:
     contents.write(
         path, plain | dict.fromkeys(sizes, kind) | {"position_embd.weight": "F32"}, blocks
     )
-    options = "-p", "0", "-n", "4", "-t", "1", "-r", "25", "-o", "json"
+
+
+def nanoseconds(path: Path) -> float:
+    options = "-p", "0", "-n", "2", "-t", "1", "-r", "6", "-o", "json"
     printed = subprocess.run(["llama-bench", "-m", path, *options], capture_output=True, check=True)
-    return median(json.loads(printed.stdout)[0]["samples_ns"]) / 4 / sum(sizes.values())
+    return min(json.loads(printed.stdout)[0]["samples_ns"]) / 2 / sum(sizes.values())
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    rows = [(kind, nanoseconds(kind, Path(scratch, "a.gguf"))) for kind in (*FORMATS, "F16")]
-save(pd.DataFrame(rows, columns=["type", "ns_per_weight"]), "type-speed")
+    paths = {kind: Path(scratch, f"{kind}.gguf") for kind in (*FORMATS, "F16")}
+    for kind, path in paths.items():
+        write(kind, path)
+    # The types take turns, and each keeps its best round.
+    rounds = [(kind, nanoseconds(path)) for _ in range(6) for kind, path in paths.items()]
+table = pd.DataFrame(rounds, columns=["type", "ns_per_weight"])
+save(table.groupby("type", sort=False).min().reset_index(), "type-speed")

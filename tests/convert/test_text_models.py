@@ -95,6 +95,7 @@ qwen35 = byte_level(
     normalizer={"type": "NFC"},
 )
 
+TIED = {"tie_word_embeddings": True}
 # By name: model_type, tokenizer, config.
 MINIATURES = {
     "neox": ("gpt_neox", neox, NEOX),
@@ -112,7 +113,7 @@ MINIATURES = {
     "gemma4": ("gemma4", gemma4, {"text_config": GEMMA4_SMALL} | GEMMA4_TOWERS),
     "gemma4-moe": ("gemma4_text", gemma4, GEMMA4_MOE),
     "gemma4-unified": ("gemma4_unified", gemma4, {"text_config": GEMMA4_LARGE} | UNIFIED_TOWERS),
-    "qwen35": ("qwen3_5", qwen35, {"text_config": QWEN, "tie_word_embeddings": True} | QWEN_TOWER),
+    "qwen35": ("qwen3_5", qwen35, {"text_config": QWEN | TIED} | TIED | QWEN_TOWER),
     "qwen35-moe": ("qwen3_5_moe", qwen35, {"text_config": QWEN_MOE} | QWEN_TOWER),
 }
 each_family = pytest.mark.parametrize("family", MINIATURES)
@@ -259,7 +260,7 @@ def test_rows_and_columns_are_told_exactly(family, made):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("family", ["neox-tied", "gemma4", "qwen35-moe"])
+@pytest.mark.parametrize("family", ["neox-tied", "gemma4", "qwen35", "qwen35-moe"])
 def test_llama_cpp_runs_a_compressed_file(family, made, out):
     folder, module, _ = made(family)
     convert.compress(folder, out, type="Q8_0", tokens=512, score=False)

@@ -37,6 +37,8 @@ _CHOICES = {
 }
 _CODECS = {kind: SearchedGgml(kind) for kind in (*_CHOICES[256], *_CHOICES[32])}
 _KINDS = (*_CODECS, "F16")
+# A codebook is slow to try, so only IQ2_XXS's is. The others' KL is this share of its, to 3 to 7 %.
+_SHARES = {"IQ2_XS": 0.73, "IQ2_S": 0.55, "IQ3_XXS": 0.275, "IQ3_S": 0.16}
 _SLACK = 1.05  # on the time that a token usually takes at a file's size
 _PRICES = np.geomspace(0.03, 2, 15)  # the share of the KL that is given for a share of the time
 
@@ -213,13 +215,16 @@ class BlockTypes:
             )
 
         moved = [name for name in self.matrices if name in known and known[name].kl]
-        found = costs.options({name: [_CODECS[k] for k in self._choices(name)] for name in moved})
+        tried = {name: [k for k in self._choices(name) if k not in _SHARES] for name in moved}
+        found = costs.options({name: [_CODECS[k] for k in tried[name]] for name in moved})
         priced = {}
         for name in moved:
-            for kind, cost in zip(self._choices(name), found[name], strict=True):
+            for kind, cost in zip(tried[name], found[name], strict=True):
                 if isinstance(cost, str):
                     raise InputError(cost)
                 priced[name, kind] = cost.kl
+                if kind == "IQ2_XXS":
+                    priced |= {(name, other): cost.kl * share for other, share in _SHARES.items()}
         # A matrix that the text never moved is taken to matter as much as is usual for its size.
         usual = statistics.median([kl / unit(*pair) for pair, kl in priced.items()] or [1.0])
         for name in self.matrices:

@@ -10,9 +10,9 @@ from workbench.convert.converting import GgufContents
 
 # For each weight, on one x86-64 thread with AVX2, as benchmarks/type_speed.py measures them.
 NANOSECONDS = {
-    **{"IQ2_XXS": 0.30, "IQ2_XS": 0.32, "IQ2_S": 0.29, "IQ3_XXS": 0.34, "IQ3_S": 0.43},
-    **{"Q2_K": 0.16, "Q3_K": 0.21, "Q4_K": 0.16, "Q5_K": 0.21, "Q6_K": 0.27, "F16": 0.36},
-    **{"IQ4_XS": 0.20, "IQ4_NL": 0.18, "Q5_0": 0.22, "Q5_1": 0.26, "Q8_0": 0.27},
+    **{"IQ2_XXS": 0.108, "IQ2_XS": 0.117, "IQ2_S": 0.107, "IQ3_XXS": 0.136, "IQ3_S": 0.164},
+    **{"Q2_K": 0.059, "Q3_K": 0.071, "Q4_K": 0.071, "Q5_K": 0.087, "Q6_K": 0.087, "F16": 0.146},
+    **{"IQ4_XS": 0.080, "IQ4_NL": 0.078, "Q5_0": 0.098, "Q5_1": 0.104, "Q8_0": 0.097},
 }
 _UNUSUAL = ("Q2_K", "Q3_K", "Q5_1")  # llama-quantize has a better type at about their size
 _BITS = np.arange(2, 16.01, 1 / 16)

@@ -21,6 +21,7 @@ from workbench.plots.scene import Axis, Field, LayerGrid, Panel, Scale
 _MOST_BARS = 20
 _FILES = {
     "llama-quantize": ("llama-quantize, with an imatrix", 1, "-"),
+    "like": ("its types, with our values", 3, ":"),
     "workbench": ("workbench compress, as GGUF", 0, "-"),
     ".wbk": (".wbk: storage only, decoded to run", 2, "--"),
 }
