@@ -15,7 +15,7 @@ NANOSECONDS = {
     **{"IQ4_XS": 0.080, "IQ4_NL": 0.078, "Q5_0": 0.098, "Q5_1": 0.104, "Q8_0": 0.097},
 }
 _UNUSUAL = ("Q2_K", "Q3_K", "Q5_1")  # llama-quantize has a better type at about their size
-_BITS = np.arange(2, 16.01, 1 / 16)
+_BITS, _HEAD_BITS = np.arange(2, 16.01, 1 / 16), 6.5
 
 
 def weights_read(contents: GgufContents, tensor: str) -> float:
@@ -24,16 +24,23 @@ def weights_read(contents: GgufContents, tensor: str) -> float:
     if "_exps" in tensor:
         used = contents.keys.get(f"{contents.keys['general.architecture']}.expert_used_count")
         return math.prod(shape[1:]) * (used if isinstance(used, int) else shape[0])
-    is_head = tensor == "token_embd.weight" and "output.weight" not in contents.tensors
-    return math.prod(shape) if is_head or "_embd" not in tensor else 0
+    return math.prod(shape) if tensor == _head(contents) or "_embd" not in tensor else 0
+
+
+def _head(contents: GgufContents) -> str:
+    return "output.weight" if "output.weight" in contents.tensors else "token_embd.weight"
 
 
 def usual_time(contents: GgufContents, choices: Mapping[str, Sequence[str]], nbytes: int) -> float:
-    """Return a token's nanoseconds if these tensors shared `nbytes` evenly, in the usual types."""
+    """Return a token's nanoseconds in a file of `nbytes` for these tensors, typed as is usual.
+
+    llama-quantize gives the head Q6_K or better, and all others about the same bits.
+    """
     sizes, times = np.zeros((2, len(_BITS)))
     for tensor, kinds in choices.items():
         usual = [(FORMATS[kind].bits, NANOSECONDS[kind]) for kind in kinds if kind not in _UNUSUAL]
         bits, nanoseconds = np.transpose([*usual, (16, NANOSECONDS["F16"])])
-        sizes += math.prod(contents.tensors[tensor].shape) * _BITS.clip(bits[0]) / 8
-        times += weights_read(contents, tensor) * np.interp(_BITS, bits, nanoseconds)
+        given = _BITS.clip(bits[bits > _HEAD_BITS][0] if tensor == _head(contents) else bits[0])
+        sizes += math.prod(contents.tensors[tensor].shape) * given / 8
+        times += weights_read(contents, tensor) * np.interp(given, bits, nanoseconds)
     return float(np.interp(nbytes, sizes, times))
