@@ -40,7 +40,7 @@ _KINDS = (*_CODECS, "F16")
 # A codebook is slow to try, so only IQ2_XXS's is. The others' KL is this share of its, to 3 to 7 %.
 _SHARES = {"IQ2_XS": 0.73, "IQ2_S": 0.55, "IQ3_XXS": 0.275, "IQ3_S": 0.16}
 _SLACK = 1.06  # on the time that a token usually takes at a file's size
-_PRICES = np.geomspace(0.1, 8, 32)  # the share of the KL that is given for a share of the time
+_PRICES = np.geomspace(0.1, 5, 29)  # the share of the KL that is given for a share of the time
 
 Typed = tuple[Assignment, dict[str, str]]  # each matrix's codec, and each tensor's type
 
