@@ -154,7 +154,7 @@ def race() -> pd.DataFrame:
     rounds = [
         {"setting": setting, "method": method} | speed(folder / f"{method}-{setting}.gguf")
         for setting in arguments.bench
-        for _ in range(4)
+        for _ in range(arguments.rounds)
         for method in ("llama-quantize", "workbench")
     ]
     return pd.DataFrame(rounds).groupby(["setting", "method"], sort=False).max().reset_index()
@@ -190,6 +190,7 @@ parser.add_argument(
 parser.add_argument("--like", nargs="*", default=[], help="rivals whose types get our values too")
 parser.add_argument("--wbk", type=float, nargs="*", default=[], help="bits per weight")
 parser.add_argument("--bench", nargs="*", default=[], help="rivals to race in llama-bench")
+parser.add_argument("--rounds", type=int, default=4, help="of that race")
 parser.add_argument("--chat", nargs="*", default=[], help="rivals to meet on the default chats")
 parser.add_argument("--mgsm", type=Path, help="its folder, to score German and Chinese")
 parser.add_argument("--rivals-only", action="store_true", help="choose no types of our own")

@@ -259,7 +259,7 @@ def test_a_dry_run_writes_nothing_and_knows_the_disk(tmp_path, capsys):
     ("name", "flags", "cause"),
     [
         ("a.gguf", ["--size", "4"], "out of reach"),
-        ("a.gguf", ["--type", "Q4_K_M"], "type must be"),
+        ("a.gguf", ["--type", "Q4_K_M"], "is a mix of types"),
         ("a.gguf", [], "give one of"),
         ("a.gguf", ["--bits", "6", "--template", "no.gguf"], "no.gguf"),
         ("a.gguf", ["--bits", "6", "--memory", "50MB"], "needs at least"),
