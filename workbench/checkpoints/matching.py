@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.names import kind_of, layer_and_role
-from workbench.checkpoints.rows import Rows
+from workbench.checkpoints.rows import Rows, negative_exp
 from workbench.checkpoints.tensors import MatrixInfo, expert_name
 from workbench.core.errors import InputError
 from workbench.core.progress import progress
@@ -169,11 +169,6 @@ def _is_reordered(values: Tensor, matrix: Tensor) -> bool:
     errors = _errors(values[probes := _spread(len(values))], matrix)
     own, best = errors[range(len(probes)), probes], errors.amin(1)
     return int(((best < _FAR) & (own > 2 * best + 1e-4)).sum()) > 1
-
-
-def negative_exp(values: Tensor) -> Tensor:
-    """Return -exp(x) in float32: Mamba stores the logarithm of its decay rates."""
-    return -values.float().exp()
 
 
 def _holding(values: Tensor, checkpoint: Checkpoint, names: Sequence[str]) -> list[str]:

@@ -33,6 +33,11 @@ class Rows:
         return part.T if self.transposed else part
 
 
+def negative_exp(values: Tensor) -> Tensor:
+    """Return -exp(x) in float32: Mamba stores the logarithm of its decay rates."""
+    return -values.float().exp()
+
+
 def rope_permutation(weight: Tensor, heads: int) -> Tensor:
     """Interleave the two halves of each head, for graphs that rotate neighbours. Biases too.
 
@@ -85,7 +90,7 @@ class Transform:
         if self.swapped:
             x = x[:, self._order(x.shape[1])] if self.of_columns else x[self._order(len(x))]
         x = x.squeeze(1) if self.squeezed else x
-        x = -x.float().exp() if self.decay else x
+        x = negative_exp(x) if self.decay else x
         return x if (self.scale, self.offset) == (1, 0) else x.float() * self.scale + self.offset
 
     def _order(self, count: int) -> Tensor:

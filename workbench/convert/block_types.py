@@ -165,10 +165,9 @@ class BlockTypes:
             )
             return sum(times) <= _SLACK * usual
 
-        first = (
-            bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=is_fast) if not is_fast(0) else None
-        )
-        return typed(0 if first is None else _PRICES[first])
+        if is_fast(0):
+            return typed(0)
+        return typed(_PRICES[bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=is_fast)])
 
     def of_recipe(self, recipe: Recipe, left: str | None = None) -> Typed:
         """Give each tensor its matrices' type. One with none gets `left`, or its stored type."""
