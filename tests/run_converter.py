@@ -8,15 +8,16 @@ import json
 import sys
 from pathlib import Path
 
-import conversion
-import gguf
+if __name__ == "__main__":  # pytest imports this file too, without that path
+    import conversion
+    import gguf
 
-for folder in map(Path, sys.argv[1:]):
-    config = json.loads((folder / "config.json").read_bytes())
-    theirs = conversion.get_model_class(config["architectures"][0])
-    changes = {"model_arch": theirs.model_arch, "set_vocab": lambda self: None, "no_mtp": True}
-    out = folder.with_name(f"{folder.name}-theirs.gguf")
-    if config["model_type"] == "gpt_neox":  # it knows only the older spelling
-        config["rotary_pct"] = config["rope_parameters"]["partial_rotary_factor"]
-    model = type("NoTokenizer", (theirs,), changes)
-    model(folder, gguf.LlamaFileType.ALL_F32, out, hparams=config).write()
+    for folder in map(Path, sys.argv[1:]):
+        config = json.loads((folder / "config.json").read_bytes())
+        theirs = conversion.get_model_class(config["architectures"][0])
+        changes = {"model_arch": theirs.model_arch, "set_vocab": lambda self: None, "no_mtp": True}
+        out = folder.with_name(f"{folder.name}-theirs.gguf")
+        if config["model_type"] == "gpt_neox":  # it knows only the older spelling
+            config["rotary_pct"] = config["rope_parameters"]["partial_rotary_factor"]
+        model = type("NoTokenizer", (theirs,), changes)
+        model(folder, gguf.LlamaFileType.ALL_F32, out, hparams=config).write()
