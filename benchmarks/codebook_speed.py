@@ -43,6 +43,6 @@ for kind in (name for name, format in FORMATS.items() if format.step):
     ggml.ggml_quantize_init(FORMATS[kind].kind.value)
     weights.SearchedGgml(kind, "weights").encode(weights.Matrix(torch.ones(2, 256)))  # compiles
     rows.append(
-        {"type": kind} | race(partial(ours, kind), partial(peer, kind), 1, time.process_time)
+        {"type": kind} | race(partial(ours, kind), partial(peer, kind), 5, time.process_time)
     )
 save(pd.DataFrame(rows), "codebook-speed")

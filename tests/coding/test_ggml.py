@@ -92,7 +92,7 @@ def test_an_entry_is_the_nearest_of_all_under_its_part_of_h(kind):
     book, random = FORMATS[kind].codebook, np.random.default_rng(0)
     wanted = random.normal(0, book.mean(), (len(book), 50)).astype(np.float32)
     lower = np.tril(random.normal(0, 1, (len(book),) * 2)) + 2 * np.eye(len(book))
-    entries, levels = nearest_entries(wanted, lower.astype(np.float32), book, False)
+    entries, levels = nearest_entries(wanted, lower.astype(np.float32), FORMATS[kind])
     every = wanted.T[:, :, None] - np.sign(wanted).T[:, :, None] * book
     costs = np.square(lower @ every).sum(1)
     assert np.square(lower @ (wanted - levels)).sum(0) == pytest.approx(costs.min(1), rel=1e-3)

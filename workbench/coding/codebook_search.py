@@ -9,25 +9,23 @@ from functools import cache
 import numpy as np
 
 from workbench.coding.compiled import compiled
+from workbench.coding.ggml import Format
 from workbench.coding.trellis import Floats, Integers
 
 SIGNS = 8  # weights whose signs share a byte, or with even parity seven bits
 _ENTRY = 1023  # the low bits of a cost hold its entry's number, so one minimum finds both
+_PAGE = 512  # entries that fit in the processor's nearest cache
 
 
-def nearest_entries(
-    wanted: Floats, lower: Floats, codebook: Floats, even_signs: bool
-) -> tuple[Integers, Floats]:
+def nearest_entries(wanted: Floats, lower: Floats, format: Format) -> tuple[Integers, Floats]:
     """Find entries, and their signed levels, that make lower·(wanted − levels) small.
 
-    `wanted` is [a group's columns, rows], `lower` is triangular, and the `codebook` is [an entry's
-    weights, entries]. With `even_signs`, each eight levels hold an even number of minus signs.
+    `wanted` is [a group's columns, rows], and `lower` is triangular.
     """
-    width, rows = len(codebook), wanted.shape[1]
+    width, rows = len(format.codebook), wanted.shape[1]
     entries, errors = np.empty((len(wanted) // width, rows), np.int32), np.empty_like(wanted)
     levels, strengths = np.empty_like(wanted), lower.diagonal()[:, None] ** 2
-    left, right, patterns = _pairs(width)
-    products = codebook[left] * codebook[right]
+    (left, right, patterns), (pages, products) = _pairs(width), _paged(format)
     for first in range(0, len(wanted), width):
         own, eight = slice(first, first + width), slice(first, first + SIGNS)
         feedback = np.linalg.solve(lower[own, own], lower[own, :first])
@@ -35,16 +33,16 @@ def nearest_entries(
             wanted[own] + feedback @ errors[:first],
             lower[own, own].T @ lower[own, own],
         )
-        if not even_signs:
+        if not format.even_signs:
             levels[own] = np.copysign(np.float32(1), target)
         elif first % SIGNS == 0:
             both = np.vstack([target, wanted[first + width : first + SIGNS]])
             levels[eight] = _even_signs(both, strengths[eight])
         signs, pull = levels[own], metric @ target
         lengths = (patterns * metric[left, right]) @ products
-        found = _nearest(codebook, lengths, signs, pull, target)
+        found = _nearest(pages, lengths, signs, pull, target)
         entries[first // width] = found
-        signs *= codebook.take(found, 1)
+        signs *= format.codebook.take(found, 1)
         errors[own] = wanted[own] - signs
     return entries, levels
 
@@ -58,6 +56,15 @@ def _pairs(width: int) -> tuple[Integers, Integers, Floats]:
     left, right = np.triu_indices(width)
     signs = 1 - 2 * (np.arange(2 ** (width - 1))[:, None] >> np.arange(width) & 1)
     return left, right, (signs[:, left] * signs[:, right] * (1 + (left < right))).astype("f4")
+
+
+@cache
+def _paged(format: Format) -> tuple[Floats, Floats]:
+    """Return the codebook as [pages, an entry's weights, entries], and the products of `_pairs`."""
+    width, count = format.codebook.shape
+    left, right, _ = _pairs(width)
+    pages = np.stack(np.hsplit(format.codebook, count // _PAGE or 1))
+    return pages, np.ascontiguousarray(pages[:, left] * pages[:, right])
 
 
 @compiled
@@ -77,30 +84,25 @@ def _even_signs(values: Floats, strengths: Floats) -> Floats:
 
 @compiled
 def _nearest(
-    book: Floats, lengths: Floats, signs: Floats, pull: Floats, target: Floats
+    pages: Floats, lengths: Floats, signs: Floats, pull: Floats, target: Floats
 ) -> Integers:
     """Return each target's nearest entry, given M·target, and the entries' `lengths` under M."""
-    (width, count), found = book.shape, np.empty(pull.shape[1], np.int32)
-    book, p = book.copy(), np.zeros(SIGNS, np.float32)  # numba's own arrays are aligned, and faster
-    for r in range(len(found)):
-        pattern, length, best = 0, np.float32(0), np.int32(2**31 - 1)
-        for k in range(width):
-            pattern |= (signs[k, r] != signs[width - 1, r]) << k
-            length += pull[k, r] * target[k, r]
-            p[k] = -2 * pull[k, r] * signs[k, r]
-        for n in range(count):  # spelt out, so that this loop is the one that becomes vector code
-            cost = length + lengths[pattern, n]
-            cost = (
-                cost + p[0] * book[0, n] + p[1] * book[1, n] + p[2] * book[2, n] + p[3] * book[3, n]
-            )
-            if width == SIGNS:
-                cost = (
-                    cost
-                    + p[4] * book[4, n]
-                    + p[5] * book[5, n]
-                    + p[6] * book[6, n]
-                    + p[7] * book[7, n]
-                )
-            best = np.int32(min(best, np.int32(np.float32(cost).view(np.int32) & ~_ENTRY | n)))
-        found[r] = best & _ENTRY
-    return found
+    (_, width, count), found = pages.shape, np.full(pull.shape[1], 2**31 - 1, np.int32)
+    p = np.zeros(SIGNS, np.float32)
+    for page in range(len(pages)):
+        book = pages[page].copy()  # numba's own arrays are aligned, and faster
+        for r in range(len(found)):
+            pattern, length, best = 0, np.float32(0), np.int32(2**31 - 1)
+            for k in range(width):
+                pattern |= (signs[k, r] != signs[width - 1, r]) << k
+                length += pull[k, r] * target[k, r]
+                p[k] = np.float32(-2) * pull[k, r] * signs[k, r]
+            for n in range(count):  # spelt out, so that this is the loop that becomes vector code
+                cost = length + lengths[page, pattern, n] + p[0] * book[0, n]
+                cost = cost + p[1] * book[1, n] + p[2] * book[2, n] + p[3] * book[3, n]
+                if width == SIGNS:
+                    cost = cost + p[4] * book[4, n] + p[5] * book[5, n]
+                    cost = cost + p[6] * book[6, n] + p[7] * book[7, n]
+                best = np.int32(min(best, np.int32(np.float32(cost).view(np.int32) & ~_ENTRY | n)))
+            found[r] = min(found[r], best + page * count)
+    return found & np.int32(_ENTRY)

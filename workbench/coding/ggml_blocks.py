@@ -17,7 +17,8 @@ _HEADROOM = 1.1  # feedback makes weights larger than they were
 _CURVE_CODES = np.searchsorted(IQ4_NL.kvalues, np.arange(-127, 114)).astype(np.uint8)
 _GOLDEN = 0.618034  # its multiples spread evenly
 # The scales that a codebook is tried at, over the plain one. Three times as many gain 1 to 2 %.
-_STRETCHES = np.array([0.85, 0.97, 1.1, 1.25], np.float32)
+# IQ2_S's is the largest, and gets two: that halves its time, for 1.5 % more error.
+_STRETCHES, _IQ2_S_STRETCHES = (0.85, 0.97, 1.1, 1.25), (0.91, 1.07)
 
 
 def blocks_of(format: Format, columns: Floats) -> "Blocks | CodebookBlocks":
@@ -84,6 +85,8 @@ class CodebookBlocks:
         self._entries = np.zeros((inputs // len(format.codebook), rows), np.uint16)
         self._minus = np.zeros(columns.shape, np.bool_)
         self._codes = np.zeros((inputs // format.group, rows), np.uint8)
+        self._stretches = np.array(_IQ2_S_STRETCHES if format.name == "IQ2_S" else _STRETCHES, "f4")
+        self._mean_power = np.mean(format.codebook**8)
         groups = columns.reshape(-1, format.group, rows)
         plain = self._plain_scale(groups, np.ones(format.group, np.float32))
         # No level is zero, so only a block's own scale can give zeros.
@@ -99,9 +102,9 @@ class CodebookBlocks:
         lower = np.flip(np.linalg.qr(lower[:, stored[::-1]] / lower.max()).R).copy()
         wanted = wanted[stored] / self._units[group].clip(_LEAST_FLOAT16)
         plain = self._plain_scale(wanted, np.linalg.norm(lower, axis=0))
-        tried = _STRETCHES[:, None] * plain.clip(1, 31 / _STRETCHES[-1])
+        tried = self._stretches[:, None] * plain.clip(1, 31 / self._stretches[-1])
         trials = (wanted[:, None] / tried).reshape(format.group, -1)
-        entries, levels = nearest_entries(trials, lower, format.codebook, format.even_signs)
+        entries, levels = nearest_entries(trials, lower, format)
         # Each trial's levels get the storable scale that suits them best, and the best trial wins.
         moved = (lower @ levels).reshape(format.group, -1, len(rows))
         along, length = (moved * (lower @ wanted)[:, None]).sum(0), np.square(moved).sum(0)
@@ -117,7 +120,7 @@ class CodebookBlocks:
         """Return the scale that gives the codebook each group's 8-norm, which predicts it best."""
         peak = np.abs(groups).max(-2, keepdims=True).clip(1e-30)
         powers = weights / weights.sum() @ np.square(np.square(np.square(groups / peak)))
-        scale: Floats = (powers / np.mean(self.format.codebook**8)) ** 0.125 * peak[..., 0, :]
+        scale: Floats = (powers / self._mean_power) ** 0.125 * peak[..., 0, :]
         return scale
 
     def pack(self) -> Bytes:

@@ -1,7 +1,7 @@
 """A checkpoint's matrix in ggml blocks, where a GGUF file lays it out in another way."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -27,10 +27,8 @@ class Reordered(GgmlBlocks):
         return self.codec.uses_inputs
 
     def encode(self, matrix: Matrix) -> bytes:
-        order, inputs = torch.tensor(self.columns), None
-        if self.uses_inputs:
-            inputs = matrix.require_inputs()
-            inputs = replace(inputs, covariance=inputs.covariance[order][:, order])
+        order = torch.tensor(self.columns)
+        inputs = matrix.require_inputs().reordered(order) if self.uses_inputs else None
         return self.codec.encode(Matrix(matrix.weight[:, order], matrix.name, inputs=inputs))
 
     def decode(self, data: bytes, shape: Shape) -> Tensor:
