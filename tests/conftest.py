@@ -29,6 +29,11 @@ def bundled():
 
 
 @pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+@pytest.fixture
 def folder(tmp_path):
     """A copy of the tiny Llama that a test may damage."""
     return shutil.copytree(TINY_LLAMA, tmp_path / "model")

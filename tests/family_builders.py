@@ -3,13 +3,15 @@
 import copy
 import json
 import shutil
+from functools import cache
 
 import sentencepiece
 import torch
 import transformers
 from builders import TINY_LLAMA
 
-from workbench import models
+from workbench import convert, models
+from workbench.checkpoints.tokenizers import load_tokenizer
 
 PROMPT = "The people of the United States, in 1787: def add(first, second): return first + second"
 SIZES = {
@@ -176,3 +178,19 @@ def miniature(folder, model_type, write_tokenizer, config, *, gain=1.0, **saving
     module.save_pretrained(folder, **saving)
     write_tokenizer(folder)
     return module
+
+
+def converted_once(build, tmp_path_factory):
+    """Return a function from a family to its folder, its module and its float32 GGUF."""
+
+    @cache
+    def make(family):
+        folder = tmp_path_factory.mktemp(family) / family
+        module = build(family, folder)
+        return folder, module, convert.to_gguf(folder, folder.with_suffix(".gguf"), "f32").paths[0]
+
+    return make
+
+
+def tokenizer_of(source):
+    return load_tokenizer(models.open_checkpoint(source))

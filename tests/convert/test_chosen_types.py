@@ -14,7 +14,7 @@ from mock_hub import REPO
 
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models
 from workbench.cli import main
-from workbench.convert import block_types, speed
+from workbench.convert import speed
 from workbench.convert.converting import gguf_contents
 from workbench.convert.like import types_like
 
@@ -137,7 +137,7 @@ def test_what_the_hub_holds_under_that_name_may_be_no_gguf(wide, hub):
 
 
 def test_a_slow_type_is_given_up_for_speed(wide, monkeypatch):
-    monkeypatch.setattr(block_types, "_SLACK", 100)
+    monkeypatch.setattr(speed, "_SLACK", 100)
     free = wide.plan(bits=3.6)
     monkeypatch.undo()
     slow = free.query("type != 'F32'").groupby("type").weights.sum().idxmax()

@@ -33,11 +33,6 @@ def glm(tmp_path):
     return shutil.copytree(GLM, tmp_path / "glm")
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.gguf"
-
-
 def their_tensors(path):
     tensors = gguf.GGUFReader(path).tensors
     return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}

@@ -21,10 +21,20 @@ from builders import (
     tokenizer_keys,
 )
 from builders import write_gguf as write_theirs
-from family_builders import MINIATURES, PROMPT, YARN, byte_level, edit_json, miniature, sample_text
+from family_builders import (
+    MINIATURES,
+    PROMPT,
+    YARN,
+    byte_level,
+    converted_once,
+    edit_json,
+    miniature,
+    sample_text,
+    tokenizer_of,
+)
 
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models, step35
-from workbench.checkpoints.tokenizers import load_tokenizer, stop_ids
+from workbench.checkpoints.tokenizers import stop_ids
 from workbench.convert.converting import gguf_contents
 from workbench.families.registry import unpacked
 from workbench.ggufio.pretokenizers import STOP_TOKENS
@@ -36,28 +46,11 @@ each_family = pytest.mark.parametrize("family", MINIATURES)
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """A family's folder, its module and its float32 GGUF."""
-    kept = {}
+    def build(family, folder):
+        model_type, _, tokenizer, config = MINIATURES[family]
+        return miniature(folder, model_type, tokenizer, config)
 
-    def make(family):
-        if family not in kept:
-            model_type, _, tokenizer, config = MINIATURES[family]
-            folder = tmp_path_factory.mktemp(family) / family
-            module = miniature(folder, model_type, tokenizer, config)
-            file = convert.to_gguf(folder, folder.with_suffix(".gguf"), "f32")
-            kept[family] = folder, module, file.paths[0]
-        return kept[family]
-
-    return make
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.gguf"
-
-
-def tokenizer_of(source):
-    return load_tokenizer(models.open_checkpoint(source))
+    return converted_once(build, tmp_path_factory)
 
 
 @pytest.mark.peer

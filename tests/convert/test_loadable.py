@@ -18,11 +18,6 @@ SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.5, "repetition_penalty": 1
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.gguf"
-
-
-@pytest.fixture
 def published(tmp_path):
     folder = shutil.copytree(TINY_LLAMA, tmp_path / "Small-0.5M-Instruct")
     (folder / "README.md").write_bytes(CARD.encode())

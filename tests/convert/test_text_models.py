@@ -22,14 +22,16 @@ from family_builders import (
     WORDS,
     YARN,
     byte_level,
+    converted_once,
     gemma,
     miniature,
     sample_text,
+    tokenizer_of,
 )
 from miniatures import QWEN_VISION, VISION
 
 from workbench import InputError, convert, ggufio, models
-from workbench.checkpoints.tokenizers import from_keys, load_tokenizer
+from workbench.checkpoints.tokenizers import from_keys
 from workbench.convert.converting import gguf_contents
 from workbench.families.registry import file_plan
 
@@ -121,28 +123,11 @@ each_family = pytest.mark.parametrize("family", MINIATURES)
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """A family's folder, its module and its float32 GGUF."""
-    kept = {}
+    def build(family, folder):
+        adds_one = family.startswith(("gemma3", "qwen"))  # to the weights of its norms
+        return miniature(folder, *MINIATURES[family], gain=1.0 - adds_one)
 
-    def make(family):
-        if family not in kept:
-            folder = tmp_path_factory.mktemp(family) / family
-            adds_one = family.startswith(("gemma3", "qwen"))  # to the weights of its norms
-            module = miniature(folder, *MINIATURES[family], gain=1.0 - adds_one)
-            file = convert.to_gguf(folder, folder.with_suffix(".gguf"), "f32")
-            kept[family] = folder, module, file.paths[0]
-        return kept[family]
-
-    return make
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.gguf"
-
-
-def tokenizer_of(source):
-    return load_tokenizer(models.open_checkpoint(source))
+    return converted_once(build, tmp_path_factory)
 
 
 def last_logits(folder, module):

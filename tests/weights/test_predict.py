@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
-from builders import FIXTURES, TINY_LLAMA
+from builders import FIXTURES, TINY_LLAMA, edit_config, edit_tensors
 
 from workbench import InputError, WorkbenchWarning, models, weights
 from workbench.models.scorer import Scorer
@@ -29,6 +29,7 @@ from workbench.weights import (
     predict,
 )
 from workbench.weights.calibration.windows import draw, draw_unseen
+from workbench.weights.engine import Engine
 from workbench.weights.lab import costs
 from workbench.weights.lab.allocate import Candidates
 from workbench.weights.lab.measure import Runner
@@ -138,6 +139,20 @@ def test_sampled_rows_give_the_exact_bytes_and_nearly_the_kl(model, calibration,
     name = "model.embed_tokens.weight"
     whole = costs_of(model, calibration).of_change(name, real.model.matrix(name))
     assert found.kl == pytest.approx(whole, rel=0.15)
+
+
+def test_a_mean_in_the_heads_inputs_is_not_taken_for_a_risk(model, folder):
+    name, weight = "lm_head.weight", torch.randn(model.matrix("model.embed_tokens.weight").shape)
+    edit_config(folder, tie_word_embeddings=False)
+    edit_tensors(folder, lambda tensors: tensors.update({name: weight}))
+    seen, unseen = torch.randn(2, 4000, weight.shape[1]) + 30
+    stats = replace(weights.InputStats.of(seen), sensitivity=torch.ones(len(weight)))
+    calibration = replace(calibrated(folder, windows=1), inputs={name: stats})
+    codec, matrix = Gptq(4), weights.Matrix(weight, inputs=stats)
+    change = weight - codec.decode(codec.encode(matrix), matrix.shape)
+    found = costs.Costs(Engine(folder, calibration=calibration), corrected=0).of({name: codec})
+    real = float((change @ unseen.T).square().mean(1).sum()) / 2
+    assert found[name].kl == pytest.approx(real, rel=0.35)
 
 
 def test_each_pair_is_costed_once_and_light_matrices_need_no_run(model, calibration, monkeypatch):

@@ -28,11 +28,9 @@ def nearest_entries(wanted: Floats, lower: Floats, format: Format) -> tuple[Inte
     (left, right, patterns), (pages, products) = _pairs(width), _paged(format)
     for first in range(0, len(wanted), width):
         own, eight = slice(first, first + width), slice(first, first + SIGNS)
-        feedback = np.linalg.solve(lower[own, own], lower[own, :first])
-        target, metric = (
-            wanted[own] + feedback @ errors[:first],
-            lower[own, own].T @ lower[own, own],
-        )
+        target, metric = wanted[own], lower[own, own].T @ lower[own, own]
+        if first:
+            target = target + np.linalg.solve(lower[own, own], lower[own, :first]) @ errors[:first]
         if not format.even_signs:
             levels[own] = np.copysign(np.float32(1), target)
         elif first % SIGNS == 0:
@@ -40,11 +38,33 @@ def nearest_entries(wanted: Floats, lower: Floats, format: Format) -> tuple[Inte
             levels[eight] = _even_signs(both, strengths[eight])
         signs, pull = levels[own], metric @ target
         lengths = (patterns * metric[left, right]) @ products
-        found = _nearest(pages, lengths, signs, pull, target)
+        found = _nearest(pages, lengths, signs, pull, target, tuple(range(width)))
         entries[first // width] = found
         signs *= format.codebook.take(found, 1)
         errors[own] = wanted[own] - signs
     return entries, levels
+
+
+@compiled
+def likeliest(scales: Floats, wanted: Floats, strengths: Floats, magnitudes: Floats) -> Floats:
+    """Return, of each row of `scales`, the best for each group if its weights were rounded alone.
+
+    That is far quicker than a search, and foretells it where a few inputs are the strongest.
+    """
+    (low, middle, high), rows = magnitudes, wanted.shape[1]
+    chosen, least = np.empty((len(scales), rows), "f4"), np.full((len(scales), rows), np.inf)
+    for trial, option in np.ndindex(scales.shape):
+        costs, scale = np.zeros(rows, "f4"), scales[trial, option]
+        for k, strength in enumerate(strengths):
+            for r in range(rows):
+                x = abs(wanted[k, r])
+                error = min(abs(x - scale * low), abs(x - scale * middle), abs(x - scale * high))
+                costs[r] += (strength * error) ** 2
+        for r in range(rows):
+            is_better = option == 0 or costs[r] < least[trial, r]
+            chosen[trial, r] = scale if is_better else chosen[trial, r]
+            least[trial, r] = min(costs[r], least[trial, r])
+    return chosen
 
 
 @cache
@@ -84,10 +104,13 @@ def _even_signs(values: Floats, strengths: Floats) -> Floats:
 
 @compiled
 def _nearest(
-    pages: Floats, lengths: Floats, signs: Floats, pull: Floats, target: Floats
+    pages: Floats, lengths: Floats, signs: Floats, pull: Floats, target: Floats, ks: tuple[int, ...]
 ) -> Integers:
-    """Return each target's nearest entry, given M·target, and the entries' `lengths` under M."""
-    (_, width, count), found = pages.shape, np.full(pull.shape[1], 2**31 - 1, np.int32)
+    """Return each target's nearest entry, given M·target, and the entries' `lengths` under M.
+
+    `ks` has an item for each weight of an entry: numba compiles a tuple's length in.
+    """
+    width, count, found = len(ks), pages.shape[2], np.full(pull.shape[1], 2**31 - 1, np.int32)
     p = np.zeros(SIGNS, np.float32)
     for page in range(len(pages)):
         book = pages[page].copy()  # numba's own arrays are aligned, and faster

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from gguf.quants import IQ4_NL
 
-from workbench.coding.codebook_search import SIGNS, nearest_entries
+from workbench.coding.codebook_search import SIGNS, likeliest, nearest_entries
 from workbench.coding.ggml import Bytes, Fields, Format, Limits
 from workbench.coding.ggml_search import search
 from workbench.coding.trellis import Floats, Integers
@@ -17,8 +17,9 @@ _HEADROOM = 1.1  # feedback makes weights larger than they were
 _CURVE_CODES = np.searchsorted(IQ4_NL.kvalues, np.arange(-127, 114)).astype(np.uint8)
 _GOLDEN = 0.618034  # its multiples spread evenly
 # The scales that a codebook is tried at, over the plain one. Three times as many gain 1 to 2 %.
-# IQ2_S's is the largest, and gets two: that halves its time, for 1.5 % more error.
-_STRETCHES, _IQ2_S_STRETCHES = (0.85, 0.97, 1.1, 1.25), (0.91, 1.07)
+_STRETCHES = np.array([[0.85], [0.97], [1.1], [1.25]], np.float32)
+# IQ2_S's codebook is the largest, so it is tried at only one of each row, for up to 2 % more error.
+_IQ2_S_STRETCHES = np.geomspace(0.82, 1.25, 8, dtype=np.float32).reshape(2, 4)
 
 
 def blocks_of(format: Format, columns: Floats) -> "Blocks | CodebookBlocks":
@@ -85,8 +86,7 @@ class CodebookBlocks:
         self._entries = np.zeros((inputs // len(format.codebook), rows), np.uint16)
         self._minus = np.zeros(columns.shape, np.bool_)
         self._codes = np.zeros((inputs // format.group, rows), np.uint8)
-        self._stretches = np.array(_IQ2_S_STRETCHES if format.name == "IQ2_S" else _STRETCHES, "f4")
-        self._mean_power = np.mean(format.codebook**8)
+        self._magnitudes, self._mean_power = np.unique(format.codebook), np.mean(format.codebook**8)
         groups = columns.reshape(-1, format.group, rows)
         plain = self._plain_scale(groups, np.ones(format.group, np.float32))
         # No level is zero, so only a block's own scale can give zeros.
@@ -99,11 +99,14 @@ class CodebookBlocks:
         format, stored = self.format, columns.argsort()
         group, rows = columns[0] // format.group, np.arange(wanted.shape[1])
         # An entry's weights are neighbours, so the group is rounded in its stored order.
-        lower = np.flip(np.linalg.qr(lower[:, stored[::-1]] / lower.max()).R).copy()
+        lower = np.flip(np.linalg.qr(lower[:, stored[::-1]] / lower.max(), "r")).copy()
         wanted = wanted[stored] / self._units[group].clip(_LEAST_FLOAT16)
-        plain = self._plain_scale(wanted, np.linalg.norm(lower, axis=0))
-        tried = self._stretches[:, None] * plain.clip(1, 31 / self._stretches[-1])
-        trials = (wanted[:, None] / tried).reshape(format.group, -1)
+        strengths = np.linalg.norm(lower, axis=0)
+        plain = self._plain_scale(wanted, strengths).clip(1, 31 / _STRETCHES.max())
+        stretches = _STRETCHES
+        if format.name == "IQ2_S":
+            stretches = likeliest(_IQ2_S_STRETCHES, wanted / plain, strengths, self._magnitudes)
+        trials = (wanted[:, None] / (stretches * plain)).reshape(format.group, -1)
         entries, levels = nearest_entries(trials, lower, format)
         # Each trial's levels get the storable scale that suits them best, and the best trial wins.
         moved = (lower @ levels).reshape(format.group, -1, len(rows))

@@ -3,7 +3,6 @@
 import math
 import re
 import statistics
-from bisect import bisect_left
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -15,7 +14,7 @@ from workbench.checkpoints.rows import Rows
 from workbench.coding.ggml import FORMATS
 from workbench.convert.converting import GgufContents
 from workbench.convert.like import types_like
-from workbench.convert.speed import NANOSECONDS, usual_time, weights_read
+from workbench.convert.speed import NANOSECONDS, least_price, token_time, usual_time, weights_read
 from workbench.core.errors import InputError, check_choice, warn
 from workbench.core.files import StrPath
 from workbench.ggufio.writer import stored_bytes
@@ -39,8 +38,6 @@ _CODECS = {kind: SearchedGgml(kind) for kind in (*_CHOICES[256], *_CHOICES[32])}
 _KINDS = (*_CODECS, "F16")
 # A codebook is slow to try, so only IQ2_XXS's is. The others' KL is this share of its, to 3 to 7 %.
 _SHARES = {"IQ2_XS": 0.73, "IQ2_S": 0.55, "IQ3_XXS": 0.275, "IQ3_S": 0.16}
-_SLACK = 1.06  # on the time that a token usually takes at a file's size
-_PRICES = np.geomspace(0.1, 5, 29)  # the share of the KL that is given for a share of the time
 
 Typed = tuple[Assignment, dict[str, str]]  # each matrix's codec, and each tensor's type
 
@@ -124,12 +121,15 @@ class BlockTypes:
                     by_matrix.setdefault(run.matrix, []).append((codec, run))
         codecs = {}
         for name, parts in by_matrix.items():
-            by_row = np.full(self._checkpoint.matrices[name].shape[0], parts[0][0])
+            codecs[name] = first = parts[0][0]
+            if all(codec == first for codec, _ in parts):
+                continue
+            by_row = np.full(self._checkpoint.matrices[name].shape[0], first)
             for codec, run in parts:
                 by_row[run.rows.numpy()] = codec
             if any((by_row[run.rows.numpy()] != codec).any() for codec, run in parts):
                 raise InputError(f"{other}: holds {name} twice, in two types; we code it only once")
-            codecs[name] = ByRows(tuple(by_row)) if len(set(by_row)) > 1 else parts[0][0]
+            codecs[name] = ByRows(tuple(by_row))
         return self._as_stored(codecs), types
 
     def _as_stored(self, codecs: Mapping[str, Any]) -> Assignment:
@@ -159,15 +159,10 @@ class BlockTypes:
         def typed(price: float) -> Typed:
             return self.of_recipe(candidates.within(budget, price * penalties), left="F16")
 
-        def is_fast(price: float) -> bool:
-            times = (
-                weights_read(self._contents, n) * NANOSECONDS[typed(price)[1][n]] for n in choices
-            )
-            return sum(times) <= _SLACK * usual
+        def time_at(price: float) -> float:
+            return token_time(self._contents, {name: typed(price)[1][name] for name in choices})
 
-        if is_fast(0):
-            return typed(0)
-        return typed(_PRICES[bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=is_fast)])
+        return typed(least_price(time_at, usual))
 
     def of_recipe(self, recipe: Recipe, left: str | None = None) -> Typed:
         """Give each tensor its matrices' type. One with none gets `left`, or its stored type."""

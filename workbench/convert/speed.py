@@ -1,7 +1,8 @@
 """How long llama.cpp takes to generate a token, so that the choice of types can weigh it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +17,8 @@ NANOSECONDS = {
 }
 _UNUSUAL = ("Q2_K", "Q3_K", "Q5_1")  # llama-quantize has a better type at about their size
 _BITS, _HEAD_BITS = np.arange(2, 16.01, 1 / 16), 6.5
+_SLACK = 1.06  # on the time that a token usually takes at a file's size
+_PRICES = np.geomspace(0.1, 5, 29)  # the share of the KL that is given for a share of the time
 
 
 def weights_read(contents: GgufContents, tensor: str) -> float:
@@ -29,6 +32,22 @@ def weights_read(contents: GgufContents, tensor: str) -> float:
 
 def _head(contents: GgufContents) -> str:
     return "output.weight" if "output.weight" in contents.tensors else "token_embd.weight"
+
+
+def token_time(contents: GgufContents, types: Mapping[str, str]) -> float:
+    """Return the nanoseconds that a token spends in tensors of these types."""
+    return sum(weights_read(contents, name) * NANOSECONDS[kind] for name, kind in types.items())
+
+
+def least_price(time_at: Callable[[float], float], usual: float) -> float:
+    """Return the least price on time that makes a token fast enough, or else the highest."""
+
+    def is_fast(price: float) -> bool:
+        return time_at(price) <= _SLACK * usual
+
+    if is_fast(0):
+        return 0
+    return float(_PRICES[bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=is_fast)])
 
 
 def usual_time(contents: GgufContents, choices: Mapping[str, Sequence[str]], nbytes: int) -> float:

@@ -103,7 +103,8 @@ class Costs:
         def task(name: str, codec: Codec) -> Task:
             inputs = coder.inputs_for(codec)
             load = loader(name, "pooled" if inputs == "pooled" else "own")
-            work = partial(_cost, codec, inputs != "none")
+            is_head = self.source.matrices[name].kind == "head"
+            work = partial(_cost, codec, inputs != "none", is_head)
             return Task(self._key(name, coder.digest(codec)), load, work)
 
         def cost(task: Task) -> Cost | str:
@@ -237,7 +238,7 @@ class _RowSample:
         self.whole_kl = kl_of(self.sample.weight, self.weights, self.covariance)
 
 
-def _cost(codec: Codec, gets_inputs: bool, rows: _RowSample) -> bytes:
+def _cost(codec: Codec, gets_inputs: bool, is_head: bool, rows: _RowSample) -> bytes:
     """Return a `Cost`'s fields as JSON, or the codec's reason for refusing the matrix."""
     nbytes = codec.size_by_rows(rows.matrix.shape)
     matrix, weights = (
@@ -251,9 +252,12 @@ def _cost(codec: Codec, gets_inputs: bool, rows: _RowSample) -> bytes:
     kl = kl_of(change, weights, rows.covariance)
     if trip.calibrated and rows.tokens:
         # It hid its errors where these tokens do not reach, but other text reaches further.
-        unseen = min(_FEW_TOKENS * matrix.shape[1] / matrix.require_inputs().tokens, 1.0)
+        inputs_per_token = matrix.shape[1] / matrix.require_inputs().tokens
         spread = float(change.square() @ rows.covariance.diagonal() @ weights) / 2
-        kl += unseen * max(spread - kl, 0.0)
+        hedged = kl + min(_FEW_TOKENS * inputs_per_token, 1.0) * max(spread - kl, 0.0)
+        # A head's variances can be mostly a mean that all text shares, which is no risk.
+        is_bounded = is_head and inputs_per_token < 1
+        kl = min(hedged, kl / (1 - inputs_per_token) ** 2) if is_bounded else hedged
     error = math.sqrt(kl / rows.whole_kl) if rows.whole_kl else 0.0
     size = len(trip.data) if nbytes is None else nbytes
     return json.dumps([size, kl, error, trip.calibrated]).encode()
