@@ -142,7 +142,8 @@ def wbk(bits: float, path: Path) -> dict:
 def speed(path: Path) -> dict:
     """llama-bench's tokens a second, at their best of several short runs, on an idle machine."""
     options = "-p", 32, "-n", 4, "-t", 1, "-r", 4, "--no-warmup", "-o", "json"
-    prompt, written = json.loads(llama("bench", "-m", path, *options))
+    # Mapped, two files of the same types can differ by 7 %.
+    prompt, written = json.loads(llama("bench", "-m", path, "--mmap", 0, *options))
     return {
         "prompt_tokens_s": max(prompt["samples_ts"]),
         "written_tokens_s": max(written["samples_ts"]),
