@@ -15,7 +15,7 @@ for ax, (title, table) in zip(axes, tables.items(), strict=True):
     plots.file_frontier(table[table.text == "wiki"], ax=ax).set_title(f"{title} on WikiText-2")
 axes[0].texts[0].set(text="IQ4_XS, with a\nQ5_0 embedding")
 axes[1].set(ylabel="", ylim=(0.006, 0.8))
-axes[1].get_legend().remove()
+axes[1].legend(loc="lower left", fontsize="small")
 figure.supxlabel(
     "All are scored by llama-perplexity, and calibrated on no WikiText.", fontsize="small"
 )
