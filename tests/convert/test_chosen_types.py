@@ -14,7 +14,7 @@ from mock_hub import REPO
 
 from workbench import InputError, WorkbenchWarning, convert, ggufio, models
 from workbench.cli import main
-from workbench.convert import speed
+from workbench.convert import block_types, speed
 from workbench.convert.converting import gguf_contents
 from workbench.convert.like import types_like
 
@@ -136,16 +136,22 @@ def test_what_the_hub_holds_under_that_name_may_be_no_gguf(wide, hub):
         wide.plan(like=REPO)
 
 
-def test_a_slow_type_is_given_up_for_speed(wide, monkeypatch):
-    monkeypatch.setattr(speed, "_SLACK", 100)
-    free = wide.plan(bits=3.6)
-    monkeypatch.undo()
+@pytest.mark.parametrize("tries_every_type", [False, True])
+def test_a_slow_type_is_given_up_for_speed(wide, monkeypatch, tries_every_type):
+    if tries_every_type:
+        monkeypatch.setattr(block_types, "_SHARES", {})
+        wide = convert.Encoder(wide.checkpoint, calibration=wide.calibration)
+    with monkeypatch.context() as patched:
+        patched.setattr(speed, "_SLACK", 100)
+        free = wide.plan(bits=3.6)
     slow = free.query("type != 'F32'").groupby("type").weights.sum().idxmax()
     monkeypatch.setitem(speed.NANOSECONDS, slow, 5.0)
     monkeypatch.setattr(speed, "_UNUSUAL", (*speed._UNUSUAL, slow))
     fast = wide.plan(bits=3.6)
     assert fast.weights[fast.type == slow].sum() < free.weights[free.type == slow].sum() / 4
     assert fast.predicted_kl.sum() < 1.5 * free.predicted_kl.sum()
+    if tries_every_type:  # priced by shares, the free choice can be a few per cent off the best
+        assert fast.predicted_kl.sum() > free.predicted_kl.sum()
 
 
 def test_a_token_reads_its_own_experts_and_the_head(wide):
