@@ -121,6 +121,7 @@ def lab(browser, home):
         page.goto(url[0])
         page.wait_for_function(f"{PANEL}?.context?.path === '00-tour.ipynb'")
         page.evaluate("window.jupyterapp.restored.then(() => {})")
+        command(page, "docmanager:toggle-autosave")  # off, or its saves would race the tests' own
         notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, CELLS.values())])
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, home / "mine/views.ipynb")
@@ -389,8 +390,16 @@ def test_no_key_inside_an_explorer_reaches_the_notebook(lab, name):
 def test_ctrl_s_saves_and_keeps_the_focus(lab, home, name, part):
     (target := cell(lab, name).locator(f".wb-explorer {part}").first).focus()
     lab.evaluate(f"mark => {PANEL}.content.model.setMetadata('mark', mark)", name + part)
-    with lab.expect_response(lambda r: r.request.method == "PUT" and "views.ipynb" in r.url):
-        lab.keyboard.press("Control+s")
+    # JupyterLab ignores a save until the last one has also made its checkpoint, so wait for both.
+    watch = lab.evaluate_handle("""() => {
+        const watch = { saved: false };
+        window.jupyterapp.commands.commandExecuted.connect((_, { id, result }) => {
+            if (id === "docmanager:save") result.then(() => (watch.saved = true));
+        });
+        return watch;
+    }""")
+    lab.keyboard.press("Control+s")
+    lab.wait_for_function("watch => watch.saved", arg=watch)
     assert nbformat.read(home / "mine/views.ipynb", as_version=4).metadata.mark == name + part
     expect(target).to_be_focused()
 
