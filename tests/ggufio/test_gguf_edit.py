@@ -14,6 +14,7 @@ from builders import program, step35_with_tokenizer, write_gguf
 
 from workbench import InputError, WorkbenchWarning, ggufio, plots, widgets
 from workbench.cli import main
+from workbench.ggufio.header import read_header
 
 MASK = "tokenizer.ggml.mask_token_id"
 TENSORS = {
@@ -159,6 +160,16 @@ def test_a_cut_file_shows_its_keys_and_what_is_missing(path, capsys):
     assert "dflash.mask_token_id" in printed.out and "needs 40 more bytes, from c on" in printed.err
     with pytest.raises(InputError, match="cut short"):
         ggufio.set_key(path, "k", 1)
+
+
+def test_a_header_that_ends_anywhere_is_called_cut_short(tmp_path):
+    """On those words, `--like` asks the hub for more of the file."""
+    keys = KEYS | {"tokenizer.ggml.tokens": ["a"] * 400}  # more entries than bytes before them
+    whole = (path := write_gguf(tmp_path / "a.gguf", keys, TENSORS)).read_bytes()
+    for end in range(4, whole.index(TENSORS["a"].tobytes()) - 32):  # padding is under 32 bytes
+        path.write_bytes(whole[:end])
+        with pytest.raises(InputError, match="cut short"):
+            read_header(path)
 
 
 def test_a_split_model_is_one_model(path, tmp_path):
